@@ -1,0 +1,5 @@
+from dsa_indexer.call import Call, TopKResult
+
+
+def launch(call: Call, result: TopKResult) -> None:
+    raise NotImplementedError

@@ -1,0 +1,3 @@
+MAX_K = 4096
+MAX_COLS = 2**30
+MAX_ROWS = 2**31 - 1
