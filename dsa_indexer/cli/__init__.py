@@ -1,0 +1,38 @@
+"""Tools around the exact top-k kernel. Exit codes: 0 success, 1 a wrong answer or a crash, 2 bad input."""
+
+import argparse
+import importlib
+import logging
+import sys
+
+# Each names a module here with `add_arguments(parser)` and `run(args) -> int`, whose docstring is its help.
+COMMANDS = ("replay",)
+BAD_INPUT = 2
+
+
+def main(argv: list[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    log, handler = logging.getLogger("dsa_indexer"), logging.StreamHandler()
+    level = log.level
+    log.setLevel(logging.INFO)
+    log.addHandler(handler)
+    try:
+        return args.run(args)
+    except (ValueError, TypeError, OSError) as error:
+        print(f"dsa-indexer {args.command}: {' '.join(str(error).split())}", file=sys.stderr)
+        return BAD_INPUT
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="dsa-indexer", description=__doc__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name in COMMANDS:
+        module = importlib.import_module(f"{__name__}.{name}")
+        description = module.__doc__ or ""
+        command = commands.add_parser(name, help=description.partition("\n")[0], description=description)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    return parser
