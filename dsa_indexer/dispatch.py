@@ -6,6 +6,7 @@ import torch
 
 from dsa_indexer import launch, reference
 from dsa_indexer.call import Call, TopKResult
+from dsa_indexer.capture import recorder
 
 
 def run(call: Call, result: TopKResult) -> None:
@@ -17,6 +18,8 @@ def run(call: Call, result: TopKResult) -> None:
 
 
 def _run_now(call: Call, result: TopKResult) -> None:
+    if recorder.active:
+        recorder.record(call, result)
     scores = call.scores
     if scores.is_cuda:
         launch.launch(call, result)

@@ -1,0 +1,147 @@
+"""Keeps the last few calls of this process on disk."""
+
+import functools
+import itertools
+import logging
+import os
+import secrets
+import threading
+import time
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from dsa_indexer.call import Call, TopKResult
+from dsa_indexer.capture import file
+from dsa_indexer.capture.layout import Layout
+from dsa_indexer.capture.recording import OUTPUTS, Recording
+from dsa_indexer.validation import validate
+
+FOLDER_VARIABLE = "DSA_INDEXER_CAPTURE_DIR"
+
+_log = logging.getLogger("dsa_indexer")
+_call_numbers = itertools.count(1)
+_warned: set[tuple[Path, str]] = set()
+
+
+class Recorder:
+    """Saves top-k inputs into `folder`, keeping this process's last `keep` calls within `max_gb` gigabytes.
+
+    Inside `with Recorder(folder):` every `top_k` call of the process is saved before its launch, and `save` does the
+    same in front of any other kernel. Saving waits for the GPU. A call that cannot be saved still runs, and each
+    cause is logged once. Files of other processes are never deleted, so a restarted job leaves the evidence alone.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str], *, keep: int = 4, max_gb: float = 8.0) -> None:
+        if type(keep) is not int or keep < 1:
+            raise ValueError(f"keep must be an int of at least 1, got {keep!r}")
+        if not max_gb > 0:
+            raise ValueError(f"max_gb must be positive, got {max_gb!r}")
+        self._folder, self._keep, self._max_bytes = Path(folder).absolute(), keep, max_gb * 1e9
+
+    def __enter__(self) -> Self:
+        active.append(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        del active[max(place for place, recorder in enumerate(active) if recorder is self)]
+
+    def save(
+        self,
+        scores: Tensor,
+        seq_lens: Tensor | None,
+        k: int,
+        *,
+        return_values: bool = False,
+        return_counts: bool = False,
+        **options: Any,
+    ) -> Path | None:
+        """Save a call, given as to `top_k` but with no output buffers. Returns its file, or None if it was skipped."""
+        call = Call(scores, seq_lens, k, **options)
+        validate(call)
+        return self._save(Recording.with_dense_outputs(call, return_values, return_counts))
+
+    def _save(self, recording: Recording) -> Path | None:
+        scores, number = recording.call.scores, next(_call_numbers)
+        if scores.is_meta:
+            return None
+        try:
+            if _in_graph_capture(scores):
+                self._warn("graph", "calls in a CUDA graph are not saved: run the job eagerly to capture them")
+                return None
+            contents = file.pack(recording)
+            if contents.nbytes > self._max_bytes:
+                self._warn("size", f"call {number} needs {contents.nbytes / 1e9:.3g} GB: raise max_gb to save it")
+                return None
+            # On a dead CUDA context the copy raises, before the call that killed it could be evicted.
+            return self._store(contents.on_host(), number)
+        except Exception as error:  # whatever went wrong, the job matters more than its capture
+            self._warn(type(error).__name__, f"call {number} was not saved: {error}")
+            return None
+
+    def _store(self, contents: file.Contents, number: int) -> Path:
+        run, lock = _process(os.getpid())
+        path = self._folder / f"rank{_rank()}-{run}-{number:09d}.safetensors"
+        with lock:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            self._make_room(run, contents.nbytes)
+            file.publish(path, contents)
+        return path
+
+    def _make_room(self, run: str, nbytes: int) -> None:
+        own = self._folder.glob(f"rank*-{run}-*.safetensors")
+        for count, path in enumerate(sorted(own, key=lambda path: path.stem.rpartition("-")[2], reverse=True), 2):
+            nbytes += path.stat().st_size
+            if count > self._keep or nbytes > self._max_bytes:
+                path.unlink()
+
+    def _warn(self, cause: str, message: str) -> None:
+        if (self._folder, cause) not in _warned:
+            _warned.add((self._folder, cause))
+            _log.warning("dsa_indexer capture to %s (said once): %s", self._folder, message)
+
+
+def record(call: Call, result: TopKResult) -> None:
+    """Save a call that is about to be launched, with the innermost active recorder."""
+    outputs = {name: Layout.of(buffer) for name, buffer in zip(OUTPUTS, result, strict=True) if buffer is not None}
+    for recorder in active[-1:]:  # another thread may just have left its block
+        recorder._save(Recording(call, outputs))
+
+
+def _in_graph_capture(scores: Tensor) -> bool:
+    if not scores.is_cuda:
+        return False
+    with torch.cuda.device(scores.device):
+        return torch.cuda.is_current_stream_capturing()
+
+
+@functools.cache
+def _process(pid: int) -> tuple[str, threading.Lock]:
+    """A name and a lock of this process's own, new after a fork. Pids alone repeat across hosts and containers."""
+    return f"{time.strftime('%Y%m%dT%H%M%S')}-{secrets.token_hex(3)}", threading.Lock()
+
+
+def _rank() -> int | str:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank()
+    return os.environ.get("RANK", "0")
+
+
+def _from_environment() -> list[Recorder]:
+    if not (folder := os.environ.get(FOLDER_VARIABLE)):
+        return []
+    limits: dict[str, Any] = {}
+    for keyword, number in (("keep", int), ("max_gb", float)):
+        variable = f"DSA_INDEXER_CAPTURE_{keyword.upper()}"
+        if text := os.environ.get(variable):
+            try:
+                limits[keyword] = number(text)
+                Recorder(folder, **limits)
+            except ValueError:
+                raise ValueError(f"{variable} must be a positive {number.__name__}, got {text!r}") from None
+    return [Recorder(folder, **limits)]
+
+
+active = _from_environment()  # innermost last

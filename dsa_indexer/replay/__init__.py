@@ -1,0 +1,1 @@
+"""Runs saved inputs again, in a child process, and says what happened."""

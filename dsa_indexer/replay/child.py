@@ -1,0 +1,28 @@
+"""Child processes that import what this one imports, and never outlive their use."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from dsa_indexer.capture.recorder import FOLDER_VARIABLE
+
+
+@contextlib.contextmanager
+def spawn(command: list[str], variables: dict[str, str], **streams: Any) -> Iterator[subprocess.Popen[bytes]]:
+    """Start `command` with extra environment variables. Leaving the block kills it and all that it started."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))} | variables
+    environment.pop(FOLDER_VARIABLE, None)  # a replay must not add to the captures that it reads
+    with subprocess.Popen(command, env=environment, process_group=0, bufsize=0, **streams) as process:
+        try:
+            yield process
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def describe_exit(code: int) -> str:
+    return f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
