@@ -1,0 +1,53 @@
+"""The host function of a binary. Its flat list of arguments is what launch.py passes."""
+
+import cutlass
+import cutlass.cute as cute
+from cuda.bindings.driver import CUstream
+from cutlass import Int32, Int64
+
+from dsa_indexer.kernels import kernel
+from dsa_indexer.kernels.arguments import Inputs, Outputs, Table, make_divisor
+from dsa_indexer.plan import Config
+
+
+@cute.jit
+def launch(
+    config: cutlass.Constexpr[Config],
+    stream: CUstream,
+    scores: cute.Tensor,
+    teams: Int32, cluster: Int32, scratch: Int64,
+    k: Int32, rows_per_length: Int32, stagger: Int32, compress_ratio: Int32, tie_flip: Int32, deterministic: Int32,
+    indices: Int64, indices_stride: Int64, values: Int64, values_stride: Int64, counts: Int64,
+    lens: Int64, lens_stride: Int64, lens_draft_stride: Int64, lens_bytes: Int32,
+    starts: Int64, starts_stride: Int64, starts_bytes: Int32,
+    offsets: Int64, offsets_stride: Int64, offsets_bytes: Int32,
+    pages: Int64, pages_stride: Int64, pages_page_stride: Int64, pages_bytes: Int32,
+    rows_per_request: Int32, page_size: Int32, covered: Int32,
+) -> None:  # fmt: skip
+    """Strides count elements here. An absent tensor has an address and an item size of 0."""
+    address, row_stride = Int64(scores.iterator.toint()), Int64(scores.stride[0]) * config.item_bytes
+    rows, cols = scores.shape
+    inputs = Inputs(
+        address, row_stride, Int32(rows), Int32(cols), k,
+        _table(lens, lens_stride, lens_draft_stride, lens_bytes), make_divisor(rows_per_length), stagger,
+        compress_ratio, _table(starts, starts_stride, 0, starts_bytes), tie_flip, deterministic, scratch,
+    )  # fmt: skip
+    outputs = Outputs(
+        indices, indices_stride * 4, values, values_stride * config.item_bytes, counts,
+        _table(offsets, offsets_stride, 0, offsets_bytes), _table(pages, pages_stride, pages_page_stride, pages_bytes),
+        make_divisor(rows_per_request), make_divisor(page_size), covered,
+    )  # fmt: skip
+    kernel.top_k(config, inputs, outputs).launch(
+        grid=[teams * cluster, 1, 1],
+        block=[config.threads, 1, 1],
+        cluster=[cluster, 1, 1] if cutlass.const_expr(config.clustered) else None,
+        smem=config.shared_bytes,
+        min_blocks_per_mp=config.blocks_per_sm,
+        preferred_smem_carveout=100,
+        use_pdl="nopdl" not in config.tune,
+        stream=stream,
+    )
+
+
+def _table(address: Int64, row_stride: Int64, column_stride: Int64 | int, item_bytes: Int32) -> Table:
+    return Table(address, row_stride * Int64(item_bytes), column_stride * Int64(item_bytes), item_bytes)

@@ -1,0 +1,65 @@
+"""The search of a block's histogram. It is all zeros between uses: each search leaves it so."""
+
+from typing import NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Int32
+
+from dsa_indexer.kernels import cluster, ptx
+from dsa_indexer.kernels.block import Block
+from dsa_indexer.plan import BINS
+
+DIGIT_BITS = BINS.bit_length() - 1
+
+
+class Bin(NamedTuple):
+    """The bin that holds the cutoff: `wanted` of its `size` scores are winners."""
+
+    index: Int32
+    wanted: Int32
+    size: Int32
+
+
+def clear(block: Block) -> None:
+    block.shared.histogram.store_words(_first_bin(block), [0] * (BINS // block.threads))
+
+
+@cute.jit
+def find_bin(block: Block, rank: Int32) -> Bin:
+    """The bin of the `rank`-th highest of the scores counted. All threads call it; it starts and ends with a sync."""
+    block.sync()
+    sizes = block.shared.histogram.load_words(_first_bin(block), BINS // block.threads)
+    clear(block)
+    total = sum(sizes[1:], sizes[0])
+    wanted = rank - block.sum_before(total)
+    if (wanted > 0) & (wanted <= total):
+        block.shared.found_bin.store_words(0, [*_walk_down(sizes, _first_bin(block), wanted), 0])
+    block.sync()
+    return Bin(*block.shared.found_bin.load_words(0, 4)[:3])
+
+
+@cute.jit
+def merge_across_cluster(block: Block) -> None:
+    """Give every block the sum of the cluster's histograms. All threads of the cluster call it."""
+    own = block.shared.histogram.at(_first_bin(block))
+    sums = [Int32(0)] * (BINS // block.threads)
+    cluster.sync()
+    for peer in cutlass.range(block.team_size, unroll=2):
+        sums = [a + b for a, b in zip(sums, own.in_block(peer).load_words(0, len(sums)), strict=True)]
+    cluster.sync()
+    own.store_words(0, sums)
+
+
+def _first_bin(block: Block) -> Int32:
+    """Thread 0 owns the highest bins, so that a sum over lower threads counts higher scores."""
+    return (block.threads - 1 - block.thread) * (BINS // block.threads)
+
+
+def _walk_down(sizes: list[Int32], first_bin: Int32, wanted: Int32) -> Bin:
+    index, size = first_bin + len(sizes) - 1, sizes[-1]
+    for lower_size in reversed(sizes[:-1]):
+        passed = wanted > size
+        index, wanted = index - Int32(passed), ptx.choose(passed, wanted - size, wanted)
+        size = ptx.choose(passed, lower_size, size)
+    return Bin(index, wanted, size)

@@ -1,0 +1,88 @@
+"""Single PTX instructions as functions."""
+
+from typing import Any
+
+import cutlass
+from cutlass import Boolean, Float32, Int32, Int64
+from cutlass._mlir.dialects import llvm
+
+_CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+
+
+def asm(text: str, results: list[type], *operands: Any, volatile: bool = False) -> list[Any]:
+    """Inline PTX, with `$0`, `$1`, ... naming the results and then the operands.
+
+    It must be `volatile` if it touches memory or other threads. Python ints are passed as Int32.
+    """
+    values = [Int32(operand) if isinstance(operand, int) else operand for operand in operands]
+    constraints = [f"={_CONSTRAINTS[kind]}" for kind in results] + [_CONSTRAINTS[value.dtype] for value in values]
+    kinds = [kind.mlir_type for kind in results]  # type: ignore[attr-defined]
+    outcome = llvm.inline_asm(
+        llvm.StructType.get_literal(kinds) if len(kinds) > 1 else next(iter(kinds), None),
+        [value.ir_value() for value in values],
+        text,
+        ",".join(constraints + ["~{memory}"] * volatile),
+        has_side_effects=volatile,
+    )
+    if len(kinds) > 1:
+        return [kind(llvm.extractvalue(kinds[i], outcome, [i])) for i, kind in enumerate(results)]
+    return [kind(outcome) for kind in results]
+
+
+def op(name: str, *operands: Any, result: type = Int32, volatile: bool = False) -> Any:
+    """The instruction `name result, operands...`."""
+    registers = ", ".join(f"${i}" for i in range(len(operands) + 1))
+    return asm(f"{name} {registers};", [result], *operands, volatile=volatile)[0]
+
+
+def do(text: str, *operands: Any) -> None:
+    """An instruction that is run for its effect."""
+    asm(text, [], *operands, volatile=True)
+
+
+def choose(condition: Boolean, if_true: Any, if_false: Any) -> Any:
+    """A branch-free conditional."""
+    kind = next((value.dtype for value in (if_true, if_false) if not isinstance(value, int)), Int32)
+    return kind(cutlass.select_(condition, kind(if_true), kind(if_false)))
+
+
+def clamp(value: Any, low: Any, high: Any) -> Any:
+    return cutlass.min(cutlass.max(value, low), high)
+
+
+def divide(dividend: Int32, divisor: Int32 | int) -> Int32:
+    """Unsigned division, which spares the DSL's corrections for Python's rounding."""
+    return Int32(cutlass.Uint32(dividend) // cutlass.Uint32(divisor))
+
+
+def shift_right(value: Int32, bits: Int32 | int) -> Int32:
+    """A logical shift."""
+    return op("shr.u32", value, bits)
+
+
+def count_bits(mask: Int32) -> Int32:
+    return op("popc.b32", mask)
+
+
+def top_bit(mask: Int32) -> Int32:
+    """The index of the highest set bit, or -1."""
+    return op("bfind.u32", mask)
+
+
+def low_bits(count: Int32) -> Int32:
+    """A mask of the lowest `count` bits; all 32 for more."""
+    return op("bmsk.clamp.b32", 0, count)
+
+
+def has_bit(mask: Int32, bit: int) -> Boolean:
+    return (mask & (1 << bit)) != 0
+
+
+def commit_copies() -> None:
+    """Close a group of this thread's asynchronous copies."""
+    do("cp.async.commit_group;")
+
+
+def await_copies(pending: int) -> None:
+    """Wait for all but this thread's latest `pending` groups."""
+    do(f"cp.async.wait_group {pending};")

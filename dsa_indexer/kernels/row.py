@@ -1,0 +1,131 @@
+"""A row's window in global memory, and the one way in which it is read.
+
+A window is a body of aligned 16-byte vectors with a few edge scores before and after it. Vectors are copied
+asynchronously and edges are loaded one by one, each under a predicate, so no byte outside the window is touched.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Int32, Int64
+
+from dsa_indexer.kernels import ptx
+from dsa_indexer.kernels.block import Block
+from dsa_indexer.kernels.memory import VECTOR_BYTES, Array
+from dsa_indexer.kernels.warp import LANES
+from dsa_indexer.plan import TILE_BYTES
+
+TILE_VECTORS = TILE_BYTES // VECTOR_BYTES
+LANE_VECTORS = TILE_VECTORS // LANES
+
+
+@dataclass(frozen=True)
+class Row:
+    index: Int32
+    scores: Array  # from column 0
+    start: Int32
+    length: Int32
+    tie_flip: Int32  # a column's tie key is `column ^ tie_flip`, and the higher key wins
+
+    @property
+    def per_vector(self) -> int:
+        return VECTOR_BYTES // self.scores.item_bytes
+
+    @property
+    def head(self) -> Int32:
+        """The number of edge scores before the body."""
+        gap = -Int32(self.scores.at(self.start).address) & (VECTOR_BYTES - 1)
+        return cutlass.min(ptx.divide(gap, self.scores.item_bytes), self.length)
+
+    @property
+    def vectors(self) -> Int32:
+        return ptx.divide(self.length - self.head, self.per_vector)
+
+    @property
+    def edges(self) -> Int32:
+        return self.length - self.vectors * self.per_vector
+
+    @property
+    def body(self) -> Array:
+        """Indexed by vector."""
+        return self.scores.at(self.start + self.head).viewed(VECTOR_BYTES)
+
+    def vector_column(self, vector: Int32) -> Int32:
+        return self.start + self.head + vector * self.per_vector
+
+    def edge_column(self, edge: Int32) -> Int32:
+        return self.start + edge + ptx.choose(edge < self.head, 0, self.vectors * self.per_vector)
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A warp's stretch of the body, in shared memory. A lane reads only the vectors that it fetched itself."""
+
+    own: Array  # from this lane's first score
+    first_vector: Int32  # the warp's
+    remaining: Int32  # vectors from this lane's first one to the end of the body
+
+    def holds(self, step: int) -> cutlass.Boolean:
+        """The lane predicate: whether this lane's `step`-th vector lies in the body."""
+        return self.remaining > step * LANES
+
+    def words(self, step: int) -> list[Int32]:
+        return self.own.viewed(VECTOR_BYTES).load_words(step * LANES, 4)
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Deals the body's tiles out to the team's warps. Each warp has its own ring, so a pass needs no barrier."""
+
+    block: Block
+    row: Row
+
+    @property
+    def _first(self) -> Int32:
+        return (self.block.warp * self.block.team_size + self.block.rank) * TILE_VECTORS
+
+    @property
+    def _stride(self) -> Int32:
+        return self.block.team_size * (self.block.warps * TILE_VECTORS)
+
+    def open(self) -> None:
+        """Start the first tiles' copies, as `stages` groups. The caller may do other work before `drain`."""
+        config = self.block.config
+        for stage in range(config.stages):
+            self._fetch(self._tile(self._first + stage * self._stride, stage))
+        for ahead in range(config.stages, config.stages + config.lookahead):
+            self._prefetch(self._first + ahead * self._stride)
+
+    @cute.jit
+    def drain(self, visit: Callable[[Tile], None]) -> None:
+        """Call `visit` on each of this warp's tiles, with all lanes together."""
+        config, stage, first_vector = self.block.config, Int32(0), self._first
+        while first_vector < self.row.vectors:
+            ptx.await_copies(config.stages - 1)
+            visit(self._tile(first_vector, stage))
+            self._fetch(self._tile(first_vector + config.stages * self._stride, stage))
+            if cutlass.const_expr(config.lookahead > 0):
+                self._prefetch(first_vector + (config.stages + config.lookahead) * self._stride)
+            stage = ptx.choose(stage == config.stages - 1, 0, stage + 1)
+            first_vector += self._stride
+
+    def _tile(self, first_vector: Int32, stage: Int32 | int) -> Tile:
+        block = self.block
+        own = block.shared.ring.at((block.warp * block.config.stages + stage) * TILE_BYTES + block.lane * VECTOR_BYTES)
+        return Tile(own.viewed(block.format.item_bytes), first_vector, self.row.vectors - first_vector - block.lane)
+
+    def _fetch(self, tile: Tile) -> None:
+        source, target = self.row.body.at(tile.first_vector + self.block.lane), tile.own.viewed(VECTOR_BYTES)
+        policy = None
+        if "evict" in self.block.config.tune:
+            (policy,) = ptx.asm("createpolicy.fractional.L2::evict_first.b64 $0, 1.0;", [Int64])
+        for step in range(LANE_VECTORS):
+            target.at(step * LANES).fetch_vector(source.at(step * LANES), when=tile.holds(step), policy=policy)
+        ptx.commit_copies()
+
+    def _prefetch(self, first_vector: Int32) -> None:
+        size = cutlass.min(self.row.vectors - first_vector, TILE_VECTORS) * VECTOR_BYTES
+        wanted = (first_vector < self.row.vectors) & (self.block.lane == 0)
+        ptx.do("@$2 cp.async.bulk.prefetch.L2.global [$0], $1;", self.row.body.at(first_vector).address, size, wanted)
