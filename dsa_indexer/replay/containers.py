@@ -1,0 +1,77 @@
+"""Reads the named entries of .pt, .safetensors, .npy and .npz files. Nothing here unpickles code."""
+
+import contextlib
+import json
+import pickle
+import zipfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import safe_open
+
+from dsa_indexer.replay.settings import Hints
+from dsa_indexer.replay.verdict import one_line
+
+Entries = dict[str, Any]
+
+
+def read_entries(path: Path, hints: Hints) -> Entries:
+    """A bare array is named "scores". A safetensors file's metadata counts as entries too."""
+    if path.suffix not in READERS:
+        raise ValueError(f"unknown kind of file: replay reads {', '.join(READERS)}")
+    hints.require_fit("the file", path.stat().st_size)
+    try:
+        if zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                hints.require_fit("unpacked, it", sum(member.file_size for member in archive.infolist()))
+        return READERS[path.suffix](path)
+    except pickle.UnpicklingError as error:
+        raise ValueError("it is no torch.save of plain tensors and numbers, and nothing else is unpickled") from error
+    except Exception as error:  # each of the parsers has many ways to fail on a damaged file
+        raise ValueError(f"cannot read it as {path.suffix}: {one_line(error) or type(error).__name__}") from error
+
+
+def _read_torch(path: Path) -> Entries:
+    loaded = torch.load(path, map_location="cpu", weights_only=True)
+    if isinstance(loaded, torch.Tensor):
+        return {"scores": loaded}
+    if not isinstance(loaded, Mapping):
+        raise ValueError(f"it holds a {type(loaded).__name__}, not a tensor or a dict")
+    return {str(name): value for name, value in loaded.items()}
+
+
+def _read_safetensors(path: Path) -> Entries:
+    with safe_open(path, "pt") as file:
+        entries: Entries = dict(file.metadata() or {})
+        for name, text in entries.items():
+            with contextlib.suppress(ValueError):
+                entries[name] = json.loads(text)
+        return entries | {name: file.get_tensor(name) for name in file.offset_keys()}
+
+
+def _read_npy(path: Path) -> Entries:
+    # Mapping it checks the header's shape against the file's size before anything is allocated.
+    return {"scores": _from_numpy(np.lib.format.open_memmap(path, mode="r"))}
+
+
+def _read_npz(path: Path) -> Entries:
+    with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+        return {name: _from_numpy(array) for name, array in archive.items()}
+
+
+def _from_numpy(array: np.ndarray) -> Any:
+    if array.dtype.kind not in "biuf":
+        return array.tolist()
+    return torch.from_numpy(np.array(array, dtype=array.dtype.newbyteorder("=")))
+
+
+READERS: dict[str, Callable[[Path], Entries]] = {
+    ".safetensors": _read_safetensors,
+    ".pt": _read_torch,
+    ".pth": _read_torch,
+    ".npy": _read_npy,
+    ".npz": _read_npz,
+}

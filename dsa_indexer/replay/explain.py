@@ -1,0 +1,112 @@
+"""Says what is unusual about an input, in the terms in which top-k kernels fail."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dsa_indexer import reference
+from dsa_indexer.call import Call
+from dsa_indexer.capture.layout import ALIGNMENT, Layout
+from dsa_indexer.replay.verdict import Finding
+
+_CHUNK_SCORES = 2**22
+_FP16_MAX = torch.finfo(torch.float16).max
+
+
+class Census(NamedTuple):
+    """Counts within each row's window. The last two are 0 in a row that has no choice to make."""
+
+    finite: Tensor
+    nan: Tensor
+    beyond_fp16: Tensor
+    tied: Tensor  # scores equal to the cutoff, if not all of them can be chosen
+    in_cutoff_bin: Tensor
+
+
+def summarize(call: Call) -> str:
+    scores, layout = call.scores, Layout.of(call.scores)
+    parts = [f"{str(scores.dtype).removeprefix('torch.')} {layout.shape[0]} x {layout.shape[1]}", f"k {call.k}"]
+    parts += [f"strides {layout.strides}", f"address {layout.alignment} mod {ALIGNMENT}"]
+    for name, default in Call._field_defaults.items():
+        if isinstance(value := getattr(call, name), Tensor):
+            parts.append(f"with {name}")
+        elif value != default:
+            parts.append(f"{name} {value}")
+    return ", ".join(parts)
+
+
+def explain(call: Call) -> list[Finding]:
+    if len(call.scores) == 0:
+        return []
+    start, end = reference.windows(call)
+    census = _take_census(call, start, end)
+    short = end - start < call.k
+    findings = [
+        _rows_with("clamped", _is_clamped(call, start, end), "a length or start out of range, which is clamped"),
+        _rows_with("short", short, "a window shorter than k"),
+        _rows_with("few_finite", ~short & (census.finite < call.k), "k columns but fewer than k finite scores"),
+        _most("nan", census.nan, "NaN"),
+        _most("beyond_fp16", census.beyond_fp16, "finite scores beyond fp16's range"),
+        _most("ties", census.tied, "ties at the cutoff"),
+        _most("cutoff_bin", census.in_cutoff_bin, "scores in the cutoff's bin (1 of 256, by fp16's top byte)"),
+    ]
+    return [finding for finding in findings if finding]
+
+
+def coarse_bins(scores: Tensor) -> Tensor:
+    """The first radix pass of the usual public kernels, such as cuDNN's for fp32: 256 bins, by the top byte of fp16."""
+    return reference.order_keys(scores.half()) >> 8
+
+
+def _take_census(call: Call, start: Tensor, end: Tensor) -> Census:
+    rows, cols = call.scores.shape
+    if cols == 0:
+        return Census(*torch.zeros(len(Census._fields), rows, dtype=torch.int64))
+    step = max(1, _CHUNK_SCORES // cols)
+    chunks = zip(call.scores.split(step), start.split(step), end.split(step), strict=True)
+    return Census(*map(torch.cat, zip(*(_count(*chunk, call.k) for chunk in chunks), strict=True)))
+
+
+def _count(scores: Tensor, start: Tensor, end: Tensor, k: int) -> Census:
+    column = torch.arange(scores.shape[1])
+    inside = (column >= start[:, None]) & (column < end[:, None])
+    keys = reference.order_keys(scores + 0)  # the two zeros tie
+    keys = keys.masked_fill(~inside, torch.iinfo(keys.dtype).min)
+    best = keys.topk(min(k, len(column)), sorted=False)
+    cutoff, slot = best.values.min(1, keepdim=True)
+    bins = coarse_bins(scores)
+    cutoff_bin = bins.gather(1, best.indices.gather(1, slot))
+
+    def count(condition: Tensor) -> Tensor:
+        return (condition & inside).sum(1)
+
+    finite = scores.isfinite()
+    return Census(
+        finite=count(finite),
+        nan=count(scores.isnan()),
+        beyond_fp16=count(finite & (scores.float().abs() > _FP16_MAX)),
+        tied=count(keys == cutoff) * (count(keys >= cutoff) > k),
+        in_cutoff_bin=count(bins == cutoff_bin) * (end - start > k),
+    )
+
+
+def _is_clamped(call: Call, start: Tensor, end: Tensor) -> Tensor:
+    clamped = torch.zeros_like(start, dtype=torch.bool) if call.starts is None else call.starts != start
+    if call.seq_lens is None:
+        return clamped
+    length = call.seq_lens.long().clamp(min=-1)  # still out of range, and the stagger cannot wrap
+    if length.dim() == 1:
+        length = length[:, None] - torch.arange(call.next_n - 1, -1, -1)
+    return clamped | (length.flatten() // call.compress_ratio != end)
+
+
+def _rows_with(kind: str, mask: Tensor, what: str) -> Finding | None:
+    rows, first = int(mask.sum()), int(mask.int().argmax())
+    return Finding(kind, rows, first, f"{rows} row(s) with {what}, from row {first}") if rows else None
+
+
+def _most(kind: str, counts: Tensor, what: str) -> Finding | None:
+    rows, worst = int(counts.count_nonzero()), int(counts.argmax())
+    text = f"{rows} row(s) with {what}: up to {int(counts[worst])}, in row {worst}"
+    return Finding(kind, rows, worst, text) if rows else None

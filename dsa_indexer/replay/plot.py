@@ -1,0 +1,48 @@
+"""Draws one row's scores with its cutoff. Needs the `plot` extra."""
+
+from pathlib import Path
+
+import torch
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from dsa_indexer import reference
+from dsa_indexer.call import Call
+from dsa_indexer.replay.explain import coarse_bins
+
+
+def plot_row(call: Call, row: int, path: Path) -> None:
+    draw_row(call, row).savefig(path, dpi=150)
+
+
+def draw_row(call: Call, row: int) -> Figure:
+    if not 0 <= row < len(call.scores):
+        raise ValueError(f"--row must be one of the {len(call.scores)} rows, got {row}")
+    start, end = (int(bound[row]) for bound in reference.windows(call))
+    scores, columns = call.scores[row, start:end].float(), torch.arange(start, end)
+    best = reference.order_keys(scores).argsort(descending=True, stable=True)[: call.k]
+    chosen = torch.zeros_like(scores, dtype=torch.bool).index_fill_(0, best, True)
+
+    figure = Figure(figsize=(10, 4.5), layout="constrained")
+    axes = figure.subplots()
+    axes.set(title=f"Row {row}: top {call.k} of columns [{start}, {end})", xlabel="column", ylabel="score")
+    _scatter(axes, columns[~chosen], scores[~chosen], "not chosen", "0.65")
+    _scatter(axes, columns[chosen], scores[chosen], "chosen", "tab:blue")
+    if len(scores) > call.k:
+        cutoff = scores[best[-1]]
+        in_bin = int((coarse_bins(scores) == coarse_bins(cutoff)).sum())
+        axes.axhline(float(cutoff), color="tab:red", label=f"cutoff {cutoff:.6g} ({in_bin} in its fp16 bin)")
+    if (scores[scores.isfinite()].abs() > torch.finfo(torch.float16).max).any():
+        axes.set_yscale("symlog")  # or the ordinary scores would be a flat line
+    figure.legend(loc="outside lower center", ncols=3, markerscale=3)
+    return figure
+
+
+def _scatter(axes: Axes, columns: Tensor, scores: Tensor, name: str, color: str) -> None:
+    """Scores that are not finite are ticks on the frame: -inf at the bottom, +inf and NaN at the top."""
+    finite = scores.isfinite()
+    label = f"{name}: {len(scores)}" + ("" if finite.all() else f" ({int((~finite).sum())} not finite, on the frame)")
+    axes.plot(columns[finite].numpy(), scores[finite].numpy(), ".", color=color, markersize=2, label=label)
+    edge = (~scores[~finite].isneginf()).float()
+    axes.plot(columns[~finite].numpy(), edge.numpy(), "|", color=color, transform=axes.get_xaxis_transform())

@@ -1,0 +1,43 @@
+"""How to replay, and what to assume of files that do not say."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+
+from dsa_indexer.replay import sanitizer
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str = field(default_factory=lambda: "cuda" if torch.cuda.is_available() else "cpu")
+    repeat: int = 3
+    kernel: str | None = None  # MODULE:FUNCTION with cuDNN's signature, or None for `top_k`
+    sanitizers: tuple[str, ...] = ()
+    timeout: float = 120.0  # seconds a run
+
+    def __post_init__(self) -> None:
+        if self.repeat < 1 or not 0 < self.timeout <= 1e6:
+            raise ValueError(f"--repeat and --timeout must be positive, got {self.repeat} and {self.timeout}")
+        if self.kernel is not None and not (self.kernel.count(":") == 1 and all(self.kernel.split(":"))):
+            raise ValueError(f"--kernel must be MODULE:FUNCTION, got {self.kernel!r}")
+        if self.device == "cuda" and not torch.cuda.is_available():
+            raise ValueError("--device cuda needs a GPU, and torch finds none")
+        if self.sanitizers:
+            if self.device != "cuda":
+                raise ValueError("--sanitize needs a GPU, and this replay runs on the CPU")
+            sanitizer.executable()
+
+
+@dataclass(frozen=True)
+class Hints:
+    supplied: dict[str, Any] = field(default_factory=dict)  # `top_k`'s arguments, for files that lack them
+    keys: dict[str, str] = field(default_factory=dict)  # `top_k`'s names for a file's own
+    lengths_are: Literal["ends", "counts"] | None = None
+    dtype: torch.dtype | None = None
+    return_values: bool = False
+    max_gb: float = 16.0
+
+    def require_fit(self, what: str, nbytes: int) -> None:
+        if not nbytes <= self.max_gb * 1e9:
+            raise ValueError(f"{what} takes {nbytes / 1e9:.3g} GB, over the limit of {self.max_gb:g}: see --max-gb")
