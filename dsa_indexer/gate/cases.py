@@ -1,0 +1,50 @@
+"""The list of hard inputs. `dsa-indexer check` and the tests both run this one."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from dsa_indexer.call import Call
+from dsa_indexer.gate import founding, geometry, sweep
+from dsa_indexer.gate.distributions import DISTRIBUTIONS, Distribution
+from dsa_indexer.gate.draw import Draw
+from dsa_indexer.gate.styles import pack, tour
+from dsa_indexer.plan import ITEM_BYTES
+
+DTYPES = tuple(ITEM_BYTES)
+
+
+class Case(NamedTuple):
+    name: str  # also the seed
+    build: Callable[[Draw], Iterator[Call]]
+    dtypes: tuple[str, ...] = DTYPES
+    repeats: int = 1  # launches of each call, for faults that strike only now and then
+    sanitized_calls: int = 2  # how many of its calls run under a sanitizer, which is slow
+
+
+def _at_every_length(distribution: Distribution, draw: Draw) -> Iterator[Call]:
+    """The fewer of the lengths a call takes, the fewer rows it has, and the larger the clusters that they get."""
+    plain, windowed, paged, ragged = tour(draw)
+    for (style, k), step in ((plain, 99), (windowed, 1), (plain, 1), (windowed, 99), (paged, 4), (ragged, 2)):
+        yield pack(draw, [row for n in draw.row_lengths(k)[::-step] for row in distribution(draw, n, k)], k, style)
+
+
+CASES = (
+    Case("founding_1_padding_lanes", founding.padding_lanes, dtypes=("float32",), repeats=100),
+    Case("founding_2_fp16_overflow", founding.fp16_overflow, dtypes=("float32", "bfloat16"), sanitized_calls=1),
+    Case("founding_3_nothing_found", founding.nothing_found, sanitized_calls=4),
+    Case("founding_4_packed_batch", founding.packed_batch, dtypes=("float32",)),
+    Case("founding_5_wrapped_grid", founding.wrapped_grid),
+    *(Case(scores.__name__, functools.partial(_at_every_length, scores)) for scores in DISTRIBUTIONS),
+    Case("bins_at_capacity", geometry.bins_at_capacity),
+    Case("lengths_at_capacity", geometry.lengths_at_capacity),
+    Case("untrusted_lengths", geometry.untrusted_lengths, sanitized_calls=4),
+    Case("speculative_decode", geometry.speculative_decode),
+    Case("short_rows_in_wide_buffer", geometry.short_rows_in_wide_buffer),
+    Case("degenerate_shapes", geometry.degenerate_shapes, sanitized_calls=7),
+    Case("unaligned_windows", geometry.unaligned_windows, sanitized_calls=7),
+    Case("odd_strides", geometry.odd_strides),
+    Case("stale_state", geometry.stale_state, sanitized_calls=0),
+    Case("long_rows", geometry.long_rows),
+    Case("random_calls", sweep.random_calls),
+)

@@ -1,0 +1,104 @@
+"""Calls that are hard for their sizes, lengths or layout rather than for their scores."""
+
+import itertools
+from collections.abc import Iterator
+
+import torch
+
+from dsa_indexer.call import Call
+from dsa_indexer.gate.draw import Draw
+from dsa_indexer.gate.styles import PAGED, PLAIN, WINDOWED, pack, surround, tour, with_outputs
+
+INT32, INT64 = torch.iinfo(torch.int32), torch.iinfo(torch.int64)
+
+
+def bins_at_capacity(draw: Draw) -> Iterator[Call]:
+    """The cutoff's bin holds one score fewer than a buffer, as many, and one more: distinct ones, then equal ones."""
+    for (style, k), fill in zip(tour(draw), (draw.neighbours, draw.neighbours, draw.full, draw.full), strict=True):
+        rows = []
+        for count in _around(draw.capacities()):
+            above = k - min(k, (count + 1) // 2)
+            for below in (9, draw.longest_resident + 9):
+                rows.append(draw.shuffled(draw.bell(above, mean=50), fill(count, 1.0), draw.bell(below, mean=-50)))
+        yield pack(draw, rows, k, style)
+
+
+def lengths_at_capacity(draw: Draw) -> Iterator[Call]:
+    """Windows just under, at and over k, each buffer's size, and one vector for every thread."""
+    sweeps = {config.threads * 16 // draw.dtype.itemsize for config in draw.configs}
+    for style, k in tour(draw):
+        yield pack(draw, [draw.bell(n) for n in _around([1, k, *sweeps, *draw.capacities()])], k, style)
+
+
+def untrusted_lengths(draw: Draw) -> Iterator[Call]:
+    """Every pair of wild bounds, so also starts past their ends, and int64 ones that wrap to sane ones."""
+    k, cols = draw.max_k, 2 * draw.max_k + 11
+    narrow = [INT32.min, -1, 0, 1, k, cols - 1, cols, cols + 1, INT32.max]
+    wide = [*narrow, INT64.min, 5 - 2**32, 2**31, 2**32 + 5, INT64.max]
+    for bounds in (draw.indices(narrow), draw.indices(wide, torch.int64)):
+        starts, ends = torch.cartesian_prod(bounds, bounds).unbind(1)
+        call = Call(draw.bell(len(ends), cols), ends, k, starts=starts)
+        yield surround(draw, call, padding=3)
+        yield surround(draw, call._replace(compress_ratio=3, deterministic=True))
+
+
+def speculative_decode(draw: Draw) -> Iterator[Call]:
+    """Staggered and compressed lengths beside idle requests, and a length for each draft token."""
+    cols = draw.longest_resident + draw.max_k + 5
+    for (style, k), next_n, ratio in zip(tour(draw), (2, 3, 4, 5), (1, 4, 3, 1), strict=True):
+        tokens = [INT32.min, -1, 0, 1, next_n, k * ratio + 1, 3 * k * ratio, cols * ratio + 1, INT32.max]
+        seq_lens = draw.indices(tokens, style.index_dtype)
+        call = Call(draw.bell(len(tokens) * next_n, cols), seq_lens, k, next_n=next_n, compress_ratio=ratio)
+        yield with_outputs(draw, surround(draw, call), style)
+    per_token = draw.integers(-2, 2 * cols, 3, 4).T
+    call = Call(draw.bell(12, cols), per_token, draw.max_k, next_n=3, compress_ratio=2)
+    yield with_outputs(draw, surround(draw, call), PAGED)
+
+
+def short_rows_in_wide_buffer(draw: Draw) -> Iterator[Call]:
+    """What a CUDA graph sees most of the time."""
+    k = draw.max_k
+    yield surround(draw, Call(draw.bell(9, 4 * draw.longest_resident), draw.integers(0, 3 * k, 9), k))
+
+
+def degenerate_shapes(draw: Draw) -> Iterator[Call]:
+    k = draw.max_k
+    for rows, cols, wanted in ((3, k - 1, k), (0, 100, k), (3, 0, k), (3, 1, 1), (1, 1, k), (1, 2, 1), (2, k + 1, k)):
+        yield Call(draw.bell(rows, cols), None, wanted)
+
+
+def unaligned_windows(draw: Draw) -> Iterator[Call]:
+    """Every short window at every alignment, some shorter than the head before their first whole vector."""
+    starts, lengths = torch.cartesian_prod(draw.indices(range(9)), draw.indices(range(20))).unbind(1)
+    for offset in range(1, 8):
+        call = Call(draw.bell(len(starts), 27), starts + lengths, 1 + offset % 3, starts, deterministic=offset > 4)
+        yield surround(draw, call, padding=5, offset=offset)
+
+
+def odd_strides(draw: Draw) -> Iterator[Call]:
+    """Whole rows of an odd width that are padded, repeated, overlapping, or not contiguous at all."""
+    k, cols = draw.max_k, (draw.longest_resident + draw.max_k + 2) | 1
+    yield surround(draw, Call(draw.bell(9, cols), None, k), padding=6, offset=3)
+    yield Call(draw.bell(cols).expand(3, cols), None, k, deterministic=True)
+    yield Call(draw.bell(cols + 8).unfold(0, cols, 1), None, k)
+    yield Call(draw.bell(2 * k + 1, 3).T, None, k)
+
+
+def stale_state(draw: Draw) -> Iterator[Call]:
+    """More rows than can be in flight, so each block meets long, short, tied and crowded ones in turn."""
+    rows, k, part = 1500, draw.max_k, draw.longest_resident // 3 + draw.max_k
+    row = torch.cat([draw.full(part, -9.0), draw.shuffled(draw.neighbours(part, -7.0)), draw.bell(part)])
+    ends = draw.integers(0, 4 * part, rows)
+    starts = (ends - draw.integers(0, 3 * k, rows)) * draw.integers(0, 2, rows)
+    yield Call(row.expand(rows, -1), ends, k, starts, deterministic=True)
+
+
+def long_rows(draw: Draw) -> Iterator[Call]:
+    k = draw.max_k
+    for n, style in itertools.product((70_001, 2**20 + 3), (PLAIN, WINDOWED)):
+        rows = [draw.bell(n), draw.bell(n).relu(), draw.shuffled(draw.neighbours(n, 1.0)), draw.full(n, 0.0)]
+        yield pack(draw, rows, k, style)
+
+
+def _around(sizes: list[int]) -> list[int]:
+    return sorted({size + step for size in sizes for step in (-1, 0, 1)})

@@ -1,0 +1,85 @@
+"""Runs a case through kernel variants and judges every launch."""
+
+import itertools
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from dsa_indexer import dispatch, launch, plan, reference
+from dsa_indexer.call import Call, TopKResult
+from dsa_indexer.gate.cases import DTYPES, Case
+from dsa_indexer.gate.draw import Draw
+from dsa_indexer.plan import Config
+from dsa_indexer.replay.guarded import Guard
+from dsa_indexer.validation import validate
+from dsa_indexer.verify import find_fault
+
+
+class Family(NamedTuple):
+    """The binaries that serve one dtype and one bucket of k. They can all run the same calls."""
+
+    dtype: str
+    max_k: int
+
+    def __str__(self) -> str:
+        return f"{self.dtype}-k{self.max_k}"
+
+    def configs(self, arch: str) -> list[Config]:
+        """Each variant as it ships, and shrunken so that small rows take its rare paths."""
+        variants = plan.variants(self.dtype, self.max_k, arch)
+        return list(dict.fromkeys([*variants, *map(plan.shrunken, variants)]))
+
+
+def families(dtypes: Iterable[str] = DTYPES, ks: Iterable[int] = range(1, plan.MAX_K + 1)) -> list[Family]:
+    """Those that serve these dtypes and values of k."""
+    buckets = sorted(set(map(plan.bucket, ks)))
+    return [Family(dtype, max_k) for dtype in dtypes for max_k in buckets]
+
+
+# Every dtype and every bucket for a third of the compiles, with the founding faults at their own k.
+SAMPLE = (Family("float32", 512), Family("float16", 1024), Family("float32", 2048), Family("bfloat16", 4096))
+
+
+def run_case(case: Case, configs: Sequence[Config], device: str, sanitized: bool = False) -> list[str]:
+    """The first fault of each config on each call. A sanitizer gets fewer calls, sized for the shrunken configs."""
+    draw = Draw(list(map(plan.shrunken, configs)) if sanitized else configs, device, seed=case.name)
+    calls = itertools.islice(case.build(draw), case.sanitized_calls if sanitized else None)
+    repeats = 1 if sanitized else case.repeats
+    return [
+        f"call {number} ({describe(call)}) on {fault}"
+        for number, call in enumerate(calls)
+        for fault in run_call(call, configs, draw.random, repeats)
+    ]
+
+
+def run_call(call: Call, configs: Sequence[Config], chance: random.Random, repeats: int = 1) -> Iterator[str]:
+    """The first fault of each config. `chance` decides which launches also write values and counts."""
+    validate(call)
+    expected = reference.top_k(call)
+    for config in configs:
+        launches = (_judge(call, config, expected, chance) for _ in range(repeats))
+        if fault := next(filter(None, launches), None):
+            yield f"{config.label}{' (shrunken)' if config == plan.shrunken(config) else ''}: {fault}"
+
+
+def describe(call: Call) -> str:
+    rows, cols = call.scores.shape
+    options = (
+        name if isinstance(value, torch.Tensor) else f"{name}={value}"
+        for name, default in Call._field_defaults.items()
+        if (value := getattr(call, name)) is not None and (default is None or value != default)
+    )
+    return ", ".join([f"{rows}x{cols}", f"k={call.k}", *options])
+
+
+def _judge(call: Call, config: Config, expected: TopKResult, chance: random.Random) -> str | None:
+    guard = Guard(call)
+    result = guard.outputs(values=chance.random() < 0.5, counts=chance.random() < 0.5)
+    if call.scores.is_cuda:
+        launch.launch(call, result, config)
+    else:
+        dispatch.run(call, result)
+    fault = guard.find_damage() or find_fault(call, result, expected)
+    return str(fault) if fault else None

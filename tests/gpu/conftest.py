@@ -1,0 +1,23 @@
+import os
+
+import pytest
+import torch
+
+from dsa_indexer import launch
+from dsa_indexer.gate.runner import SAMPLE
+from dsa_indexer.jit import cache
+
+
+@pytest.fixture(scope="session")
+def arch():
+    return launch.target_of(torch.device("cuda", torch.cuda.current_device())).arch
+
+
+@pytest.fixture(scope="session")
+def all_variants(arch):
+    """Parallel workers start at different places in the list, so on a cold cache they share the compiles."""
+    configs = [config for family in SAMPLE for config in family.configs(arch)]
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    first = worker * len(configs) // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+    for config in configs[first:] + configs[:first]:
+        cache.load(config)

@@ -1,0 +1,115 @@
+"""The gate's cases on the CPU: they are what they claim to be, and the reference agrees with a naive sort on them."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+
+from dsa_indexer import dispatch, plan, top_k
+from dsa_indexer.gate.cases import CASES
+from dsa_indexer.gate.draw import Draw
+from dsa_indexer.gate.runner import describe, families, run_case
+
+BY_NAME = {case.name: case for case in CASES}
+
+
+def small_configs(dtype):
+    return [dataclasses.replace(plan.shrunken(plan.variants(dtype, 1, "sm_90a")[0]), max_k=64)]
+
+
+def calls_of(name, dtype="float32"):
+    return list(BY_NAME[name].build(Draw(small_configs(dtype), "cpu", name)))
+
+
+def naive_windows(call):
+    rows, cols = call.scores.shape
+    starts = [0] * rows if call.starts is None else call.starts.tolist()
+    if call.seq_lens is None:
+        ends = [cols] * rows
+    else:
+        stagger = range(1 - call.next_n, 1) if call.seq_lens.dim() == 1 else [0]
+        ends = [(n + back) // call.compress_ratio for n in call.seq_lens.flatten().tolist() for back in stagger]
+    return [(max(start, 0), max(min(end, cols), 0)) for start, end in zip(starts, ends, strict=True)]
+
+
+def naive_columns(scores, start, end, k, ties):
+    window = scores[start:end]
+    columns, nan = np.arange(len(window)), np.isnan(window)
+    keys = (-columns if ties == "first" else columns, ~np.signbit(window) | nan, np.where(nan, 0, window), nan)
+    return [start + column for column in sorted(np.lexsort(keys)[-k:].tolist())]
+
+
+def naive_slots(call, row, columns):
+    offset = 0 if call.offsets is None else int(call.offsets[row])
+    slots = [column + offset for column in columns]
+    if call.page_table is not None:
+        pages, size = call.page_table[row // call.next_n].tolist(), call.page_size
+        slots = [pages[p // size] * size + p % size if 0 <= p < len(pages) * size else -1 for p in slots]
+    return slots + [-1] * (call.k - len(slots))
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [(case.name, dtype) for case in CASES for dtype in case.dtypes[: None if case.sanitized_calls else 1]],
+)
+def test_reference_agrees_with_a_naive_sort(name, dtype):
+    calls = calls_of(name, dtype)
+    assert calls
+    for call in calls:
+        assert call.scores.dtype == getattr(torch, dtype) and call.k <= 64
+        scores = call.scores.float().numpy()
+        expected = [
+            naive_slots(call, row, naive_columns(scores[row], *window, call.k, call.ties))
+            for row, window in enumerate(naive_windows(call))
+        ]
+        assert top_k(**call._asdict()).indices.tolist() == expected, describe(call)
+
+
+def test_rows_reach_both_paths_of_every_variant():
+    for family in families():
+        configs = family.configs("sm_90a")
+        lengths = Draw(configs, "cpu", "").row_lengths(family.max_k)
+        for config in configs:
+            assert max(lengths) > config.resident_capacity
+            assert config.resident_capacity - 3 <= family.max_k or min(lengths) <= config.resident_capacity
+
+
+def test_everything_outside_a_window_would_win():
+    for call in calls_of("ordinary") + calls_of("unaligned_windows"):
+        for row, (start, end) in zip(call.scores, naive_windows(call), strict=True):
+            assert not (torch.cat([row[:start], row[end:]]) < 1e38).any()
+
+
+def test_cases_are_seeded():
+    first, second = (calls_of("ordinary")[1].scores.view(torch.int32) for _ in range(2))
+    assert torch.equal(first, second)
+
+
+def test_a_right_kernel_passes():
+    assert run_case(BY_NAME["speculative_decode"], small_configs("bfloat16"), "cpu") == []
+
+
+def ignores_lengths(call, result, run):
+    run(call._replace(seq_lens=None), result)
+
+
+def writes_nothing(call, result, run):
+    pass
+
+
+def stores_before_the_output(call, result, run):
+    run(call, result)
+    result.indices.as_strided((1,), (1,), result.indices.storage_offset() - 1).fill_(0)
+
+
+def prefers_the_wrong_ties(call, result, run):
+    run(call._replace(ties="first"), result)
+
+
+@pytest.mark.parametrize("kernel", [ignores_lengths, writes_nothing, stores_before_the_output, prefers_the_wrong_ties])
+def test_a_wrong_kernel_fails(kernel, monkeypatch):
+    configs, run = small_configs("float32"), dispatch.run
+    monkeypatch.setattr(dispatch, "run", lambda call, result: kernel(call, result, run))
+    faults = run_case(BY_NAME["zero_plateau"], configs, "cpu")
+    assert faults and all(configs[0].label in fault for fault in faults)
