@@ -6,7 +6,7 @@ import logging
 import sys
 
 # Each names a module here with `add_arguments(parser)` and `run(args) -> int`, whose docstring is its help.
-COMMANDS = ("replay",)
+COMMANDS = ("replay", "check", "warm", "cache")
 BAD_INPUT = 2
 
 

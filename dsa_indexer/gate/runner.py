@@ -3,12 +3,13 @@
 import itertools
 import random
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from dsa_indexer import dispatch, launch, plan, reference
 from dsa_indexer.call import Call, TopKResult
+from dsa_indexer.capture.layout import Layout, rebuild, surroundings
 from dsa_indexer.gate.cases import DTYPES, Case
 from dsa_indexer.gate.draw import Draw
 from dsa_indexer.plan import Config
@@ -42,16 +43,30 @@ def families(dtypes: Iterable[str] = DTYPES, ks: Iterable[int] = range(1, plan.M
 SAMPLE = (Family("float32", 512), Family("float16", 1024), Family("float32", 2048), Family("bfloat16", 4096))
 
 
-def run_case(case: Case, configs: Sequence[Config], device: str, sanitized: bool = False) -> list[str]:
-    """The first fault of each config on each call. A sanitizer gets fewer calls, sized for the shrunken configs."""
-    draw = Draw(list(map(plan.shrunken, configs)) if sanitized else configs, device, seed=case.name)
-    calls = itertools.islice(case.build(draw), case.sanitized_calls if sanitized else None)
-    repeats = 1 if sanitized else case.repeats
+def run_case(case: Case, configs: Sequence[Config], device: str) -> list[str]:
+    """The first fault of each config on each call."""
+    draw = Draw(configs, device, seed=case.name)
     return [
         f"call {number} ({describe(call)}) on {fault}"
-        for number, call in enumerate(calls)
-        for fault in run_call(call, configs, draw.random, repeats)
+        for number, call in enumerate(case.build(draw))
+        for fault in run_call(call, configs, draw.random, case.repeats)
     ]
+
+
+def launch_case(case: Case, configs: Sequence[Config], device: str) -> None:
+    """The part of a case that a sanitizer watches: its first calls, sized for the shrunken configs.
+
+    The inputs are built on the host, or most of the time would go to torch's kernels. The outputs have no guard bands,
+    which would hide a stray store from memcheck.
+    """
+    draw = Draw(list(map(plan.shrunken, configs)), "cpu", seed=case.name)
+    for on_host in itertools.islice(case.build(draw), case.sanitized_calls):
+        call = Call._make(_moved(value, device) for value in on_host)
+        rows, new = len(call.scores), call.scores.new_empty
+        result = TopKResult(new((rows, call.k), dtype=torch.int32), new((rows, call.k)), new(rows, dtype=torch.int32))
+        for config in configs:
+            _launch(call, result if draw.random.random() < 0.5 else TopKResult(result.indices), config)
+        result.indices.cpu()  # waits, and raises if a launch has died
 
 
 def run_call(call: Call, configs: Sequence[Config], chance: random.Random, repeats: int = 1) -> Iterator[str]:
@@ -77,9 +92,20 @@ def describe(call: Call) -> str:
 def _judge(call: Call, config: Config, expected: TopKResult, chance: random.Random) -> str | None:
     guard = Guard(call)
     result = guard.outputs(values=chance.random() < 0.5, counts=chance.random() < 0.5)
+    _launch(call, result, config)
+    fault = guard.find_damage() or find_fault(call, result, expected)
+    return str(fault) if fault else None
+
+
+def _launch(call: Call, result: TopKResult, config: Config) -> None:
     if call.scores.is_cuda:
         launch.launch(call, result, config)
     else:
         dispatch.run(call, result)
-    fault = guard.find_damage() or find_fault(call, result, expected)
-    return str(fault) if fault else None
+
+
+def _moved(value: Any, device: str) -> Any:
+    """A tensor keeps its strides, its alignment and what lies around it."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    return rebuild(*surroundings(value), Layout.of(value), torch.device(device))

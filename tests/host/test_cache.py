@@ -1,0 +1,241 @@
+"""The binary cache, with a fake in place of the slow compile."""
+
+import dataclasses
+import errno
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import threading
+import types
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import dsa_indexer.jit
+from dsa_indexer import cli, plan
+from dsa_indexer.jit import cache, key, store
+
+CONFIG, OTHER, *_ = plan.variants("float32", 2048, "sm_90a")
+FORK = multiprocessing.get_context("fork")
+real_toolchain = key.toolchain.__wrapped__
+
+
+class FakeBuild(types.ModuleType):
+    """A config's binary is its repr, and loading one gives its bytes. Compiles are counted across processes."""
+
+    def __init__(self):
+        super().__init__("build")
+        self.count = FORK.Value("i", 0)
+        self.meanwhile = lambda: None
+
+    def build(self, config, path):
+        with self.count.get_lock():
+            self.count.value += 1
+        self.meanwhile()
+        path.write_text(repr(config))
+
+    def load_object(self, path):
+        return path.read_text()
+
+
+@pytest.fixture(autouse=True)
+def build(monkeypatch, tmp_path):
+    fake = FakeBuild()
+    monkeypatch.setattr(dsa_indexer.jit, "build", fake, raising=False)
+    monkeypatch.setattr(key, "toolchain", lambda: "a toolchain")
+    monkeypatch.setattr(cache, "_loaded", {})
+    monkeypatch.setenv("DSA_INDEXER_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.delenv("DSA_INDEXER_NO_COMPILE", raising=False)
+    return fake
+
+
+def load_afresh(config=CONFIG):
+    cache._loaded.clear()
+    assert cache.load(config) == repr(config)
+
+
+def entry(config=CONFIG):
+    return store.path_of(key.entry_name(config))
+
+
+def exit_codes(*targets):
+    processes = [FORK.Process(target=target, daemon=True) for target in targets]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join(60)
+    return [process.exitcode for process in processes]
+
+
+def test_a_compile_is_logged_and_happens_once(build, caplog):
+    load_afresh()
+    assert [(record.levelname, CONFIG.label in record.message) for record in caplog.records] == [("WARNING", True)]
+    load_afresh()
+    entry().unlink()
+    assert cache.load(CONFIG) == repr(CONFIG)
+    assert build.count.value == len(caplog.records) == 1
+
+
+def test_the_key_covers_config_arch_source_and_toolchain(monkeypatch):
+    configs = (CONFIG, plan.shrunken(CONFIG), dataclasses.replace(CONFIG, arch="sm_100a"))
+    names = [key.entry_name(config) for config in configs]
+    for part in ("source_digest", "toolchain"):
+        monkeypatch.setattr(key, part, lambda: "another")
+        names.append(key.entry_name(CONFIG))
+    assert len(set(names)) == 5
+
+
+@pytest.mark.parametrize("source", ["kernels/row.py", "plan.py", "jit/build.py"])
+def test_editing_the_kernel_changes_the_key(source, monkeypatch, tmp_path):
+    monkeypatch.setattr(key, "_PACKAGE", tmp_path)
+    (tmp_path / source).parent.mkdir(exist_ok=True)
+    digests = set()
+    for text in ("before", "after"):
+        (tmp_path / source).write_text(text)
+        digests.add(key.source_digest.__wrapped__())
+    assert len(digests) == 2
+
+
+@pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-40], lambda data: b"?" + data[1:]])
+def test_a_damaged_entry_is_rebuilt(damage, build):
+    load_afresh()
+    intact = entry().read_bytes()
+    entry().write_bytes(damage(intact))
+    load_afresh()
+    assert entry().read_bytes() == intact and build.count.value == 2
+
+
+def test_an_entry_under_another_name_is_not_used():
+    load_afresh()
+    entry().rename(entry(OTHER))
+    load_afresh(OTHER)
+
+
+def test_eight_processes_on_a_cold_cache_compile_once(build):
+    barrier = FORK.Barrier(8)
+    assert exit_codes(*[lambda: (barrier.wait(), load_afresh())] * 8) == [0] * 8
+    assert build.count.value == 1
+
+
+def test_eight_threads_compile_once(build):
+    barrier = threading.Barrier(8)
+    with ThreadPoolExecutor(8) as pool:
+        kernels = list(pool.map(lambda _: (barrier.wait(), cache.load(CONFIG))[1], range(8)))
+    assert kernels == [repr(CONFIG)] * 8 and build.count.value == 1
+
+
+def test_a_killed_writer_leaves_no_entry_and_no_lock():
+    def die_before_publishing():
+        Path.replace = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        load_afresh()
+
+    assert exit_codes(die_before_publishing) == [-signal.SIGKILL]
+    assert not entry().exists()
+    assert exit_codes(load_afresh) == [0]
+    store.clear()
+    assert not list(store.folder().iterdir())
+
+
+def test_a_fork_during_a_compile_can_load(build):
+    compiling, forking = threading.Event(), threading.Event()
+    build.meanwhile = lambda: (compiling.set(), forking.wait())
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(cache.load, CONFIG)
+        compiling.wait()
+        threading.Timer(0.1, forking.set).start()
+        assert exit_codes(lambda: load_afresh(OTHER)) == [0]
+
+
+def fail_writes(monkeypatch, number):
+    """Permissions would not stop root."""
+    real_open = Path.open
+
+    def refusing_open(path, mode="r", *args, **kwargs):
+        if "w" in mode and path.parent == store.folder():
+            if number == errno.ENOSPC:
+                path.touch()
+            raise OSError(number, os.strerror(number))
+        return real_open(path, mode, *args, **kwargs)
+
+    monkeypatch.setattr(Path, "open", refusing_open)
+
+
+def test_a_read_only_cache_serves_what_it_has_and_compiles_the_rest(build, monkeypatch, caplog):
+    load_afresh()
+    fail_writes(monkeypatch, errno.EROFS)
+    load_afresh()
+    assert build.count.value == 1
+    load_afresh(OTHER)
+    assert "Read-only" in caplog.text
+
+
+def test_a_full_disk_gives_a_kernel_and_leaves_no_fragment(monkeypatch, caplog):
+    fail_writes(monkeypatch, errno.ENOSPC)
+    load_afresh()
+    assert "No space left" in caplog.text
+    assert {path.suffix for path in store.folder().iterdir()} == {".lock"}
+
+
+def test_a_cache_that_cannot_be_a_folder_gives_a_kernel(caplog):
+    store.folder().touch()
+    load_afresh()
+    assert "DSA_INDEXER_CACHE_DIR" in caplog.text
+
+
+def test_no_compile_turns_a_miss_into_an_error(build, monkeypatch):
+    load_afresh()
+    monkeypatch.setenv("DSA_INDEXER_NO_COMPILE", "1")
+    load_afresh()
+    with pytest.raises(RuntimeError, match="dsa-indexer warm --arch sm_90a --dtype float32 --k 2048"):
+        load_afresh(OTHER)
+    assert build.count.value == 1
+
+
+def test_a_missing_dsl_names_the_remedy(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cutlass", None)
+    with pytest.raises(ImportError, match="pip install nvidia-cutlass-dsl"):
+        real_toolchain()
+
+
+def test_import_loads_no_dsl_and_starts_no_cuda_context():
+    script = "import sys, torch, dsa_indexer.jit.warm; print('cutlass' in sys.modules, torch.cuda.is_initialized())"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["False", "False"]
+
+
+def test_the_cache_command_lists_states_and_clears_only_its_own_files(capsys):
+    load_afresh()
+    load_afresh(OTHER)
+    entry(OTHER).write_bytes(b"cut")
+    store.write("old-0123456789abcdef", b"binary")
+    (store.folder() / "theirs.o").touch()
+    assert cli.main(["cache"]) == 0
+    states = {line.split()[0]: line.split()[-1] for line in capsys.readouterr().out.splitlines()[:-1]}
+    assert states == {entry().stem: "current", entry(OTHER).stem: "damaged", "old-0123456789abcdef": "toolchain"}
+    assert cli.main(["cache", "clear"]) == 0
+    assert [path.name for path in store.folder().iterdir()] == ["theirs.o"]
+
+
+def test_warming_a_warm_cache_only_reports(capsys):
+    configs = plan.variants("bfloat16", 700, "sm_100a")
+    for config in configs:
+        load_afresh(config)
+    assert cli.main(["warm", "--arch", "sm_100", "--k", "700", "1024", "--dtype", "bfloat16"]) == 0
+    assert capsys.readouterr().out.startswith(f"{len(configs)} binaries are ready")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--k 5000 --arch sm_90a", "k must be an int from 1 to 4096"),
+        ("--k 5 --arch sm_80", "arch must be one of sm_90a"),
+        ("--k 5 --arch sm_90a --jobs 0", "jobs must be at least 1"),
+        ("--k 5 --arch sm_90a", "cannot write to the cache"),
+    ],
+)
+def test_warm_refuses(arguments, message, capsys):
+    store.folder().touch()
+    assert cli.main(["warm", *arguments.split()]) == 2
+    assert message in capsys.readouterr().err

@@ -1,0 +1,89 @@
+"""`dsa-indexer check` as far as it goes without a GPU. Its child processes run the CPU reference here."""
+
+from xml.etree import ElementTree
+
+import pytest
+import torch
+
+from dsa_indexer import cli, dispatch
+from dsa_indexer.cli import check
+from dsa_indexer.gate.cases import CASES
+from dsa_indexer.gate.jobs import Job
+from dsa_indexer.gate.runner import SAMPLE, launch_case
+
+
+@pytest.fixture
+def no_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+
+@pytest.fixture
+def hopper(monkeypatch):
+    """Stands in for the GPU and the compiles, and collects the jobs instead of running them."""
+    jobs = []
+    monkeypatch.setattr(check, "_find_gpu", lambda: ("sm_90a", "H100 (sm_90a)"))
+    monkeypatch.setattr(check, "Settings", lambda **_: None)
+    monkeypatch.setattr(check, "warm_configs", lambda configs, jobs: list(configs))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (2**36, 2**36))
+    monkeypatch.setattr(check, "run_job", lambda job, timeout: jobs.append(job) or [])
+    return jobs
+
+
+def test_no_gpu_is_a_visible_skip(no_gpu, capsys):
+    assert cli.main(["check"]) == 0
+    assert "SKIPPED gpu cases: there is no CUDA GPU" in capsys.readouterr().out
+
+
+def test_require_arch_fails_without_a_gpu(no_gpu, tmp_path):
+    assert cli.main(["check", "--require-arch", "sm_100", "--junit", str(tmp_path / "gate.xml")]) == 1
+    suite = ElementTree.parse(tmp_path / "gate.xml").getroot()
+    assert suite.get("failures") == "1" and "sm_100 is required" in suite.find("testcase/failure").get("message")
+
+
+def test_require_arch_fails_on_another_gpu(hopper):
+    assert cli.main(["check", "--require-arch", "sm_100"]) == 1 and not hopper
+    assert cli.main(["check", "--require-arch", "sm_90"]) == 0 and len(hopper) == 12
+
+
+def test_filters_and_sanitizers_choose_the_jobs(hopper):
+    assert cli.main(["check", "--cases", "founding_[12]", "--k", "500", "--sanitize", "racecheck"]) == 0
+    assert {(str(job.family), len(job.cases), job.tool) for job in hopper} == {
+        ("float32-k512", 2, "racecheck"),
+        ("float32-k512", 2, None),
+        ("bfloat16-k512", 1, None),
+    }
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    ["--cases nothing_is_called_this", "--cases (", "--k 0", "--captures missing", "--sanitize", "--require-arch h100"],
+)
+def test_bad_arguments(arguments, no_gpu):
+    assert cli.main(["check", *arguments.split()]) == 2
+
+
+def test_a_crash_fails_its_case_and_skips_the_rest():
+    job = Job(SAMPLE[0], ["degenerate_shapes", "raises because there is no such case", "ordinary"], "sm_90a", "cpu")
+    assert [outcome.status for outcome in check.run_jobs([job], 1, timeout=300)] == ["passed", "failed", "skipped"]
+
+
+def test_a_hang_fails_its_case():
+    (outcome,) = check.run_jobs([Job(SAMPLE[0], ["ordinary"], "sm_90a", "cpu")], 1, timeout=1e-3)
+    assert outcome.status == "failed" and "no answer" in outcome.detail
+
+
+def test_captures_are_replayed_and_an_unreadable_one_fails(no_gpu, tmp_path, capsys):
+    torch.save({"scores": torch.randn(3, 50), "top_k": 4}, tmp_path / "good.pt")
+    (tmp_path / "cut.pt").write_bytes(b"PK")
+    assert cli.main(["check", "--captures", str(tmp_path)]) == 1
+    assert "1 passed, 1 failed, 1 skipped" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_sanitized_calls_keep_their_layout(case, monkeypatch):
+    config, seen = SAMPLE[0].configs("sm_90a")[-1], []
+    monkeypatch.setattr(dispatch, "run", lambda call, result: seen.append(call))
+    launch_case(case, [config], "cpu")
+    assert min(case.sanitized_calls, 1) <= len(seen) <= case.sanitized_calls
+    if case.name == "ordinary":
+        assert seen[1].scores.stride(0) % 2 and seen[1].scores.storage_offset()
