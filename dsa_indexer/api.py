@@ -43,7 +43,7 @@ def top_k(
         next_n: Rows per request, for speculative decoding.
         compress_ratio: Tokens per column.
         deterministic: Slots ascend by column, and a row's output depends on that row alone.
-        ties: Whether the "first" or the "last" columns win among equal scores at the cutoff.
+        ties: Whether the "first" or the "last" columns win ties at the cutoff in a deterministic call.
         offsets: `[rows]`. A chosen column c is written as `p = c + offsets[r]`.
         page_table: `[batch, pages]` or `[rows, pages]`. With it, p is written as
             `page_table[request, p // page_size] * page_size + p % page_size`, or as -1 outside the table.

@@ -23,9 +23,10 @@ def top_k(call: Call) -> TopKResult:
     return TopKResult(locate(call, columns), gather_values(call.scores, columns), counts)
 
 
-def windows(call: Call) -> tuple[Tensor, Tensor]:
-    """Each row's `[start, end)` as int64, with `0 <= start <= end <= cols`."""
-    (rows, cols), device = call.scores.shape, call.scores.device
+def windows(call: Call, cols: int | None = None) -> tuple[Tensor, Tensor]:
+    """Each row's `[start, end)` as int64, with `0 <= start <= end <= cols`. `cols` defaults to the scores' width."""
+    (rows, width), device = call.scores.shape, call.scores.device
+    cols = width if cols is None else cols
     if call.seq_lens is None:
         end = torch.full((rows,), cols, device=device)
     else:

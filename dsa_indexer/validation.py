@@ -16,16 +16,16 @@ INT32_MAX = 2**31 - 1
 def validate(call: Call) -> None:
     """Raise TypeError or ValueError, naming the argument, unless `call` is within the contract."""
     scores, seq_lens, k, starts, next_n, compress_ratio, _, ties, offsets, page_table, page_size = call
-    _require_tensor("scores", scores, SCORE_DTYPES, None)
+    require_tensor("scores", scores, SCORE_DTYPES, None)
     shape, device = scores.shape, scores.device
     if len(shape) != 2:
         raise ValueError(f"scores must have shape [rows, cols], got {list(shape)}")
     rows, cols = shape
     if rows > MAX_ROWS or cols > MAX_COLS:
         raise ValueError(f"scores may have at most {MAX_ROWS} rows and {MAX_COLS} columns, got {list(shape)}")
-    _require_int("k", k, MAX_K)
-    _require_int("next_n", next_n, INT32_MAX)
-    _require_int("compress_ratio", compress_ratio, INT32_MAX)
+    require_int("k", k, MAX_K)
+    require_int("next_n", next_n, INT32_MAX)
+    require_int("compress_ratio", compress_ratio, INT32_MAX)
     if ties not in ("first", "last"):
         raise ValueError(f"ties must be 'first' or 'last', got {ties!r}")
     batch = _count_requests(seq_lens, rows, next_n, device)
@@ -39,16 +39,18 @@ def validate(call: Call) -> None:
 
 def validate_buffer(name: str, buffer: Tensor, shape: tuple[int, ...], dtype: torch.dtype, scores: Tensor) -> None:
     """Raise unless the kernel can write each element of a caller's output buffer exactly once."""
-    _require_tensor(name, buffer, (dtype,), scores.device)
+    require_tensor(name, buffer, (dtype,), scores.device)
     if buffer.shape != shape:
         raise ValueError(f"{name} must have shape {list(shape)}, got {list(buffer.shape)}")
+    if buffer.requires_grad:
+        raise ValueError(f"{name} must not require gradients, since it is overwritten: detach it")
     if not buffer.is_contiguous():
         strides = buffer.stride()
         if len(shape) == 1 or (strides[1] != 1 and shape[1] > 1) or strides[0] < shape[1]:
             raise ValueError(f"{name} must have contiguous rows that do not overlap, got strides {list(strides)}")
 
 
-def _require_tensor(name: str, tensor: Any, dtypes: tuple[torch.dtype, ...], device: torch.device | None) -> None:
+def require_tensor(name: str, tensor: Any, dtypes: tuple[torch.dtype, ...], device: torch.device | None) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
     if tensor.dtype not in dtypes:
@@ -56,18 +58,18 @@ def _require_tensor(name: str, tensor: Any, dtypes: tuple[torch.dtype, ...], dev
     if tensor.layout is not torch.strided:
         raise TypeError(f"{name} must be a dense tensor, got layout {tensor.layout}")
     if device is not None and tensor.device != device:
-        raise ValueError(f"{name} must be on the scores' device, {device}, got {tensor.device}")
+        raise ValueError(f"{name} must be on {device} like the other tensors, got {tensor.device}")
 
 
-def _require_int(name: str, value: Any, limit: int) -> None:
+def require_int(name: str, value: Any, limit: int, minimum: int = 1) -> None:
     if type(value) is not int and not isinstance(value, torch.SymInt):
         raise TypeError(f"{name} must be an int, got {type(value).__name__}")
-    if not 1 <= value <= limit:
-        raise ValueError(f"{name} must be from 1 to {limit}, got {value}")
+    if not minimum <= value <= limit:
+        raise ValueError(f"{name} must be from {minimum} to {limit}, got {value}")
 
 
 def _require_row_vector(name: str, vector: Tensor, rows: int, device: torch.device) -> None:
-    _require_tensor(name, vector, INDEX_DTYPES, device)
+    require_tensor(name, vector, INDEX_DTYPES, device)
     if vector.shape != (rows,):
         raise ValueError(f"{name} must have shape [{rows}], one entry a row, got {list(vector.shape)}")
 
@@ -77,7 +79,7 @@ def _count_requests(seq_lens: Tensor | None, rows: int, next_n: int, device: tor
         if rows % next_n:
             raise ValueError(f"next_n must divide the {rows} rows of scores, got {next_n}")
         return rows // next_n
-    _require_tensor("seq_lens", seq_lens, INDEX_DTYPES, device)
+    require_tensor("seq_lens", seq_lens, INDEX_DTYPES, device)
     shape = seq_lens.shape
     staggered = len(shape) == 1 and shape[0] * next_n == rows
     if not staggered and not (len(shape) == 2 and shape[0] * shape[1] == rows and next_n in (1, shape[1])):
@@ -92,8 +94,8 @@ def _require_pages(table: Tensor | None, page_size: int | None, rows: int, batch
     if table is None or page_size is None:
         given, missing = ("page_size", "page_table") if table is None else ("page_table", "page_size")
         raise ValueError(f"{given} needs {missing} too, got {missing}=None")
-    _require_tensor("page_table", table, INDEX_DTYPES, device)
-    _require_int("page_size", page_size, INT32_MAX)
+    require_tensor("page_table", table, INDEX_DTYPES, device)
+    require_int("page_size", page_size, INT32_MAX)
     shape = table.shape
     if len(shape) != 2 or (shape[0] != batch and shape[0] != rows):
         raise ValueError(

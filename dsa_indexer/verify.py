@@ -1,5 +1,6 @@
 """Decides whether a result is one that the contract allows, and says what is wrong with it if not."""
 
+from collections import Counter
 from typing import NamedTuple
 
 import torch
@@ -7,6 +8,8 @@ from torch import Tensor
 
 from dsa_indexer import reference
 from dsa_indexer.call import Call, TopKResult
+
+_WRONG_VALUE = "a value is not its column's score"
 
 
 class Fault(NamedTuple):
@@ -20,43 +23,96 @@ class Fault(NamedTuple):
 def find_fault(call: Call, result: TopKResult, expected: TopKResult | None = None) -> Fault | None:
     """The first wrong row of `result`, or None. `expected` is `reference.top_k(call)`, if already at hand.
 
-    Plain columns are judged by their scores, so any kernel may choose among ties and order its slots as it likes.
-    Offsets and page tables cannot be undone in general, so a call with them must give the reference's set.
+    Unless the call is deterministic, a kernel may choose among ties and order its slots as it likes.
     """
     expected = expected or reference.top_k(call)
-    assert expected.values is not None and expected.counts is not None
-    indices = result.indices
-    valid = torch.arange(call.k, device=indices.device) < expected.counts[:, None]
-    wrong = {"a slot past the window's length is not -1": ~valid & (indices != -1)}
+    assert expected.counts is not None
+    for name, got, wanted in zip(TopKResult._fields, result, expected, strict=True):
+        if got is not None and wanted is not None and got.shape != wanted.shape:
+            return Fault(0, f"{name} has shape {list(got.shape)}, not {list(wanted.shape)}")
+    valid = torch.arange(call.k, device=result.indices.device) < expected.counts[:, None]
+    wrong = {"a slot past the window's length is not -1": ~valid & (result.indices != -1)}
     if call.offsets is None and call.page_table is None:
-        start, end = reference.windows(call)
-        inside = (indices >= start[:, None]) & (indices < end[:, None])
-        values = reference.gather_values(call.scores.detach(), indices.masked_fill(~inside, -1))
-        ordered = indices.sort().values
-        wrong["a valid slot holds no column of the window"] = valid & ~inside
-        wrong["a column is chosen twice"] = (ordered[:, 1:] == ordered[:, :-1]) & (ordered[:, 1:] >= 0)
-        wrong["the chosen scores are not the largest"] = _ranked(values + 0) != _ranked(expected.values + 0)
-        if result.values is not None:
-            keys = reference.order_keys
-            wrong["a value is not its column's score"] = keys(result.values) != keys(values)
+        wrong |= _judge_columns(call, result, expected, valid)
     else:
-        wrong["the slots are not those of the largest scores"] = indices.sort().values != expected.indices.sort().values
-        if result.values is not None:
-            wrong["a value is not its column's score"] = _paired(result) != _paired(expected)
+        wrong |= _judge_locations(call, result, expected, valid)
     if call.deterministic:
-        wrong["the slots differ from the deterministic answer"] = indices != expected.indices
+        wrong["the slots differ from the deterministic answer"] = result.indices != expected.indices
     if result.counts is not None:
         wrong["the count is not the number of valid slots"] = (result.counts != expected.counts)[:, None]
     faults = [Fault(int(slots.any(1).nonzero()[0]), reason) for reason, slots in wrong.items() if slots.any()]
     return min(faults, key=lambda fault: fault.row, default=None)
 
 
-def _ranked(values: Tensor) -> Tensor:
-    """Sorted keys. Callers add 0 first, which makes the two zeros equal."""
-    return reference.order_keys(values).sort().values
+def _judge_columns(call: Call, result: TopKResult, expected: TopKResult, valid: Tensor) -> dict[str, Tensor]:
+    """Plain columns are judged by the scores that they point at."""
+    assert expected.values is not None
+    indices = result.indices
+    start, end = reference.windows(call)
+    inside = (indices >= start[:, None]) & (indices < end[:, None])
+    values = reference.gather_values(call.scores.detach(), indices.masked_fill(~inside, -1))
+    ordered = indices.sort().values
+    wrong = {
+        "a valid slot holds no column of the window": valid & ~inside,
+        "a column is chosen twice": (ordered[:, 1:] == ordered[:, :-1]) & (ordered[:, 1:] >= 0),
+        "the chosen scores are not the largest": _differ_as_sets(_tie_keys(values), _tie_keys(expected.values)),
+    }
+    if result.values is not None:
+        wrong[_WRONG_VALUE] = reference.order_keys(result.values) != reference.order_keys(values)
+    return wrong
 
 
-def _paired(result: TopKResult) -> Tensor:
-    """Each row's (index, value) pairs, in an order that does not depend on the slots'."""
-    assert result.values is not None
-    return (result.indices.long() * 2**32 + reference.order_keys(result.values)).sort().values
+def _judge_locations(call: Call, result: TopKResult, expected: TopKResult, valid: Tensor) -> dict[str, Tensor]:
+    """A page table cannot be undone, so a row is compared with the reference's, then with its scores if need be."""
+    assert expected.values is not None
+    other_set = _differ_as_sets(result.indices, expected.indices).any(1, keepdim=True)
+    wrong = {"the slots are not those of the largest scores": other_set}
+    if result.values is not None:
+        pairs = _pair(result.indices, reference.order_keys(result.values))
+        expected_pairs = _pair(expected.indices, reference.order_keys(expected.values))
+        wrong[_WRONG_VALUE] = ~other_set & _differ_as_sets(pairs, expected_pairs) | ~valid & ~result.values.isneginf()
+    start, end = reference.windows(call)
+    for row in other_set.flatten().nonzero().flatten().tolist():
+        if not _differs_only_in_ties(call, result, row, int(start[row]), int(end[row])):
+            break  # only the first wrong row is reported
+        other_set[row] = False
+    return wrong
+
+
+def _differs_only_in_ties(call: Call, result: TopKResult, row: int, start: int, end: int) -> bool:
+    """Whether the row holds all that lies above the cutoff, and otherwise only what lies at it."""
+    count = min(call.k, end - start)
+    if count == 0:
+        return False
+    scores = call.scores[row, start:end].detach()
+    window = reference.locate(_only_row(call, row), torch.arange(start, end, device=scores.device)[None])[0]
+    chosen = result.indices[row, :count]
+    if result.values is not None:
+        window = _pair(window, reference.order_keys(scores))
+        chosen = _pair(chosen, reference.order_keys(result.values[row, :count]))
+    keys = _tie_keys(scores).int()
+    cutoff = keys.topk(count).values[-1]
+    required, allowed = Counter(window[keys > cutoff].tolist()), Counter(window[keys >= cutoff].tolist())
+    return required <= Counter(chosen.tolist()) <= allowed
+
+
+def _only_row(call: Call, row: int) -> Call:
+    """`call` with the offset and the pages of one row, for `reference.locate`."""
+    offsets, table = call.offsets, call.page_table
+    return call._replace(
+        offsets=None if offsets is None else offsets[row][None],
+        page_table=None if table is None else table[row * len(table) // len(call.scores)][None],
+    )
+
+
+def _tie_keys(scores: Tensor) -> Tensor:
+    """Order keys under which the two zeros are equal."""
+    return reference.order_keys(scores + 0)
+
+
+def _pair(indices: Tensor, keys: Tensor) -> Tensor:
+    return indices.long() * 2**32 + keys
+
+
+def _differ_as_sets(first: Tensor, second: Tensor) -> Tensor:
+    return first.sort().values != second.sort().values

@@ -1,0 +1,234 @@
+"""Calls that overlap, follow each other closely or replay from a graph give the answers that they give alone."""
+
+import functools
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from dsa_indexer import top_k
+from dsa_indexer.call import Call, TopKResult
+from dsa_indexer.verify import find_fault
+
+K = 512
+SHAPES = {"many short rows": (900, 2000), "many long rows": (300, 40_000), "few long rows": (4, 300_000)}
+
+
+@pytest.fixture(params=SHAPES)
+def shape(request):
+    return SHAPES[request.param]
+
+
+class Job:
+    """A call with its own buffers, already warm, and poisoned until it runs."""
+
+    def __init__(self, scores, seq_lens, k=K, result=None):
+        self.call = Call(scores, seq_lens, k)
+        self.result = result or top_k(scores, seq_lens, k, return_values=True, return_counts=True)
+        self.run()
+        self.poison()
+
+    def run(self):
+        indices, values, counts = self.result
+        top_k(**self.call._asdict(), out=indices, out_values=values, out_counts=counts)
+
+    def poison(self):
+        for buffer in self.result:
+            buffer.fill_(-7)
+
+    def check(self):
+        torch.cuda.synchronize()
+        assert find_fault(self.call, self.result) is None
+
+
+def random_inputs(rows, cols):
+    """Every other row crowds into one coarse bin, which takes the kernel to its scratch memory."""
+    scores = torch.randn(rows, cols, device="cuda")
+    scores[::2] = 1 + torch.randint_like(scores[::2], 4000) * 2**-23
+    scores[::2, :K:2] = 1e4
+    return scores, torch.randint(cols // 2, cols + 1, (rows,), dtype=torch.int32, device="cuda")
+
+
+def hold_the_stream():
+    """What is launched next piles up behind this, then runs with no gaps."""
+    torch.cuda._sleep(40_000_000)
+
+
+def held_streams(count):
+    streams = [torch.cuda.Stream() for _ in range(count)]
+    hold_the_stream()
+    for stream in streams:
+        stream.wait_stream(torch.cuda.current_stream())
+    return streams
+
+
+def capture(*steps):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for step in steps:
+            step()
+    return graph
+
+
+@pytest.fixture(params=["stream", "graph"])
+def back_to_back(request):
+    """Runs steps with no gap, which is when programmatic dependent launch lets a kernel start early."""
+
+    def run(*steps):
+        if request.param == "graph":
+            capture(*steps).replay()
+        else:
+            hold_the_stream()
+            for step in steps:
+                step()
+        torch.cuda.synchronize()
+
+    return run
+
+
+def test_long_short_long_rows_leave_nothing_behind(shape):
+    job = Job(*random_inputs(*shape))
+    choices = torch.tensor([shape[1], 3, shape[1] - 1, 0, K + 1], device="cuda")
+    for _ in range(3):
+        job.call.seq_lens.copy_(choices[torch.randint(5, shape[:1], device="cuda")])
+        job.poison()
+        job.run()
+        job.check()
+
+
+def test_the_call_runs_on_the_current_stream(shape):
+    job, (scores, _) = Job(*random_inputs(*shape)), random_inputs(*shape)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        hold_the_stream()
+        job.call.scores.copy_(scores)
+        job.run()
+    job.check()
+
+
+def test_streams_at_once(shape):
+    jobs = [Job(*random_inputs(*shape)) for _ in range(3)]
+    streams = held_streams(len(jobs))
+    for _ in range(10):
+        for job, stream in zip(jobs, streams, strict=True):
+            with torch.cuda.stream(stream):
+                job.run()
+    for job in jobs:
+        job.check()
+
+
+@pytest.mark.parametrize("own_streams", [False, True])
+def test_threads_at_once(shape, own_streams):
+    """On the default stream, the call is the first thing that its thread asks of CUDA."""
+    jobs = [Job(*random_inputs(*shape)) for _ in range(4)]
+    streams = held_streams(len(jobs)) if own_streams else [None] * len(jobs)
+
+    def work(job, stream):
+        if stream is not None:
+            torch.cuda.set_stream(stream)
+        for _ in range(50):
+            job.run()
+
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        list(pool.map(work, jobs, streams))
+    for job in jobs:
+        job.check()
+
+
+def test_two_graphs_at_once(shape):
+    jobs = [Job(*random_inputs(*shape)) for _ in range(2)]
+    graphs = [capture(*[job.run] * 10) for job in jobs]
+    for graph, stream in zip(graphs, held_streams(2), strict=True):
+        with torch.cuda.stream(stream):
+            graph.replay()
+    for job in jobs:
+        job.check()
+
+
+def test_beside_kernels_that_fill_the_gpu(shape):
+    job = Job(*random_inputs(*shape))
+    matrix = torch.randn(4096, 4096, device="cuda", dtype=torch.bfloat16)
+    product = matrix @ matrix
+    busy, ours = held_streams(2)
+    for _ in range(20):
+        with torch.cuda.stream(busy):
+            torch.mm(matrix, matrix, out=product)
+        with torch.cuda.stream(ours):
+            job.run()
+    job.check()
+
+
+def test_a_graph_captured_with_tiny_lengths_replays_with_long_ones(shape):
+    job = Job(*random_inputs(*shape))
+    job.call.seq_lens.fill_(1)
+    graph = capture(job.run)
+    for _ in range(2):
+        for buffer, fresh in zip(job.call[:2], random_inputs(*shape), strict=True):
+            buffer.copy_(fresh)
+        job.poison()
+        graph.replay()
+        job.check()
+
+
+def test_a_graph_may_allocate_its_outputs_and_outlive_other_calls(shape):
+    call = Call(*random_inputs(*shape), K, deterministic=True)
+    select = functools.partial(top_k, **call._asdict(), return_values=True)
+    select()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = select()
+    Job(*random_inputs(shape[0] * 2, shape[1]))
+    torch.cuda.empty_cache()
+    bystanders = [torch.zeros(2**size, dtype=torch.uint8, device="cuda") for size in range(16, 27)]
+    call.scores.neg_()
+    result.indices.fill_(-7)
+    graph.replay()
+    assert find_fault(call, result) is None
+    assert not any(memory.any() for memory in bystanders)
+
+
+def test_inputs_written_by_the_kernel_just_before(shape, back_to_back):
+    job, (scores, lengths) = Job(*random_inputs(*shape)), random_inputs(*shape)
+    write_scores = functools.partial(torch.neg, scores, out=job.call.scores)
+    write_lengths = functools.partial(torch.sub, lengths, 1, out=job.call.seq_lens)
+    for writes in (write_scores, write_lengths), (write_lengths, write_scores):
+        job.call.scores.zero_()
+        job.call.seq_lens.zero_()
+        job.poison()
+        back_to_back(*writes, job.run)
+        job.check()
+
+
+def test_a_call_reads_the_values_and_counts_of_the_call_before(shape, back_to_back):
+    """Unlike torch's kernels, ours may release its successor before it ends, so it is the harder producer."""
+    first = Job(*random_inputs(*shape))
+    second = Job(first.result.values, first.result.counts, K - 9)
+    back_to_back(first.run, second.run)
+    first.check()
+    second.check()
+
+
+def test_the_later_of_two_calls_into_one_buffer_wins(shape, back_to_back):
+    slow = Job(*random_inputs(*shape))
+    quick = Job(slow.call.scores, torch.full_like(slow.call.seq_lens, 5), result=slow.result)
+    back_to_back(slow.run, quick.run)
+    quick.check()
+
+
+def test_a_call_may_overwrite_the_lengths_of_the_call_before(shape, back_to_back):
+    scores, lengths = random_inputs(*shape)
+    slow, quick = Job(scores, lengths.clone()), Job(scores, torch.zeros_like(lengths))
+    quick.result = quick.result._replace(counts=slow.call.seq_lens)
+    back_to_back(slow.run, quick.run)
+    assert not slow.call.seq_lens.any()
+    assert find_fault(Call(scores, lengths, K), slow.result) is None
+
+
+@pytest.mark.parametrize("idle_calls", [0, 1])
+def test_a_consumer_right_behind_sees_every_slot(shape, back_to_back, idle_calls):
+    """A call with nothing to do must still wait for its predecessor, or the consumer would overtake both."""
+    job = Job(*random_inputs(*shape))
+    idle = Job(job.call.scores, torch.zeros_like(job.call.seq_lens))
+    seen = torch.add(job.result.indices, 0)
+    back_to_back(job.run, *[idle.run] * idle_calls, functools.partial(torch.add, job.result.indices, 0, out=seen))
+    assert find_fault(job.call, TopKResult(seen)) is None
