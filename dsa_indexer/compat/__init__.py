@@ -1,0 +1,1 @@
+"""Other libraries' top-k interfaces, served by this kernel."""
