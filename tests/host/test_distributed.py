@@ -1,0 +1,152 @@
+"""Real process groups on loopback. Each rank is this file, run as a script."""
+
+import datetime
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import dsa_indexer
+from dsa_indexer import distributed
+from dsa_indexer.call import Call, TopKResult
+from dsa_indexer.distributed import Contiguous, Interleaved
+from dsa_indexer.verify import find_fault
+
+ROWS, COLS, K = 12, 601, 47
+
+
+def calls():
+    """The same on every rank."""
+    torch.manual_seed(0)
+    bell, levels = torch.randn(ROWS, COLS), torch.randint(-1, 2, (ROWS, COLS)).float()
+    awkward = torch.tensor([torch.nan, -torch.nan, torch.inf, 0.0, -0.0])[torch.randint(5, (ROWS, COLS))]
+    mostly_masked = awkward.masked_fill(torch.rand(ROWS, COLS) < 0.95, -torch.inf)
+    zeros = (bell * 0).masked_fill(bell.abs() < 2, -0.0)
+    lengths = torch.tensor([0, -5, 1, K - 1, K, K + 1, 150, 300, 599, COLS, COLS + 9, 2**31 - 1], dtype=torch.int32)
+    for scores in bell, levels, mostly_masked, zeros, bell.bfloat16():
+        yield Call(scores, lengths, K)
+    yield Call(levels, None, K, ties="last")
+    yield Call(mostly_masked, lengths, K, starts=torch.randint(-9, 400, (ROWS,)))
+    yield Call(levels, torch.tensor([1, 190, 1201, 2404]), K, next_n=3, compress_ratio=4)
+    yield Call(bell, lengths.view(4, 3), K, next_n=3)
+    yield Call(bell[:1].bfloat16(), None, 1)
+    yield Call(bell[:, :2], None, K)
+    yield Call(bell[:0], lengths[:0], K)
+
+
+def shardings(cols, rank, ranks):
+    """Ways to shard, each with the columns that it gives to `rank`."""
+    column = torch.arange(cols)
+    even = [cols * part // ranks for part in range(ranks + 1)]
+    short_and_empty = [0, *[min(5, cols)] * (ranks - 1), cols]
+    for borders, part in (even, rank), (short_and_empty, rank), (even, ranks - 1 - rank):
+        yield Contiguous(borders[part]), column[borders[part] : borders[part + 1]]
+    for block_size in 1, 64, 400:
+        yield Interleaved(block_size), column[column // block_size % ranks == rank]
+
+
+def select(call, sharding, columns, group, device):
+    local = call._replace(scores=call.scores[:, columns])._asdict()
+    arguments = {name: x.to(device) if torch.is_tensor(x) else x for name, x in local.items()}
+    del arguments["offsets"], arguments["page_table"], arguments["page_size"]
+    result = distributed.top_k(**arguments, sharding=sharding, group=group, return_values=True, return_counts=True)
+    return TopKResult(*(part.cpu() for part in result))
+
+
+def as_bytes(result):
+    return [part.flatten().view(torch.uint8).tolist() for part in result]
+
+
+def check_group(group, device):
+    rank, ranks = dist.get_rank(group), dist.get_world_size(group)
+    free_choices = []
+    for number, call in enumerate(calls()):
+        exact = call._replace(deterministic=True)
+        expected = dsa_indexer.top_k(**exact._asdict(), return_values=True, return_counts=True)
+        for sharding, columns in shardings(call.scores.shape[1], rank, ranks):
+            assert as_bytes(select(exact, sharding, columns, group, device)) == as_bytes(expected), (number, sharding)
+            result = select(call, sharding, columns, group, device)
+            assert find_fault(call, result) is None, (number, sharding)
+            free_choices.append(as_bytes(result))
+    everyones = [None] * ranks
+    dist.all_gather_object(everyones, free_choices, group=group)
+    assert all(choices == free_choices for choices in everyones)
+
+
+def run_rank(store, backend, device, rank, ranks):
+    """Checks the whole world, then its last ranks as smaller groups, in which a rank has another number."""
+    timeout = datetime.timedelta(seconds=240)
+    dist.init_process_group(backend, f"file://{store}", timeout, world_size=ranks, rank=rank)
+    check_group(None, device)
+    for size in range(ranks - 1, 1, -1):
+        group = dist.new_group(list(range(ranks - size, ranks)))
+        if rank >= ranks - size:
+            check_group(group, device)
+        else:
+            with pytest.raises(ValueError, match="group must include the calling rank"):
+                distributed.top_k(torch.zeros(1, 1), None, 1, sharding=Interleaved(1), group=group)
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize(
+    ("backend", "device", "ranks"),
+    [
+        pytest.param("gloo", "cpu", 4, id="gloo with 4, 3 and 2 ranks"),
+        pytest.param("gloo", "cuda", 3, id="gloo with 3 and 2 ranks on one GPU", marks=pytest.mark.gpu),
+        pytest.param("nccl", "cuda", 1, id="nccl with 1 rank", marks=pytest.mark.gpu),
+    ],
+)
+def test_every_rank_gets_the_unsharded_answer(backend, device, ranks, tmp_path):
+    loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    environment = os.environ | loopback | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, __file__, str(tmp_path / "store"), backend, device]
+    processes = [subprocess.Popen([*command, str(rank), str(ranks)], env=environment) for rank in range(ranks)]
+    try:
+        assert [process.wait(timeout=300) for process in processes] == [0] * ranks
+    finally:
+        for process in processes:
+            process.kill()
+
+
+@pytest.fixture
+def lone_rank(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize(("dtype", "bytes_per_slot"), [(torch.float32, 8), (torch.bfloat16, 6)])
+def test_only_k_candidates_a_row_travel(lone_rank, monkeypatch, dtype, bytes_per_slot):
+    sent, all_gather = [], dist.all_gather
+    monkeypatch.setattr(dist, "all_gather", lambda to, x, group: sent.append(x.nbytes) or all_gather(to, x, group))
+    distributed.top_k(torch.randn(3, 2**20 // 32).to(dtype), None, 2048, sharding=Interleaved(64))
+    assert sent == [3 * 2048 * bytes_per_slot]
+
+
+def test_the_last_possible_columns(lone_rank):
+    result = distributed.top_k(torch.randn(1, 2), None, 3, sharding=Contiguous(2**30 - 2))
+    assert result.indices.tolist() == [[2**30 - 2, 2**30 - 1, -1]]
+
+
+@pytest.mark.parametrize(
+    ("sharding", "k", "error", "message"),
+    [
+        ("contiguous", 2, TypeError, r"sharding must be Contiguous\(first_column\) or Interleaved"),
+        (Contiguous(-1), 2, ValueError, "first_column must be from 0"),
+        (Contiguous(2**30 - 7), 2, ValueError, "whole rows may have at most 1073741824 columns"),
+        (Interleaved(0), 2, ValueError, "block_size must be from 1"),
+        (Interleaved(4), 0, ValueError, "k must be from 1"),
+    ],
+)
+def test_bad_arguments_are_refused(lone_rank, sharding, k, error, message):
+    with pytest.raises(error, match=message):
+        distributed.top_k(torch.randn(2, 8), None, k, sharding=sharding)
+
+
+if __name__ == "__main__":
+    run_rank(*sys.argv[1:4], *map(int, sys.argv[4:]))
