@@ -1,0 +1,1 @@
+"""Puts the kernel into other libraries' models."""
