@@ -50,7 +50,10 @@ def publish(path: Path, contents: Contents) -> None:
     """Write host contents, so that `path` is whole or absent whenever the process dies."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
+        partial.touch()
+        mode = partial.stat().st_mode
         save_file(contents.memory, partial, {HEADER_KEY: contents.header})
+        partial.chmod(mode)  # safetensors ignores the umask, and would keep a container's captures from their owner
         partial.replace(path)
     except SafetensorError as error:
         raise OSError(f"cannot write {path}: {error}") from error
@@ -76,7 +79,8 @@ def read(path: Path, device: torch.device) -> Recording:
         with safe_open(path, "pt") as file:
             header = _header(file.metadata() or {})
             tensors = {name: _input(file.get_tensor(name), entry, device) for name, entry in header["inputs"].items()}
-        call = Call(**{"seq_lens": None, **header["scalars"], **tensors})
+        arguments: dict[str, Any] = {"seq_lens": None, **header["scalars"], **tensors}
+        call = Call(**arguments)
         validate(call)
         return Recording(call, _outputs(header["outputs"], call))
     except (SafetensorError, json.JSONDecodeError, KeyError, TypeError, AttributeError) as error:

@@ -49,7 +49,7 @@ def rebuild(memory: Tensor, offset: int, layout: Layout, device: torch.device) -
     """The tensor that `surroundings` took apart. Its allocation ends with `memory`, so memcheck sees an overrun."""
     lead = (layout.alignment - offset * memory.itemsize) % ALIGNMENT // memory.itemsize
     buffer = aligned_bytes(max(lead + len(memory), 1) * memory.itemsize, device).view(memory.dtype)
-    buffer[lead : lead + len(memory)] = memory
+    buffer[lead : lead + len(memory)].copy_(memory)
     return buffer.as_strided(layout.shape, layout.strides, lead + offset)
 
 

@@ -1,8 +1,10 @@
 """What a capture holds: a call, and the layouts of the buffers that it was to fill."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from dsa_indexer.call import Call
 from dsa_indexer.capture.layout import Layout, rebuild
@@ -26,6 +28,10 @@ class Recording(NamedTuple):
             memory = torch.zeros(layout.extent, dtype=output_dtype(name, self.call))
             arguments[name] = rebuild(memory, 0, layout, self.call.scores.device)
         return arguments
+
+
+def map_tensors(call: Call, change: Callable[[Tensor], Tensor]) -> Call:
+    return Call._make(change(value) if isinstance(value, Tensor) else value for value in call)
 
 
 def output_shape(name: str, call: Call) -> tuple[int, ...]:

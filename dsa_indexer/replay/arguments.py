@@ -8,6 +8,7 @@ from torch import Tensor
 
 from dsa_indexer.call import Call
 from dsa_indexer.capture.layout import ALIGNMENT, Layout, rebuild, surroundings
+from dsa_indexer.capture.recording import map_tensors
 from dsa_indexer.replay.containers import Entries
 from dsa_indexer.replay.settings import Hints
 from dsa_indexer.validation import INDEX_DTYPES, INT32_MAX, SCORE_DTYPES, validate
@@ -38,7 +39,7 @@ def to_call(entries: Entries, hints: Hints) -> Call:
     validate(call)
     if call.starts is not None and call.seq_lens is not None and _lengths_are(names, hints) == "counts":
         call = call._replace(seq_lens=_ends(call))
-    return Call(*(_placed(value) if isinstance(value, Tensor) else value for value in call))  # type: ignore[arg-type]
+    return map_tensors(call, _placed)
 
 
 def _can_be_argument(name: str, value: Any) -> bool:
@@ -85,7 +86,7 @@ def _refuse_unnamed_lengths(unused: Entries) -> None:
 def _typed(arguments: dict[str, Any], hints: Hints) -> Call:
     """Files hold numbers as tensors, vectors as lists, and one length for all rows."""
     scores = _scores(arguments["scores"], hints)
-    typed = {"seq_lens": None, **arguments, "scores": scores}
+    typed: dict[str, Any] = {"seq_lens": None, **arguments, "scores": scores}
     for name in _SCALARS:
         if isinstance(value := typed.get(name), Tensor) and value.numel() == 1:
             typed[name] = value.item()

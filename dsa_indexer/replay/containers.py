@@ -24,7 +24,7 @@ def read_entries(path: Path, hints: Hints) -> Entries:
         raise ValueError(f"unknown kind of file: replay reads {', '.join(READERS)}")
     hints.require_fit("the file", path.stat().st_size)
     try:
-        if zipfile.is_zipfile(path):
+        if READERS[path.suffix] in (_read_torch, _read_npz) and zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:
                 hints.require_fit("unpacked, it", sum(member.file_size for member in archive.infolist()))
         return READERS[path.suffix](path)

@@ -66,7 +66,8 @@ class ForeignKernel:
             returned = self.run()
         if isinstance(returned, Mapping):
             return TopKResult(returned["indices"], returned.get("values"))
-        return TopKResult(returned) if returned is None or isinstance(returned, Tensor) else TopKResult(*returned)
+        parts: Any = [returned] if isinstance(returned, Tensor | None) else returned
+        return TopKResult(*parts)
 
 
 def _in_cudnn_terms(call: Call) -> Call:

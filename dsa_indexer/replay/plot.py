@@ -27,14 +27,14 @@ def draw_row(call: Call, row: int) -> Figure:
     figure = Figure(figsize=(10, 4.5), layout="constrained")
     axes = figure.subplots()
     axes.set(title=f"Row {row}: top {call.k} of columns [{start}, {end})", xlabel="column", ylabel="score")
+    if (scores[scores.isfinite()].abs() > torch.finfo(torch.float16).max).any():
+        axes.set_yscale("symlog")  # or the ordinary scores would be a flat line
     _scatter(axes, columns[~chosen], scores[~chosen], "not chosen", "0.65")
     _scatter(axes, columns[chosen], scores[chosen], "chosen", "tab:blue")
     if len(scores) > call.k:
         cutoff = scores[best[-1]]
         in_bin = int((coarse_bins(scores) == coarse_bins(cutoff)).sum())
         axes.axhline(float(cutoff), color="tab:red", label=f"cutoff {cutoff:.6g} ({in_bin} in its fp16 bin)")
-    if (scores[scores.isfinite()].abs() > torch.finfo(torch.float16).max).any():
-        axes.set_yscale("symlog")  # or the ordinary scores would be a flat line
     figure.legend(loc="outside lower center", ncols=3, markerscale=3)
     return figure
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from dsa_indexer.call import Call
-from dsa_indexer.capture.recording import Recording, output_shape
+from dsa_indexer.capture.recording import Recording, map_tensors, output_shape
 
 _log = logging.getLogger("dsa_indexer")
 
@@ -40,8 +40,7 @@ def take_rows(recording: Recording, rows: range) -> Recording:
     def cut(tensor: Tensor) -> Tensor:  # it has an entry for each row, or for each request
         return tensor[rows.start * len(tensor) // total : rows.stop * len(tensor) // total]
 
-    arguments = recording.call._asdict()
-    call = Call(**arguments | {name: cut(value) for name, value in arguments.items() if isinstance(value, Tensor)})
+    call = map_tensors(recording.call, cut)
     outputs = {name: layout._replace(shape=output_shape(name, call)) for name, layout in recording.outputs.items()}
     return Recording(call, outputs)
 

@@ -1,0 +1,210 @@
+"""What replay reads, and what it refuses. No kernel runs here."""
+
+import io
+import json
+import re
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from dsa_indexer import capture, reference
+from dsa_indexer.capture.layout import Layout
+from dsa_indexer.cli import main
+from dsa_indexer.replay import Hints
+from dsa_indexer.replay.inputs import find_inputs, read_input
+
+SCORES = torch.arange(80.0).reshape(4, 20)
+LENGTHS = torch.tensor([10, 5, 0, 7], dtype=torch.int32)
+STARTS = torch.tensor([0, 3, 9, 12], dtype=torch.int32)
+
+
+def save(path, entries):
+    if path.suffix == ".pt":
+        torch.save(entries, path)
+    elif path.suffix == ".npz":
+        np.savez_compressed(path, **{name: np.asarray(value) for name, value in entries.items()})
+    else:
+        tensors = {name: value for name, value in entries.items() if isinstance(value, torch.Tensor)}
+        save_file(tensors, path, {name: str(value) for name, value in entries.items() if name not in tensors})
+    return path
+
+
+def dump(folder, function, tensors, others, metadata_file="metadata.json", **more):
+    folder.mkdir(parents=True)
+    torch.save(tensors, folder / "inputs.pt")
+    record = {"function_name": function, "input_metadata": others, **more}
+    text = json.dumps(record, indent=2) if metadata_file == "metadata.json" else f"{json.dumps(record)}\n" * 2
+    (folder / metadata_file).write_text(text)
+    return folder
+
+
+def read(path, **hints):
+    return read_input(path, Hints(**hints)).call
+
+
+def ends(call):
+    return reference.windows(call)[1].tolist()
+
+
+@pytest.fixture
+def refusal(capsys):
+    def run(*arguments):
+        assert main(["replay", *map(str, arguments)]) == 2
+        printed = capsys.readouterr()
+        assert not printed.out and printed.err.count("\n") == 1
+        return printed.err
+
+    return run
+
+
+@pytest.mark.parametrize("suffix", [".pt", ".npz", ".safetensors"])
+@pytest.mark.parametrize("names", ["scores seq_lens top_k", "logits lengths topk", "input_values seq_lens k"])
+def test_the_usual_names(tmp_path, suffix, names):
+    call = read(save(tmp_path / f"a{suffix}", dict(zip(names.split(), (SCORES, LENGTHS, 6), strict=True))))
+    assert torch.equal(call.scores, SCORES) and torch.equal(call.seq_lens, LENGTHS) and call.k == 6
+
+
+def test_bare_matrices(tmp_path):
+    torch.save(SCORES, tmp_path / "a.pt")
+    np.save(tmp_path / "a.npy", np.asfortranarray(SCORES.numpy().astype(">f4")))
+    np.savez(tmp_path / "a.npz", SCORES.numpy())
+    save_file({"anything": SCORES}, tmp_path / "a.safetensors")
+    calls = [read(path, supplied={"k": 3, "seq_lens": 9}) for path in find_inputs(tmp_path)]
+    assert [(torch.equal(call.scores, SCORES), ends(call), call.k) for call in calls] == [(True, [9] * 4, 3)] * 4
+
+
+def test_a_saved_view_keeps_its_stride_and_alignment(tmp_path):
+    path = save(tmp_path / "a.pt", {"scores": SCORES[1:, 3:14], "seq_lens": [4, 5, 6], "top_k": 2, "k": SCORES})
+    assert Layout.of(read(path).scores) == ((3, 11), (20, 1), 23 * 4)
+
+
+def test_flags_settle_what_is_ambiguous(tmp_path):
+    path = save(tmp_path / "a.pt", {"logits": SCORES.double(), "ke": LENGTHS, "row_starts": STARTS, "k": 2})
+    hints = {"keys": {"seq_lens": "ke"}, "dtype": torch.bfloat16}
+    assert ends(read(path, **hints, lengths_are="ends")) == [10, 5, 0, 7]
+    assert ends(read(path, **hints, lengths_are="counts")) == [10, 8, 9, 19]
+
+
+def test_seq_lens_beside_starts_are_ends(tmp_path):
+    path = save(tmp_path / "a.pt", {"scores": SCORES, "seq_lens": LENGTHS, "starts": STARTS, "k": 2})
+    assert ends(read(path)) == [10, 5, 0, 7]
+
+
+def test_a_flag_never_overrules_a_file_silently(tmp_path, caplog):
+    assert read(save(tmp_path / "a.pt", {"scores": SCORES, "k": 2}), supplied={"k": 3}).k == 2
+    assert read(capture.Recorder(tmp_path).save(SCORES, None, 2), supplied={"k": 3}).k == 2
+    assert "has its own k" in caplog.text and "is a capture" in caplog.text
+
+
+def test_flashinfer_lengths_count_from_the_start_and_its_row_stride_comes_back(tmp_path):
+    tensors = {"arg_0": SCORES, "arg_1": STARTS + 100, "arg_2": LENGTHS, "kwarg_row_starts": STARTS}
+    others = {"arg_3": 6, "kwarg_tie_break": {"type": "enum", "value": 0}}
+    details = {"arg_0": {"stride": [32, 1]}, "arg_2": {"stride": [1]}}
+    folder = dump(tmp_path / "a", "top_k_ragged_transform", tensors, others, "metadata.jsonl", tensor_details=details)
+    for call in read(folder), read(folder / "inputs.pt"):
+        assert (ends(call), call.k, call.offsets, call.scores.stride()) == ([10, 8, 9, 19], 6, None, (32, 1))
+        assert torch.equal(call.scores, SCORES)
+
+
+def test_flashinfer_decode(tmp_path):
+    others = {"kwarg_top_k": 6, "kwarg_next_n": 2, "kwarg_compress_ratio": None, "kwarg_page_size": 64}
+    folder = dump(tmp_path / "a", "top_k_varlen", {"arg_0": SCORES, "arg_1": LENGTHS[:2]}, others, "metadata.jsonl")
+    assert ends(read(folder)) == [9, 10, 4, 5]
+
+
+def test_sglang_dumps_are_found_among_those_of_other_functions(tmp_path):
+    tensors = {"kwarg_score": SCORES, "kwarg_lengths": LENGTHS, "kwarg_row_starts": STARTS}
+    wanted = dump(tmp_path / "rank0/b", "top_k.fast_topk_transform_fused", tensors, {"kwarg_topk": 6})
+    other = dump(tmp_path / "rank0/a", "elementwise.rmsnorm", {"arg_0": SCORES, "arg_1": LENGTHS}, {"arg_2": 3})
+    assert find_inputs(tmp_path) == [wanted]
+    assert ends(read(wanted)) == [10, 8, 9, 19]
+    assert ends(read(other, keys={"seq_lens": "arg_1", "k": "arg_2"})) == [10, 5, 0, 7]
+
+
+@pytest.mark.parametrize(
+    ("entries", "message"),
+    [
+        (SCORES, "give --top-k"),
+        ({"scores": SCORES, "logits": SCORES, "k": 2}, "give --key scores=NAME"),
+        ({"q": SCORES, "v": SCORES, "k": 2}, "give --key scores=NAME"),
+        ({"scores": SCORES, "context": LENGTHS, "k": 2}, "give --key seq_lens=context"),
+        ({"scores": SCORES, "lengths": LENGTHS, "row_starts": STARTS, "k": 2}, "give --lengths-are"),
+        ({"scores": SCORES, "seq_lens": LENGTHS[:2], "k": 2}, "give --next-n 2"),
+        ({"scores": SCORES.double(), "k": 2}, "give --dtype"),
+        ({"scores": SCORES[None], "k": 2}, "must be a floating-point matrix"),
+        ({"scores": SCORES, "k": 5000}, "k must be from 1 to 4096"),
+        ({"scores": SCORES, "seq_lens": "long", "k": 2}, "seq_lens must be integers"),
+        ({"scores": SCORES, "seq_lens": 10**30, "k": 2}, "seq_lens must be integers"),
+        ({"scores": SCORES, "k": 2, "deterministic": "no"}, "true or false"),
+        ({"scores": SCORES.to("meta"), "k": 2}, "has no data"),
+        ({"scores": torch.zeros(1).expand(2**30, 2**20), "k": 2}, "--max-gb"),
+        ({"scores": torch.zeros(1).expand(2**28, 1), "k": 4096}, "--max-gb"),
+        ([SCORES], "holds a list"),
+    ],
+)
+def test_what_is_missing_or_absurd_is_named(tmp_path, refusal, entries, message):
+    assert message in refusal(save(tmp_path / "a.pt", entries))
+
+
+@pytest.mark.parametrize("suffix", [".pt", ".npz", ".npy", ".safetensors"])
+@pytest.mark.parametrize("damage", ["truncated", "empty", "foreign"])
+def test_damaged_files(tmp_path, refusal, suffix, damage):
+    path = tmp_path / f"a{suffix}"
+    np.save(path, SCORES.numpy()) if suffix == ".npy" else save(path, {"scores": SCORES, "k": 2})
+    path.write_bytes({"truncated": path.read_bytes()[:-60], "empty": b"", "foreign": b"<html>404</html>"}[damage])
+    assert re.match(rf"{path}: REFUSED: (cannot read it|it is no torch.save)", refusal(path, "-k", 2))
+
+
+def test_code_is_never_unpickled(tmp_path, refusal):
+    class Payload:
+        def __reduce__(self):
+            return Path.touch, (tmp_path / "ran",)
+
+    torch.save({"scores": SCORES, "k": Payload()}, tmp_path / "a.pt")
+    np.save(tmp_path / "a.npy", np.array([Payload()]))
+    np.savez(tmp_path / "a.npz", scores=np.array([Payload()]))
+    for name in "a.pt", "a.npy", "a.npz":
+        refusal(tmp_path / name, "-k", 2)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_size_is_checked_before_reading(tmp_path, refusal):
+    with (tmp_path / "sparse.pt").open("wb") as sparse:
+        sparse.truncate(17 * 10**9)
+    assert "17 GB" in refusal(tmp_path / "sparse.pt")
+    assert "unpacked" in refusal(save(tmp_path / "a.npz", {"scores": torch.zeros(999, 999)}), "--max-gb", 0.001)
+    header = io.BytesIO()
+    np.lib.format.write_array_header_1_0(header, {"descr": "<f4", "fortran_order": False, "shape": (2**25, 2**25)})
+    (tmp_path / "liar.npy").write_bytes(header.getvalue())
+    with zipfile.ZipFile(tmp_path / "liar.npz", "w") as archive:
+        archive.writestr("scores.npy", header.getvalue())
+    assert all("cannot read it" in refusal(tmp_path / name) for name in ("liar.npy", "liar.npz"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("missing.pt", "no such file"),
+        ("empty", "holds no"),
+        ("notes.txt", "unknown kind of file"),
+        ("--repeat 0", "must be positive"),
+        ("--kernel cudnn", "MODULE:FUNCTION"),
+        ("--sanitize --device cpu", "needs a GPU"),
+        ("--key lengths", "ARGUMENT=NAME"),
+        ("--seq-lens notes.txt", "an integer or a file"),
+        ("--row 3", "goes with --plot"),
+        ("--plot missing/row.png", "no folder"),
+        ("--shrink kept.safetensors", "a new .safetensors file"),
+        ("notes.txt kept.safetensors --plot row.png", "take one input"),
+    ],
+)
+def test_bad_command_lines(tmp_path, monkeypatch, refusal, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    Path("empty").mkdir()
+    Path("notes.txt").touch()
+    Path("kept.safetensors").touch()
+    assert message in refusal(*arguments.split())

@@ -1,0 +1,155 @@
+"""The parts of a replay that need no worker: guards, findings, shrinking, the plot and the sanitizer's log."""
+
+import pytest
+import torch
+
+from dsa_indexer import dispatch, reference
+from dsa_indexer.call import Call
+from dsa_indexer.capture.layout import Layout
+from dsa_indexer.capture.recording import Recording
+from dsa_indexer.replay import sanitizer
+from dsa_indexer.replay.explain import explain
+from dsa_indexer.replay.guarded import Guard
+from dsa_indexer.replay.kernels import ForeignKernel
+from dsa_indexer.replay.plot import draw_row
+from dsa_indexer.replay.shrink import shrink, take_rows
+from dsa_indexer.verify import find_fault
+
+
+def poke(tensor, place):
+    tensor.as_strided((1,), (1,), tensor.storage_offset() + place).fill_(3)
+
+
+@pytest.mark.parametrize(
+    ("place", "damage"),
+    [
+        (0, None),
+        (12, None),
+        (-1, "a store landed 4 bytes before out"),
+        (5, "a store landed between the rows of out, at byte 20"),
+        (13, "a store landed 0 bytes past the end of out"),
+    ],
+)
+def test_guard_bands(device, place, damage):
+    guard, layout = Guard(Call(torch.randn(2, 9, device=device), None, 5)), Layout((2, 5), (8, 1), 12)
+    indices = guard.outputs_like({"out": layout}).indices
+    poke(indices, place)
+    assert Layout.of(indices) == layout and guard.find_damage() == damage
+
+
+def test_a_write_to_an_inputs_padding_is_damage(device):
+    call = Call(torch.randn(2, 9, device=device)[:, :6], None, 5)
+    guard = Guard(call)
+    poke(call.scores, 7)
+    assert guard.find_damage() == "the input scores was written to"
+
+
+def test_poison_is_never_an_answer():
+    call = Call(torch.full((2, 9), torch.nan), torch.tensor([0, 9]), 5)
+    guard = Guard(call)
+    result = guard.outputs()
+    dispatch.run(call, result)
+    assert guard.find_damage() is None and find_fault(call, result) is None
+    for name, unwritten in guard.outputs()._asdict().items():
+        assert find_fault(call, result._replace(**{name: unwritten})).row == 0
+
+
+def test_findings():
+    scores = (2.0 ** torch.arange(10)).repeat(8, 1)  # one to a bin
+    scores[0, 8:] = torch.nan  # outside the window
+    scores[1, :6] = -torch.inf
+    scores[2, :2] = torch.nan
+    scores[3, :5] = 1e6 + torch.arange(5)
+    scores[4, 2:8] = 7
+    call = Call(scores, torch.tensor([8, 8, 8, 8, 8, 2, -1, 11]), 3)
+    assert {finding.kind: (finding.rows, finding.row) for finding in explain(call)} == {
+        "clamped": (2, 6),
+        "short": (2, 5),
+        "few_finite": (1, 1),
+        "nan": (1, 2),
+        "beyond_fp16": (1, 3),
+        "ties": (2, 1),
+        "cutoff_bin": (6, 1),
+    }
+    assert "up to 5, in row 0" in explain(Call(scores[3:4], None, 3))[-1].text
+
+
+def test_an_idle_request_is_clamped_and_empty_inputs_are_explained():
+    assert explain(Call(torch.randn(4, 9), torch.tensor([9, 0]), 1, next_n=2))[0][:3] == ("clamped", 1, 2)
+    assert explain(Call(torch.randn(0, 9), None, 1)) == []
+    assert [finding.kind for finding in explain(Call(torch.randn(2, 0), None, 1))] == ["short"]
+
+
+@pytest.mark.parametrize(
+    ("needed", "suspect", "next_n", "rows"),
+    [
+        ({41}, 41, 1, range(41, 42)),
+        ({41}, None, 1, range(41, 42)),
+        ({0}, None, 1, range(1)),
+        ({59}, None, 3, range(57, 60)),
+        ({10, 41}, 41, 1, range(10, 42)),
+        ({0, 59}, 0, 2, range(60)),
+    ],
+)
+def test_shrinking_keeps_the_rows_that_a_failure_needs(needed, suspect, next_n, rows):
+    recording = Recording.with_dense_outputs(Call(torch.arange(60.0)[:, None], None, 1, next_n=next_n))
+    assert shrink(recording, lambda part: needed <= set(part.call.scores.flatten().tolist()), suspect) == rows
+
+
+def test_rows_are_taken_with_their_arguments_and_addresses():
+    scores, per_row = torch.randn(6, 50)[:, 3:43], torch.arange(6)
+    paging = {"page_table": torch.randint(99, (3, 12)), "page_size": 4}
+    call = Call(scores, torch.tensor([40, 30, 20]), 5, per_row, next_n=2, offsets=per_row, **paging)
+    part = take_rows(Recording.with_dense_outputs(call), range(2, 4))
+    assert torch.equal(reference.top_k(part.call).indices, reference.top_k(call).indices[2:4])
+    assert Layout.of(part.call.scores) == Layout.of(scores[2:4]) and part.outputs["out"].shape == (2, 5)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"seq_lens": None},
+        {"seq_lens": torch.tensor([2**40, -5]), "next_n": 2, "starts": torch.arange(4)},
+        {"seq_lens": torch.tensor([[9, 70], [30, 31]]), "compress_ratio": 2, "deterministic": True, "ties": "last"},
+    ],
+)
+def test_a_kernel_with_cudnns_signature_makes_the_same_selection(arguments):
+    call = Call(torch.randn(4, 40).round(), k=5, **arguments)
+    recording = Recording.with_dense_outputs(call, values=True)
+    kernel = ForeignKernel(recording, "dsa_indexer.compat.cudnn:indexer_top_k_wrapper")
+    result = kernel.run_guarded(Guard(kernel.call))
+    assert result.values is not None and find_fault(call, result) is None
+
+
+def test_the_plot_shows_the_window_and_its_cutoff():
+    scores = torch.tensor([[99, 1, 5, -torch.inf, 3, torch.nan, 99]])
+    call = Call(scores, torch.tensor([6]), 3, torch.tensor([1]))
+    lines = {line.get_label(): line for line in draw_row(call, 0).axes[0].lines}
+    assert list(lines["chosen: 3 (1 not finite, on the frame)"].get_xdata()) == [2, 4]
+    assert list(lines["cutoff 3 (1 in its fp16 bin)"].get_ydata()) == [3, 3]
+    with pytest.raises(ValueError, match="--row"):
+        draw_row(call, 1)
+
+
+@pytest.mark.parametrize(
+    ("log", "code", "problem"),
+    [
+        ("ERROR SUMMARY: 0 errors", 0, None),
+        ("RACECHECK SUMMARY: 0 hazards displayed (0 errors, 0 warnings)", 0, None),
+        (
+            "Invalid write\n    at kernel\n\nERROR SUMMARY: 2 errors",
+            1,
+            "2 error(s), the first: Invalid write at kernel",
+        ),
+        ("Race\n\nRACECHECK SUMMARY: 1 hazard displayed (0 errors, 1 warning)", 0, "1 error(s), the first: Race"),
+        ("ERROR SUMMARY: 0 errors", 3, "the command exited with code 3"),
+        ("Error: Device not supported", 0, "did not finish: Error: Device not supported"),
+    ],
+)
+def test_the_sanitizers_log_is_read(tmp_path, monkeypatch, log, code, problem):
+    text = "".join(f"========= {line}\n" for line in ["COMPUTE-SANITIZER", *log.splitlines()])
+    stand_in = tmp_path / "compute-sanitizer"
+    stand_in.write_text(f"#!/bin/sh\nprintf '{text}' > \"$4\"\nexit {code}\n")
+    stand_in.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert sanitizer.run("memcheck", ["-c", "pass"]).problem == problem
