@@ -1,0 +1,66 @@
+"""The kernels at hand: this project's, torch's and the peers'."""
+
+import functools
+import importlib.metadata
+import runpy
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import dsa_indexer
+
+from .peers import PACKAGES, Adapter, Launchers
+
+PAGE_SIZE = 64
+
+
+def ours(scores: Tensor, lengths: Tensor, k: int, out: Tensor, **options: Any) -> Launchers:
+    return [functools.partial(dsa_indexer.top_k, scores, lengths, k, out=out, **options)]
+
+
+def paged(scores: Tensor, lengths: Tensor, k: int, out: Tensor) -> Launchers:
+    """Each row has its own table. It maps every page to itself, so the answer is checked like any other."""
+    rows, cols = scores.shape
+    table = torch.arange(cols // PAGE_SIZE + 1, dtype=torch.int32, device=scores.device).repeat(rows, 1)
+    return ours(scores, lengths, k, out, page_table=table, page_size=PAGE_SIZE)
+
+
+def torch_topk(scores: Tensor, lengths: Tensor, k: int, out: Tensor) -> Launchers:
+    """A lower bound for `torch.topk`: it ignores the lengths, so its answer goes unchecked."""
+    return [lambda: scores.topk(k, sorted=False)]
+
+
+OURS: dict[str, Adapter] = {"ours": ours, "ordered": functools.partial(ours, deterministic=True), "paged": paged}
+
+
+def all_kernels(peers_file: Path | None) -> dict[str, Adapter]:
+    return OURS | find_peers(peers_file) | {"torch": torch_topk}
+
+
+@functools.cache
+def find_peers(peers_file: Path | None) -> dict[str, Adapter]:
+    """The `PEERS` of the file, or else those whose packages are installed."""
+    if peers_file is None:
+        return {adapter.__name__: adapter for adapter, package in PACKAGES.items() if _version(package)}
+    peers = runpy.run_path(str(peers_file)).get("PEERS")
+    if not isinstance(peers, dict):
+        raise ValueError(f"{peers_file} must define PEERS, a dict from names to adapters")
+    return peers
+
+
+def describe_peers(peers_file: Path | None) -> str:
+    if peers_file is not None:
+        return f"Peers: {', '.join(find_peers(peers_file))}, through adapters from a file."
+    found, skipped = [], []
+    for adapter, package in PACKAGES.items():
+        if version := _version(package):
+            found.append(f"{adapter.__name__} ({package} {version})")
+        else:
+            skipped.append(f"{adapter.__name__} ({package})")
+    return f"Peers: {', '.join(found) or 'none'}. Skipped, since not installed: {', '.join(skipped) or 'none'}."
+
+
+def _version(package: str) -> str | None:
+    return next((found.version for found in importlib.metadata.distributions(name=package)), None)

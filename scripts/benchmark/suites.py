@@ -1,0 +1,90 @@
+"""What is measured."""
+
+from typing import NamedTuple
+
+K = 1024
+PEERS = "peers"  # stands for every peer at hand in a suite's list of kernels
+
+
+class Case(NamedTuple):
+    group: str
+    rows: int
+    cols: int
+    k: int
+    lengths: str = "full"
+    scores: str = "bell"
+    dtype: str = "float32"
+    layout: str = "aligned"
+
+    @property
+    def name(self) -> str:
+        layout = "" if self.layout == "aligned" else f" {self.layout}"
+        return f"{self.group} {self.rows}x{self.cols} k{self.k} {self.lengths} {self.scores}{layout}"
+
+
+class Suite(NamedTuple):
+    cases: list[Case]
+    kernels: tuple[str, ...] = ("ours",)
+    clock: str = "graph"  # or "host"
+
+
+_MAIN = [
+    Case("seed", 633, 768, 512, "causal"),
+    Case("seed", 862, 4310, 2048, "causal"),
+    *(Case("decode", rows, cols, 2048) for rows in (1, 16, 64, 256) for cols in (8 * K, 128 * K)),
+    Case("decode", 64, 32 * K, 2048),
+    Case("decode", 1, 1024 * K, 2048),
+    Case("decode", 64, 160 * K, 2048, "mixed"),
+    Case("decode", 64, 160 * K, 2048, "short"),
+    Case("decode", 32, 64 * K, 512),
+    Case("decode", 128, 256 * K, 1024),
+    Case("prefill", 8 * K, 8 * K, 2048, "causal"),
+    Case("prefill", 4 * K, 32 * K, 2048, "causal"),
+    Case("prefill", K, 128 * K, 2048, "causal"),
+    Case("prefill", 4 * K, 32 * K, 512, "causal"),
+    Case("bf16", 8, 256 * K, 512, dtype="bfloat16"),
+    Case("bf16", 64, 128 * K, 2048, dtype="bfloat16"),
+    Case("bf16", 4 * K, 16 * K, 512, "causal", dtype="bfloat16"),
+    Case("bf16", K, 128 * K, 512, "causal", dtype="bfloat16"),
+    *(
+        Case("hard", rows, 128 * K, 2048, scores=kind)
+        for rows in (16, 256)
+        for kind in ("crowded", "plateau", "recency")
+    ),
+]
+
+_GRID = [
+    Case("grid", rows, cols, 512 if cols == K else 2048)
+    for cols in (K, 4 * K, 16 * K, 64 * K, 256 * K, K * K)
+    for rows in (1, 4, 16, 32, 64, 96, 160, 256, 512, K, 4 * K, 16 * K)
+    if rows * cols <= 2**28
+]
+_KS = [Case("k", rows, cols, 2**power) for rows, cols in ((32, 128 * K), (2 * K, 16 * K)) for power in range(7, 13)]
+
+# One shape for each way that the kernel feeds its selector.
+_REGIMES = [
+    Case("decode", 64, 8 * K, 2048),
+    Case("decode", 16, 128 * K, 2048),
+    Case("decode", 256, 128 * K, 2048),
+    Case("prefill", 4 * K, 8 * K, 2048, "causal"),
+    Case("bf16", K, 64 * K, 512, "causal", dtype="bfloat16"),
+]
+_HOSTILE = ("ascending", "descending", "constant", "neighbours", "outliers", "periodic", "block", "levels", "masked")
+
+_FULL_GPU = [Case("scaling", 2 * K, 8 * K, 2048), Case("scaling", K, 64 * K, 2048)]
+
+SUITES = {
+    "main": Suite(_MAIN, ("ours", "ordered", PEERS, "torch")),
+    "shapes": Suite(_GRID + _KS, ("ours", PEERS)),
+    "layouts": Suite([case._replace(layout=each) for case in _REGIMES for each in ("aligned", "offset", "stride")]),
+    "scaling": Suite(
+        [
+            case._replace(rows=case.rows * taller, cols=case.cols * wider)
+            for case in _FULL_GPU
+            for taller, wider in ((1, 1), (10, 1), (1, 10))
+        ]
+    ),
+    "paging": Suite(_REGIMES, ("ours", "paged")),
+    "hostile": Suite([case._replace(scores=kind) for case in _REGIMES for kind in ("bell", *_HOSTILE)]),
+    "host": Suite([Case("eager", 1, 8 * K, 2048), Case("eager", 1, 128 * K, 2048)], ("ours", "paged"), clock="host"),
+}

@@ -1,0 +1,83 @@
+"""Boils a suite down to a few ratios."""
+
+import itertools
+import statistics
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from .results import Results, Row
+
+_LARGE_BYTES = 120e6  # well beyond L2
+
+Ratios = dict[str, float]  # by case
+
+
+class Measure(NamedTuple):
+    title: str
+    ratios: Ratios
+    higher_is_better: bool = False
+
+    @property
+    def mean(self) -> float:
+        return statistics.geometric_mean(self.ratios.values())
+
+    @property
+    def worst(self) -> str:
+        return (min if self.higher_is_better else max)(self.ratios, key=self.ratios.__getitem__)
+
+
+def summarize(results: Results, rows: list[Row]) -> list[Measure]:
+    """Those measures for which the suite's rows have figures."""
+    large = [row for row in rows if row.moved_bytes > _LARGE_BYTES]
+    over_floor = {row.case.name: ours / results.floor(row) for row in large if (ours := row.time("ours"))}
+    measures = [
+        *_leads(rows),
+        Measure("Ours / the floor, in cases that move over 120 MB", over_floor),
+        Measure("Ordered / ours", _over_ours(rows, "ordered")),
+        Measure("Paged / ours", _over_ours(rows, "paged")),
+        Measure("Other scores / bell-shaped ones", _over_plain(rows, scores="bell")),
+        Measure("Odd offsets and strides / aligned rows", _over_plain(rows, layout="aligned")),
+    ]
+    if rows[0].suite in ("shapes", "scaling"):
+        measures += [
+            Measure(f"Growth in time / growth in {size}", _steps(rows, size)) for size in ("rows", "cols", "k")
+        ]
+    return [measure for measure in measures if measure.ratios]
+
+
+def _leads(rows: list[Row]) -> Iterator[Measure]:
+    groups = dict.fromkeys(row.case.group for row in rows)
+    for group in (None, *groups):
+        leads = {row.case.name: row.lead for row in rows if row.lead and group in (None, row.case.group)}
+        yield Measure(f"Best peer / ours, {group or 'all cases'}", leads, higher_is_better=True)
+    over_cudnn = _over_ours(rows, "cudnn")
+    yield Measure("cuDNN / ours", over_cudnn, higher_is_better=True)
+
+
+def _over_ours(rows: list[Row], kernel: str) -> Ratios:
+    return {row.case.name: time / ours for row in rows if (time := row.time(kernel)) and (ours := row.time("ours"))}
+
+
+def _over_plain(rows: list[Row], **plain: Any) -> Ratios:
+    """Our time on each case over our time on its twin, which has the `plain` property instead."""
+    times = {row.case._replace(group=""): row.time("ours") for row in rows}
+    ratios = {}
+    for row in rows:
+        twin = row.case._replace(**plain)
+        if twin != row.case and (time := row.time("ours")) and (base := times.get(twin._replace(group=""))):
+            ratios[row.case.name] = time / base
+    return ratios
+
+
+def _steps(rows: list[Row], size: str) -> Ratios:
+    """From each case to the next larger one in that size alone. A ratio above 1 is a cliff."""
+    series: dict[Any, list[tuple[int, float, str]]] = {}
+    for row in rows:
+        if time := row.time("ours"):
+            others = tuple(value for field, value in row.case._asdict().items() if field != size)
+            series.setdefault(others, []).append((getattr(row.case, size), time, row.case.name))
+    return {
+        name: time / earlier / (larger / smaller)
+        for points in series.values()
+        for (smaller, earlier, _), (larger, time, name) in itertools.pairwise(sorted(points))
+    }
