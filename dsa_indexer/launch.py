@@ -22,6 +22,8 @@ def launch(call: Call, result: TopKResult, config: plan.Config | None = None) ->
         return
     if cols > 1 and scores.stride(1) != 1:
         scores = scores.contiguous()
+    if page_table is not None and page_table.stride(1) != 1:
+        page_table = page_table.contiguous()
     device = scores.device
     if config is None:
         config, teams, cluster, scratch_bytes = plan.plan(rows, cols, _DTYPE_NAMES[scores.dtype], k, target_of(device))
@@ -40,7 +42,7 @@ def launch(call: Call, result: TopKResult, config: plan.Config | None = None) ->
         *lens,
         *((0, 0, 0) if starts is None else _table(starts)),
         *((0, 0, 0) if offsets is None else _table(offsets)),
-        *((0, 0, 0, 0, 1, 0, 0) if page_table is None else _paging(page_table, page_size or 0, rows)),
+        *((0, 0, 0, 1, 0, 0) if page_table is None else _paging(page_table, page_size or 0, rows)),
     )  # fmt: skip
 
 
@@ -74,7 +76,7 @@ def _lengths(seq_lens: Tensor | None, next_n: int) -> tuple[int, int, tuple[int,
 
 def _paging(page_table: Tensor, page_size: int, rows: int) -> tuple[int, ...]:
     requests, pages = page_table.shape
-    return *_table(page_table), rows // requests, page_size, pages * page_size
+    return page_table.data_ptr(), page_table.stride(0), page_table.itemsize, rows // requests, page_size, pages * page_size
 
 
 def _table(tensor: Tensor) -> tuple[int, ...]:

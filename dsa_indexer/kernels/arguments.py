@@ -34,6 +34,7 @@ class Inputs(NamedTuple):
     rows: Int32
     cols: Int32
     k: Int32
+    plain: Int32  # 1 if every row starts at 0 and has an int32 length of its own, to be taken as it is
     seq_lens: Table
     rows_per_length: Divisor
     stagger: Int32  # 1 if the rows of a request end one after the other, else 0
@@ -47,11 +48,12 @@ class Inputs(NamedTuple):
 class Outputs(NamedTuple):
     indices: Int64
     indices_stride: Int64  # in bytes
+    plain: Int32  # 1 if only bare columns are wanted, in rows of whole, aligned vectors
     values: Int64
     values_stride: Int64
     counts: Int64
     offsets: Table
-    page_table: Table
+    page_table: Table  # its rows are contiguous
     rows_per_request: Divisor
     page_size: Divisor  # of 0 without paging
     covered: Int32  # positions that the page table maps
@@ -83,7 +85,19 @@ def look_up(table: Table, row: Int32, column: Int32 | int = 0) -> Int64:
 
 @cute.jit
 def locate_row(inputs: Inputs, index: Int32, item_bytes: cutlass.Constexpr[int]) -> Row:
-    """Lengths are never trusted: the arithmetic is 64 bits wide and both bounds are clamped."""
+    """Lengths are never trusted: both bounds are clamped."""
+    start, end = Int32(0), inputs.cols
+    if inputs.plain != 0:
+        end = ptx.clamp(entry(inputs.seq_lens, index).load(), 0, end)
+    else:
+        start, end = _any_window(inputs, index)
+    scores = Array(inputs.scores + Int64(index) * inputs.row_stride, item_bytes, "global")
+    return Row(index, scores, start, end - start, inputs.tie_flip)
+
+
+@cute.jit
+def _any_window(inputs: Inputs, index: Int32) -> tuple[Int32, Int32]:
+    """In 64 bits, so that nothing wraps."""
     request, draft = divide(index, inputs.rows_per_length)
     length, start = look_up(inputs.seq_lens, request, draft), look_up(inputs.starts, index)
     later_drafts = Int64(inputs.stagger * (inputs.rows_per_length.value - 1 - draft))
@@ -91,6 +105,4 @@ def locate_row(inputs: Inputs, index: Int32, item_bytes: cutlass.Constexpr[int])
     if inputs.compress_ratio != 1:
         length = Int64(cutlass.Uint64(length) // cutlass.Uint64(inputs.compress_ratio))
     end = ptx.choose(inputs.seq_lens.item_bytes == 0, inputs.cols, Int32(cutlass.min(length, Int64(inputs.cols))))
-    first = Int32(ptx.clamp(start, Int64(0), Int64(end)))
-    scores = Array(inputs.scores + Int64(index) * inputs.row_stride, item_bytes, "global")
-    return Row(index, scores, first, end - first, inputs.tie_flip)
+    return Int32(ptx.clamp(start, Int64(0), Int64(end))), end

@@ -1,59 +1,69 @@
 """A thread's place in its block and team, the block's shared memory, and its collectives."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32
+from cutlass import Float32, Int32
 
 from dsa_indexer.kernels import ptx, warp
 from dsa_indexer.kernels.keys import Format
 from dsa_indexer.kernels.memory import Array
 from dsa_indexer.kernels.warp import LANES
-from dsa_indexer.plan import Config
+from dsa_indexer.plan import CANDIDATE_BYTES, Config
 
 
 @dataclass(frozen=True)
 class Shared:
     """The arena has two uses, and the winners overlay its end once the tiles are done with.
 
-    A short row or a sample:  | scores ..................................... | winners |
-    A streamed row:           | candidate scores | their columns | ring of tiles ..... |
+    A short row:     | scores ........................... | winners |
+    A streamed row:  | sample, then candidates | ring of tiles .... |
     """
 
     scores: Array
-    columns: Array
+    candidates: Array
     ring: Array
     winners: Array
+    probe: Array
     histogram: Array
-    marks: Array
+    late_winners: Array  # a mask for each thread
     finalists: Array
-    finalist_positions: Array
-    per_warp: Array  # four words for each warp
+    finalist_owners: Array
+    warp_sums: Array
+    warp_extremes: Array
+    peer_counts: Array
     found_bin: Array
     cutoff: Array
+    coarse_key: Array
     finalist_count: Array
     candidate_count: Array
 
     @staticmethod
     def carve(config: Config) -> "Shared":
         base = Int32(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=128).toint())
+        # The address holds the block's rank in its top byte. Left alone, the compiler reads that again at every use.
+        base = warp.reduce("max", base) if config.clustered else base & 0xFFFFFF
         offsets = itertools.accumulate(config.regions.values(), initial=0)
         start = {name: base + offset for name, offset in zip(config.regions, offsets, strict=False)}
         arena_end = start["arena"] + config.arena_bytes
         return Shared(
             scores=Array(start["arena"], config.item_bytes),
-            columns=Array(start["arena"] + config.candidate_capacity * config.item_bytes),
+            candidates=Array(start["arena"], CANDIDATE_BYTES),
             ring=Array(arena_end - config.ring_bytes, 1),
             winners=Array(arena_end - 4 * config.max_k),
+            probe=Array(start["probe"], 16),
             histogram=Array(start["histogram"]),
-            marks=Array(start["marks"], 2),
+            late_winners=Array(start["late_winners"]),
             finalists=Array(start["finalists"], 8),
-            finalist_positions=Array(start["finalist_positions"], 2),
-            per_warp=Array(start["per_warp"]),
+            finalist_owners=Array(start["finalist_owners"], 2),
+            warp_sums=Array(start["warp_sums"]),
+            warp_extremes=Array(start["warp_extremes"], 8),
+            peer_counts=Array(start["peer_counts"]),
             found_bin=Array(start["scalars"]),
             cutoff=Array(start["scalars"] + 16),
+            coarse_key=Array(start["scalars"] + 32),
             finalist_count=Array(start["scalars"] + 24),
             candidate_count=Array(start["scalars"] + 28),
         )
@@ -94,19 +104,32 @@ class Block:
     def warps(self) -> int:
         return self.threads // LANES
 
+    @property
+    def in_team(self) -> cutlass.Boolean | bool:
+        return self.config.clustered and self.team_size > 1
+
+    def in_team_for(self, length: Int32) -> "Block":
+        """The leader streams a row alone if sharing it would save less time than merging the shares takes."""
+        if not self.config.clustered:
+            return self
+        saved = Float32(length) * (1.0 - ptx.reciprocal(Float32(self.team_size)))
+        return replace(self, team_size=ptx.choose(saved > float(self.config.merge_cost), self.team_size, 1))
+
     def sync(self) -> None:
         ptx.do("bar.sync 0;")
 
     def sum_before(self, value: Int32) -> Int32:
         """The sum over the lower threads. All threads call it, and sync before the next collective."""
         running = warp.running_sum(value)
-        self.shared.per_warp.store(self.warp, running, when=self.lane == LANES - 1)
+        self.shared.warp_sums.store(self.warp, running, when=self.lane == LANES - 1)
         self.sync()
-        return warp.reduce("add", self.shared.per_warp.load(self.lane, when=self.lane < self.warp)) + running - value
+        return warp.reduce("add", self.shared.warp_sums.load(self.lane, when=self.lane < self.warp)) + running - value
 
-    def maxima(self, values: list[Int32]) -> list[Int32]:
-        """The block's maximum of each of four values. All threads call it, and sync before the next collective."""
-        per_warp = self.shared.per_warp
-        per_warp.store_words(4 * self.warp, [warp.reduce("max", value) for value in values], when=self.lane == 0)
+    def extremes(self, lowest: Int32, highest: Int32, slot: int) -> tuple[Int32, Int32]:
+        """The block's minimum of the one and maximum of the other. All threads call it, and sync before they use
+        the same `slot`, 0 or 1, again."""
+        per_warp = self.shared.warp_extremes.at(slot * self.warps)
+        per_warp.store_words(self.warp, [warp.reduce("min", lowest), warp.reduce("max", highest)], when=self.lane == 0)
         self.sync()
-        return [warp.reduce("max", value) for value in per_warp.load_words(4 * (self.lane & (self.warps - 1)), 4)]
+        lowest, highest = per_warp.load_words(self.lane & (self.warps - 1), 2)
+        return warp.reduce("min", lowest), warp.reduce("max", highest)

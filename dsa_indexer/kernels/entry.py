@@ -21,20 +21,23 @@ def launch(
     lens: Int64, lens_stride: Int64, lens_draft_stride: Int64, lens_bytes: Int32,
     starts: Int64, starts_stride: Int64, starts_bytes: Int32,
     offsets: Int64, offsets_stride: Int64, offsets_bytes: Int32,
-    pages: Int64, pages_stride: Int64, pages_page_stride: Int64, pages_bytes: Int32,
+    pages: Int64, pages_stride: Int64, pages_bytes: Int32,
     rows_per_request: Int32, page_size: Int32, covered: Int32,
 ) -> None:  # fmt: skip
     """Strides count elements here. An absent tensor has an address and an item size of 0."""
     address, row_stride = Int64(scores.iterator.toint()), Int64(scores.stride[0]) * config.item_bytes
     rows, cols = scores.shape
+    plain_inputs = (lens_bytes == 4) & (rows_per_length == 1) & (compress_ratio == 1) & (starts_bytes == 0)
+    whole_vectors = (indices & 15 == 0) & (indices_stride & 3 == 0) & (k & 3 == 0)
+    plain_outputs = whole_vectors & (values | counts == 0) & (offsets_bytes | page_size == 0)
     inputs = Inputs(
-        address, row_stride, Int32(rows), Int32(cols), k,
+        address, row_stride, Int32(rows), Int32(cols), k, Int32(plain_inputs),
         _table(lens, lens_stride, lens_draft_stride, lens_bytes), make_divisor(rows_per_length), stagger,
         compress_ratio, _table(starts, starts_stride, 0, starts_bytes), tie_flip, deterministic, scratch,
     )  # fmt: skip
     outputs = Outputs(
-        indices, indices_stride * 4, values, values_stride * config.item_bytes, counts,
-        _table(offsets, offsets_stride, 0, offsets_bytes), _table(pages, pages_stride, pages_page_stride, pages_bytes),
+        indices, indices_stride * 4, Int32(plain_outputs), values, values_stride * config.item_bytes, counts,
+        _table(offsets, offsets_stride, 0, offsets_bytes), _table(pages, pages_stride, 1, pages_bytes),
         make_divisor(rows_per_request), make_divisor(page_size), covered,
     )  # fmt: skip
     kernel.top_k(config, inputs, outputs).launch(

@@ -10,7 +10,7 @@ from dsa_indexer.kernels import cluster, ptx
 from dsa_indexer.kernels.block import Block
 from dsa_indexer.plan import BINS
 
-DIGIT_BITS = BINS.bit_length() - 1
+_DIGIT_BITS = BINS.bit_length() - 1
 
 
 class Bin(NamedTuple):
@@ -23,6 +23,15 @@ class Bin(NamedTuple):
 
 def clear(block: Block) -> None:
     block.shared.histogram.store_words(_first_bin(block), [0] * (BINS // block.threads))
+
+
+def count(block: Block, bin_offset: Int32) -> None:
+    block.shared.histogram.viewed(1).increment(bin_offset)
+
+
+def offset_if(counted: cutlass.Boolean, bin_offset: Int32) -> Int32:
+    """A predicated atomic would cost a branch, so a lane that is off counts into a word that nobody reads."""
+    return ptx.choose(counted, bin_offset, 4 * BINS)
 
 
 @cute.jit
@@ -40,15 +49,21 @@ def find_bin(block: Block, rank: Int32) -> Bin:
 
 
 @cute.jit
-def merge_across_cluster(block: Block) -> None:
-    """Give every block the sum of the cluster's histograms. All threads of the cluster call it."""
-    own = block.shared.histogram.at(_first_bin(block))
-    sums = [Int32(0)] * (BINS // block.threads)
-    cluster.sync()
-    for peer in cutlass.range(block.team_size, unroll=2):
-        sums = [a + b for a, b in zip(sums, own.in_block(peer).load_words(0, len(sums)), strict=True)]
-    cluster.sync()
-    own.store_words(0, sums)
+def merge_across_team(block: Block) -> None:
+    """Give every block the sum of the team's histograms. All threads of the team call it."""
+    if block.in_team:
+        own = block.shared.histogram.at(_first_bin(block))
+        sums = [Int32(0)] * (BINS // block.threads)
+        cluster.sync_shared()
+        for peer in cutlass.range(block.team_size, unroll=4):
+            sums = [a + b for a, b in zip(sums, own.in_block(peer).load_words(0, len(sums)), strict=True)]
+        cluster.sync()
+        own.store_words(0, sums)
+
+
+def digit_shift(lowest: Int32, highest: Int32) -> Int32:
+    """The least shift of `key - lowest` that fits every key of the range into the histogram."""
+    return cutlass.max(ptx.top_bit(highest - lowest) - (_DIGIT_BITS - 1), 0)
 
 
 def _first_bin(block: Block) -> Int32:

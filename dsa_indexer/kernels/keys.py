@@ -99,38 +99,21 @@ class CoarseKey:
     def fit(probe: Float32) -> "CoarseKey":
         """A warp collective, given one score a lane. Scale and bias come out finite, so the key is monotone."""
         key = _flip(probe.bitcast(Int32))
-        usable = ptx.op("abs.f32", probe, result=Float32) < 1e29  # not NaN, inf or a masking constant
+        usable = ptx.op("abs.f32", probe, result=Float32) < 1e28  # not NaN, inf or a masking constant
         low = score_of(warp.reduce("min", ptx.choose(usable, key, 0x70000000)))
         high = score_of(warp.reduce("max", ptx.choose(usable, key, -0x70000000)))
         narrowest = ptx.op("abs.f32", low, result=Float32) * 2.0**-20 + 2.0**-100
         span = ptx.op("max.f32", high - low, narrowest, result=Float32)
-        scale = ptx.op("rcp.approx.ftz.f32", span, result=Float32) * _PROBED_SPAN
+        scale = ptx.reciprocal(span) * _PROBED_SPAN
         return CoarseKey(scale, -low * scale)
 
-    def bin_offsets(self, scores: list[Float32]) -> list[Int32]:
-        """The byte offset of each score's bin."""
-        offsets = []
-        for pair in self._pairs(scores):
-            both = ptx.op("min.u16x2", pair & (0x7FFC * _BOTH_HALVES), _TOP_KEY * _BOTH_HALVES)
-            offsets += [both & 0xFFFF, ptx.shift_right(both, 16)]
-        return offsets
-
-    def compare(self, scores: list[Float32], bin: Int32) -> Int32:
-        """For eight scores: bit i says that score i lies above `bin`, and bit 8 + i that it lies in or above it."""
-        floor = (bin << _KEY_BITS) * _BOTH_HALVES
-        ceiling = floor + (1 << _KEY_BITS) * _BOTH_HALVES
-        bits = Int32(0)
-        for i, pair in enumerate(self._pairs(scores)):
-            own_bits = 0x20001 << 2 * i
-            bits |= ptx.op("set.geu.u32.f16x2", pair, ceiling) & own_bits
-            bits |= ptx.op("set.geu.u32.f16x2", pair, floor) & Int32(cutlass.Uint32(own_bits << 8))
-        return (bits | ptx.shift_right(bits, 16)) & ptx.choose(bin == BINS - 1, 0xFF00, 0xFFFF)
+    def packed_bins(self, scores: list[Float32]) -> list[Int32]:
+        """The byte offsets of the scores' bins, two to a word. A NaN converts to the highest fp16 of all."""
+        scaled = [ptx.op("fma.rn.f32", score, self.scale, self.bias, result=Float32) for score in scores]
+        pairs = [ptx.op("cvt.rn.relu.f16x2.f32", scaled[i + 1], scaled[i]) for i in range(0, len(scaled), 2)]
+        return [ptx.op("min.u16x2", pair & (0x7FFC * _BOTH_HALVES), _TOP_KEY * _BOTH_HALVES) for pair in pairs]
 
     def floor_of(self, bin: Int32) -> Float32:
         """About the lowest score of `bin`."""
         half = Format("float16").decode_one(bin << _KEY_BITS)
-        return (half - self.bias) * ptx.op("rcp.approx.f32", self.scale, result=Float32)
-
-    def _pairs(self, scores: list[Float32]) -> list[Int32]:
-        scaled = [ptx.op("fma.rn.f32", score, self.scale, self.bias, result=Float32) for score in scores]
-        return [ptx.op("cvt.rn.relu.f16x2.f32", scaled[i + 1], scaled[i]) for i in range(0, len(scaled), 2)]
+        return (half - self.bias) * ptx.reciprocal(self.scale)

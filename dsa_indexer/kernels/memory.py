@@ -35,11 +35,11 @@ class Array:
     def store(self, index: Int32 | int, value: Any, when: Boolean | None = None) -> None:
         self._access("st", f"u{8 * self.item_bytes} [$0], $1", [], index, [self._kind(value)], when)
 
-    def load_words(self, index: Int32 | int, count: int) -> list[Int32]:
+    def load_words(self, index: Int32 | int, count: int, when: Boolean | None = None) -> list[Int32]:
         """`count` 32-bit words from item `index` on, which must be aligned to them or to a vector."""
         if count > 4:
-            return self.load_words(index, 4) + self.at(index).viewed(4).load_words(4, count - 4)
-        return self._access("ld", f"{_words(count, 0)}, [${count}]", [Int32] * count, index, [], None)
+            return self.load_words(index, 4, when) + self.at(index).viewed(4).load_words(4, count - 4, when)
+        return self._access("ld", f"{_words(count, 0)}, [${count}]", [Int32] * count, index, [], when)
 
     def store_words(self, index: Int32 | int, words: list[Any], when: Boolean | None = None) -> None:
         """The reverse of `load_words`."""
@@ -48,8 +48,12 @@ class Array:
         if words[4:]:
             self.at(index).viewed(4).store_words(4, words[4:], when)
 
-    def increment(self, index: Int32 | int, when: Boolean | None = None) -> None:
-        self._access("red", "add.u32 [$0], 1", [], index, [], when)
+    def increment(self, index: Int32 | int) -> None:
+        self._access("red", "add.u32 [$0], 1", [], index, [], None)
+
+    def fetch_increment(self) -> Int32:
+        """For a few lanes at a time: the compiler wraps an `add` in code that merges the lanes' atomics."""
+        return self._access("atom", "inc.u32 $0, [$1], 0x7FFFFFFF", [Int32], 0, [], None)[0]
 
     def set_bits(self, index: Int32, bits: Int32, when: Boolean | None = None) -> None:
         self._access("red", "or.b32 [$0], $1", [], index, [bits], when)
@@ -57,11 +61,11 @@ class Array:
     def fetch_add(self, amount: Int32 | int, when: Boolean | None = None) -> Int32:
         return self._access("atom", "add.u32 $0, [$1], $2", [Int32], 0, [amount], when)[0]
 
-    def fetch_vector(self, source: "Array", when: Boolean | None = None, policy: Int64 | None = None) -> None:
+    def fetch_vector(self, source: "Array", when: Boolean | None = None, policy: Int64 | None = None, size: str = "") -> None:
         """Start copying one aligned vector here from global memory, past the registers and L1."""
         when = Boolean(True) if when is None else when
         if policy is None:
-            ptx.do("@$2 cp.async.cg.shared.global [$0], [$1], 16;", self.address, source.address, when)
+            ptx.do(f"@$2 cp.async.cg.shared.global{size} [$0], [$1], 16;", self.address, source.address, when)
         else:
             text = "@$2 cp.async.cg.shared.global.L2::cache_hint [$0], [$1], 16, $3;"
             ptx.do(text, self.address, source.address, when, policy)

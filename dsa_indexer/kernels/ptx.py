@@ -55,6 +55,21 @@ def divide(dividend: Int32, divisor: Int32 | int) -> Int32:
     return Int32(cutlass.Uint32(dividend) // cutlass.Uint32(divisor))
 
 
+def reciprocal(value: Float32) -> Float32:
+    """Within one unit in the last place."""
+    return op("rcp.approx.ftz.f32", value, result=Float32)
+
+
+def divide_small(dividend: Int32, divisor: Int32) -> Int32:
+    """Quicker than `divide` by a run-time divisor, and exact for dividends below 2^20."""
+    return Int32((Float32(dividend) + 0.5) * reciprocal(Float32(divisor)))
+
+
+def as_int32(bits: int) -> int:
+    """The signed constant with these 32 bits."""
+    return bits - (bits >> 31 << 32)
+
+
 def shift_right(value: Int32, bits: Int32 | int) -> Int32:
     """A logical shift."""
     return op("shr.u32", value, bits)
@@ -69,13 +84,22 @@ def top_bit(mask: Int32) -> Int32:
     return op("bfind.u32", mask)
 
 
+def nth_bit(mask: Int32, n: Int32) -> Int32:
+    """The index of the set bit that has n set bits below it."""
+    bit = Int32(0)
+    for width in (16, 8, 4, 2, 1):
+        bit = choose(count_bits(mask & low_bits(bit + width)) <= n, bit + width, bit)
+    return bit
+
+
 def low_bits(count: Int32) -> Int32:
     """A mask of the lowest `count` bits; all 32 for more."""
     return op("bmsk.clamp.b32", 0, count)
 
 
 def has_bit(mask: Int32, bit: int) -> Boolean:
-    return (mask & (1 << bit)) != 0
+    """Spelled out, so that the compiler fills a whole byte's predicates with one instruction."""
+    return asm(f"{{ .reg .b32 b; and.b32 b, $1, {1 << bit}; setp.ne.u32 $0, b, 0; }}", [Boolean], mask)[0]
 
 
 def commit_copies() -> None:

@@ -1,74 +1,73 @@
-"""After a bad guess: radix passes over the row itself, each with a longer key prefix, until the candidates fit.
+"""When guessing has failed: radix passes over the row itself, each with a longer key prefix, until what passes fits.
 
-A score's place is its full key followed by its tie key, as an Int64. No two are equal, so the passes end.
+If the whole key is not enough, further passes count the ties by tile. One tile more than k always fits.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Int32, Int64
+from cutlass import Boolean, Int32
 
-from dsa_indexer.kernels import histogram, keys, ptx, sieve
-from dsa_indexer.kernels.row import LANE_VECTORS, Stream, Tile
-from dsa_indexer.kernels.sample import Threshold
-from dsa_indexer.kernels.warp import LANES
+from dsa_indexer.kernels import histogram, keys, ptx
+from dsa_indexer.kernels.block import Block
+from dsa_indexer.kernels.row import LANE_VECTORS, TILE_VECTORS, Stream, Tile
+from dsa_indexer.kernels.threshold import Threshold
 
 
-@dataclass(frozen=True)
-class ExactTest:
-    """Passes the scores whose place is at least `floor`."""
+class _Range(NamedTuple):
+    """The cutoff lies in `[low, high]`, where `wanted` scores win. In all, `passing` scores reach `low`."""
 
-    stream: Stream
-    floor: Int64
+    low: Int32
+    high: Int32
+    wanted: Int32
+    passing: Int32
 
-    def __call__(self, tile: Tile) -> Int32:
-        passed = Int32(0)
-        for step in range(LANE_VECTORS):
-            for item, place in enumerate(_places(self.stream, tile, step)):
-                passed |= ptx.choose(place >= self.floor, sieve.bit_of(self.stream.block.format, step, item), 0)
-        return passed
+
+def find_threshold(stream: Stream, k: Int32, room: Int32) -> Threshold:
+    """One that from k to `room` of the body's scores pass. All threads of the team call it; it ends synchronised."""
+    block, flip = stream.block, stream.row.tie_flip
+    every_key = _Range(Int32(keys.LOWEST_KEY), Int32(keys.NAN_KEY), k, room + 1)
+    by_key = _narrow(stream, partial(_count_keys, block), every_key, k, room)
+    first_tile, last_tile = _tile_key(Int32(0), flip), _tile_key(stream.row.vectors - 1, flip)
+    every_tile = _Range(cutlass.min(first_tile, last_tile), cutlass.max(first_tile, last_tile), *by_key[2:])
+    by_tile = _narrow(stream, partial(_count_ties, block, by_key.low, flip), every_tile, k, room)
+    return Threshold(by_key.low, (by_tile.low * TILE_VECTORS ^ flip) & -TILE_VECTORS)
 
 
 @cute.jit
-def narrow(stream: Stream, k: Int32, room: Int32, guess: Threshold, too_many: Boolean) -> ExactTest:
-    """A test that from k to `room` of the body's scores pass. All threads of the team call it; ends synchronised."""
-    block, tie_bits = stream.block, _tie_bits(stream)
-    # The failed pass has shown on which side of its guess the cutoff lies; only a sample's guess is ever NaN.
-    lowest_key = ptx.choose(too_many, cutlass.min(guess.key, keys.INFINITY_KEY), keys.LOWEST_KEY)
-    floor, ceiling = Int64(lowest_key) << Int64(tie_bits), Int64(keys.NAN_KEY + 1) << Int64(tie_bits)
-    wanted, passing = k, room + 1
-    while passing > room:
-        shift = Int64(cutlass.max(ptx.op("bfind.u64", ceiling - floor - 1) + 1 - histogram.DIGIT_BITS, 0))
+def _narrow(stream: Stream, count: Callable[[_Range, Tile], None], within: _Range, k: Int32, room: Int32) -> _Range:
+    while (within.passing > room) & (within.low < within.high):
         stream.open()
-        stream.drain(partial(_count, stream, floor, ceiling, shift))
-        if cutlass.const_expr(block.config.clustered):
-            histogram.merge_across_cluster(block)
-        cutoff = histogram.find_bin(block, wanted)
-        floor += Int64(cutoff.index) << shift
-        ceiling = cutlass.min(ceiling, floor + (Int64(1) << shift))
-        wanted, passing = cutoff.wanted, k - cutoff.wanted + cutoff.size
-    return ExactTest(stream, floor)
+        stream.drain(partial(count, within))
+        histogram.merge_across_team(stream.block)
+        cutoff, shift = histogram.find_bin(stream.block, within.wanted), histogram.digit_shift(*within[:2])
+        low = within.low + (cutoff.index << shift)
+        high = low + Int32(cutlass.min(cutlass.Uint32(within.high - low), cutlass.Uint32(ptx.low_bits(shift))))
+        within = _Range(low, high, cutoff.wanted, k - cutoff.wanted + cutoff.size)
+    return within
 
 
-def _count(stream: Stream, floor: Int64, ceiling: Int64, shift: Int64, tile: Tile) -> None:
+def _count_keys(block: Block, within: _Range, tile: Tile) -> None:
     for step in range(LANE_VECTORS):
-        for place in _places(stream, tile, step):
-            inside = tile.holds(step) & (cutlass.Uint64(place - floor) < cutlass.Uint64(ceiling - floor))
-            stream.block.shared.histogram.increment(Int32((place - floor) >> shift), when=inside)
+        for score in block.format.decode(tile.words(step)):
+            _count(block, within, keys.full_key(score), tile.holds(step))
 
 
-def _tie_bits(stream: Stream) -> Int32:
-    return ptx.top_bit(stream.row.start + stream.row.length) + 1
+def _count_ties(block: Block, key: Int32, flip: Int32, within: _Range, tile: Tile) -> None:
+    for step in range(LANE_VECTORS):
+        for score in block.format.decode(tile.words(step)):
+            _count(block, within, _tile_key(tile.first_vector, flip), tile.holds(step) & (keys.full_key(score) == key))
 
 
-def _places(stream: Stream, tile: Tile, step: int) -> list[Int64]:
-    block, row, tie_bits = stream.block, stream.row, _tie_bits(stream)
-    first = row.vector_column(tile.first_vector + step * LANES + block.lane)
-    ties = [((first + item) ^ row.tie_flip) & ptx.low_bits(tie_bits) for item in range(row.per_vector)]
-    scores = block.format.decode(tile.words(step))
-    return [
-        ptx.op("shl.b64", Int64(keys.full_key(score)), tie_bits, result=Int64) | keys.join(Int32(0), tie)
-        for score, tie in zip(scores, ties, strict=True)
-    ]
+def _count(block: Block, within: _Range, key: Int32, counted: Boolean) -> None:
+    inside = counted & (cutlass.Uint32(key - within.low) <= cutlass.Uint32(within.high - within.low))
+    digit = ptx.shift_right(key - within.low, histogram.digit_shift(within.low, within.high))
+    histogram.count(block, histogram.offset_if(inside, 4 * digit))
+
+
+def _tile_key(vector: Int32, flip: Int32) -> Int32:
+    """Ranks tiles as the tie key ranks columns."""
+    return ptx.divide(vector ^ flip, TILE_VECTORS)

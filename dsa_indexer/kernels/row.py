@@ -34,10 +34,14 @@ class Row:
         return VECTOR_BYTES // self.scores.item_bytes
 
     @property
+    def skew(self) -> Int32:
+        """How many scores the window starts past an aligned address."""
+        return ptx.divide(Int32(self.scores.at(self.start).address), self.scores.item_bytes) & (self.per_vector - 1)
+
+    @property
     def head(self) -> Int32:
         """The number of edge scores before the body."""
-        gap = -Int32(self.scores.at(self.start).address) & (VECTOR_BYTES - 1)
-        return cutlass.min(ptx.divide(gap, self.scores.item_bytes), self.length)
+        return cutlass.min(-self.skew & (self.per_vector - 1), self.length)
 
     @property
     def vectors(self) -> Int32:
@@ -71,6 +75,11 @@ class Tile:
         """The lane predicate: whether this lane's `step`-th vector lies in the body."""
         return self.remaining > step * LANES
 
+    @property
+    def steps(self) -> Int32:
+        """How many steps `holds`."""
+        return ptx.clamp((self.remaining + LANES - 1) >> 5, 0, LANE_VECTORS)
+
     def words(self, step: int) -> list[Int32]:
         return self.own.viewed(VECTOR_BYTES).load_words(step * LANES, 4)
 
@@ -95,8 +104,6 @@ class Stream:
         config = self.block.config
         for stage in range(config.stages):
             self._fetch(self._tile(self._first + stage * self._stride, stage))
-        for ahead in range(config.stages, config.stages + config.lookahead):
-            self._prefetch(self._first + ahead * self._stride)
 
     @cute.jit
     def drain(self, visit: Callable[[Tile], None]) -> None:
@@ -106,8 +113,6 @@ class Stream:
             ptx.await_copies(config.stages - 1)
             visit(self._tile(first_vector, stage))
             self._fetch(self._tile(first_vector + config.stages * self._stride, stage))
-            if cutlass.const_expr(config.lookahead > 0):
-                self._prefetch(first_vector + (config.stages + config.lookahead) * self._stride)
             stage = ptx.choose(stage == config.stages - 1, 0, stage + 1)
             first_vector += self._stride
 
@@ -119,13 +124,8 @@ class Stream:
     def _fetch(self, tile: Tile) -> None:
         source, target = self.row.body.at(tile.first_vector + self.block.lane), tile.own.viewed(VECTOR_BYTES)
         policy = None
-        if "evict" in self.block.config.tune:
+        if "keep" not in self.block.config.tune:
             (policy,) = ptx.asm("createpolicy.fractional.L2::evict_first.b64 $0, 1.0;", [Int64])
         for step in range(LANE_VECTORS):
             target.at(step * LANES).fetch_vector(source.at(step * LANES), when=tile.holds(step), policy=policy)
         ptx.commit_copies()
-
-    def _prefetch(self, first_vector: Int32) -> None:
-        size = cutlass.min(self.row.vectors - first_vector, TILE_VECTORS) * VECTOR_BYTES
-        wanted = (first_vector < self.row.vectors) & (self.block.lane == 0)
-        ptx.do("@$2 cp.async.bulk.prefetch.L2.global [$0], $1;", self.row.body.at(first_vector).address, size, wanted)
