@@ -65,6 +65,9 @@ class Config:
     merge_cost: int  # the time that a cluster's merge takes, in scores streamed
     tune: tuple = ()
 
+    def __str__(self) -> str:
+        return self.label  # profilers show it in the kernel's name
+
     @property
     def label(self) -> str:
         return f"{self.dtype}-k{self.max_k}-{self.arch}-{'cluster' if self.clustered else 'block'}{self.threads}"
@@ -141,7 +144,7 @@ def shrunken(config: Config) -> Config:
     """The same kernel with so little room that small rows reach the spill, the refinement and the re-read."""
     return replace(
         config,
-        resident_capacity=config.max_k + 64,
+        resident_capacity=config.max_k + 128,
         candidate_capacity=config.threads,
         spill_capacity=config.max_k + TILE_BYTES // 2,
         finalist_capacity=4,

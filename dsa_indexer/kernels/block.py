@@ -81,20 +81,17 @@ class Block:
     warp: Int32
     rank: Int32
     team_size: Int32
+    team: Int32
+    teams: Int32
 
     @staticmethod
     def current(config: Config) -> "Block":
         thread = Int32(cute.arch.thread_idx()[0])
-        return Block(
-            config,
-            Format(config.dtype),
-            Shared.carve(config),
-            thread,
-            lane=thread & (LANES - 1),
-            warp=warp.read_lane(ptx.divide(thread, LANES), 0),  # the shuffle tells the compiler that it is uniform
-            rank=Int32(cute.arch.block_idx_in_cluster() if config.clustered else 0),
-            team_size=Int32(cute.arch.block_in_cluster_dim()[0] if config.clustered else 1),
-        )
+        (x, y, _), (width, height, _) = cute.arch.block_idx(), cute.arch.grid_dim()
+        rank, team_size, team, teams = map(Int32, (x, width, y, height) if config.clustered else (0, 1, x, width))
+        lane, warp_index = thread & (LANES - 1), ptx.divide(thread, LANES)
+        shared = Shared.carve(config)
+        return Block(config, Format(config.dtype), shared, thread, lane, warp_index, rank, team_size, team, teams)
 
     @property
     def threads(self) -> int:
@@ -119,11 +116,17 @@ class Block:
         ptx.do("bar.sync 0;")
 
     def sum_before(self, value: Int32) -> Int32:
-        """The sum over the lower threads. All threads call it, and sync before the next collective."""
+        """The sum over the lower threads. All threads call it, and sync before the next sum."""
         running = warp.running_sum(value)
         self.shared.warp_sums.store(self.warp, running, when=self.lane == LANES - 1)
         self.sync()
         return warp.reduce("add", self.shared.warp_sums.load(self.lane, when=self.lane < self.warp)) + running - value
+
+    def sum(self, value: Int32) -> Int32:
+        """All threads call it, and sync before the next sum."""
+        self.shared.warp_sums.store(self.warp, warp.reduce("add", value), when=self.lane == 0)
+        self.sync()
+        return warp.reduce("add", self.shared.warp_sums.load(self.lane, when=self.lane < self.warps))
 
     def extremes(self, lowest: Int32, highest: Int32, slot: int) -> tuple[Int32, Int32]:
         """The block's minimum of the one and maximum of the other. All threads call it, and sync before they use

@@ -41,7 +41,7 @@ def launch(
         make_divisor(rows_per_request), make_divisor(page_size), covered,
     )  # fmt: skip
     kernel.top_k(config, inputs, outputs).launch(
-        grid=[teams * cluster, 1, 1],
+        grid=[cluster, teams, 1] if cutlass.const_expr(config.clustered) else [teams, 1, 1],
         block=[config.threads, 1, 1],
         cluster=[cluster, 1, 1] if cutlass.const_expr(config.clustered) else None,
         smem=config.shared_bytes,

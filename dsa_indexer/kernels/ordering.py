@@ -18,20 +18,25 @@ _WORDS_PER_THREAD = 8
 @cute.jit
 def sort_winners(block: Block, row: Row, k: Int32) -> None:
     """All threads call it, synchronised, and it ends so. It overwrites the candidates."""
-    winners = block.shared.winners
     slots = [block.thread + first for first in range(0, block.config.max_k, block.threads)]
     live = [slot < k for slot in slots]
-    offsets = [winners.load(slot, when=slot < k) - row.start for slot in slots]
     bitmap_bits = (32 * _WORDS_PER_THREAD * block.threads).bit_length() - 1
     ranks, unread_bits, room = [Int32(0)] * len(slots), ptx.top_bit(row.length - 1) + 1, Int32(bitmap_bits)
     while unread_bits > 0:
         taken = cutlass.min(unread_bits, room)
         unread_bits -= taken
+        offsets = [column - row.start for column in _load(block, slots)]
         ranks = _rank(block, _extend(ranks, offsets, unread_bits, taken), live)
         room = Int32(bitmap_bits - (block.config.max_k.bit_length() - 1))
-    for i in cutlass.range_constexpr(len(slots)):
-        winners.store(ranks[i], row.start + offsets[i], when=live[i])
+    columns = _load(block, slots)
     block.sync()
+    for i in cutlass.range_constexpr(len(slots)):
+        block.shared.winners.store(ranks[i], columns[i], when=live[i])
+    block.sync()
+
+
+def _load(block: Block, slots: list[Int32]) -> list[Int32]:
+    return [block.shared.winners.load(slot) for slot in slots]
 
 
 def _extend(ranks: list[Int32], offsets: list[Int32], shift: Int32, bits: Int32) -> list[Int32]:

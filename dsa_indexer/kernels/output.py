@@ -29,6 +29,16 @@ def list_window(block: Block, row: Row, k: Int32) -> None:
 
 
 @cute.jit
+def prefetch_pages(block: Block, row: Row, outputs: Outputs) -> None:
+    """Ask L2 for the start of the row's page table, so that the output stage does not wait for memory."""
+    if outputs.page_size.value != 0:
+        used, _ = arguments.divide(cutlass.min(row.start + row.length, outputs.covered), outputs.page_size)
+        page = block.thread * 16
+        if page < used:
+            ptx.do("prefetch.global.L2 [$0];", _page_entry(outputs, _pages_of(row, outputs), page).address)
+
+
+@cute.jit
 def write_row(block: Block, row: Row, k: Int32, outputs: Outputs) -> None:
     """Write all k slots of each output. All threads call it."""
     indices = Array(outputs.indices + Int64(row.index) * outputs.indices_stride, 4, "global")
@@ -37,11 +47,9 @@ def write_row(block: Block, row: Row, k: Int32, outputs: Outputs) -> None:
     else:
         offset = arguments.look_up(outputs.offsets, row.index)
         if outputs.page_size.value != 0:
-            request, _ = arguments.divide(row.index, outputs.rows_per_request)
             # Clamped, so that a sum which lies outside the table cannot wrap back into it.
             safe_offset = Int32(ptx.clamp(offset, Int64(-MAX_COLS), Int64(2**31 - 1)))
-            pages = arguments.entry(outputs.page_table, request).address
-            _write(block, k, indices, partial(_paged, outputs, pages, safe_offset))
+            _write(block, k, indices, partial(_paged, outputs, _pages_of(row, outputs), safe_offset))
         else:
             _write(block, k, indices, partial(_shifted, Int32(offset)))
         if outputs.values != 0:
@@ -79,9 +87,17 @@ def _paged(outputs: Outputs, pages: Int64, offset: Int32, column: Int32) -> Int3
     position = column + offset
     mapped = (column >= 0) & (cutlass.Uint32(position) < cutlass.Uint32(outputs.covered))
     page, _ = arguments.divide(position, outputs.page_size)
-    entry = ptx.op("mad.wide.u32", page, outputs.page_table.item_bytes, pages, result=Int64)
-    frame = Array(entry, 4, "global").load(when=mapped)
+    frame = _page_entry(outputs, pages, page).load(when=mapped)
     return ptx.choose(mapped, (frame - page) * outputs.page_size.value + position, -1)
+
+
+def _pages_of(row: Row, outputs: Outputs) -> Int64:
+    request, _ = arguments.divide(row.index, outputs.rows_per_request)
+    return arguments.entry(outputs.page_table, request).address
+
+
+def _page_entry(outputs: Outputs, pages: Int64, page: Int32) -> Array:
+    return Array(ptx.op("mad.wide.u32", page, outputs.page_table.item_bytes, pages, result=Int64), 4, "global")
 
 
 def _score(block: Block, row: Row, column: Int32) -> Int32:

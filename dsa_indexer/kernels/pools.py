@@ -79,13 +79,14 @@ def _score_slot(block: Block, position: Int32) -> Array:
 def fetch_whole(block: Block, row: Row) -> Run:
     """Start copying a short window to shared memory, keeping its alignment. All threads call it, then `await_run`."""
     capacity, origin = block.config.resident_capacity, row.start - row.skew
-    source, target = row.body.at(block.thread), vector_slot(block, block.thread + Int32(row.skew != 0))
+    source = row.body.at(block.thread)
+    target = vector_slot(block, ptx.divide(row.skew + row.head, row.per_vector) + block.thread)
     for first in cutlass.range_constexpr(0, capacity // row.per_vector, block.threads):  # the swizzle repeats
         target.at(first).fetch_vector(source.at(first), when=row.vectors - block.thread > first)
     ptx.commit_copies()
     if block.thread < row.edges:
-        column = row.edge_column(block.thread)
-        _score_slot(block, column - origin).store(0, row.scores.load(column))
+        bits, column = row.load_edge(block.thread)
+        _score_slot(block, column - origin).store(0, bits)
     return Run(block, row.tie_flip, capacity, row.skew, row.skew + row.length, origin)
 
 
@@ -132,7 +133,7 @@ class Candidates:
     @staticmethod
     def empty(block: Block, row: Row, scratch: Int64) -> "Candidates":
         config = block.config
-        first = Int32(cute.arch.block_idx()[0]) * config.spill_capacity - config.candidate_capacity
+        first = (block.rank * block.teams + block.team) * config.spill_capacity - config.candidate_capacity
         spill = Array(scratch, CANDIDATE_BYTES, "global").at(first)
         return Candidates(block, row.tie_flip, Int32(0), block.shared.candidates, spill)
 
@@ -157,15 +158,16 @@ class Candidates:
 
     def of_peer(self, rank: Int32) -> "Candidates":
         """The list of another block of the cluster."""
-        spill = self.spill.at((rank - self.block.rank) * self.block.config.spill_capacity)
+        spill = self.spill.at((rank - self.block.rank) * self.block.teams * self.block.config.spill_capacity)
         return replace(self, near=self.near.in_block(rank), spill=spill)
 
-    def get(self, position: Int32, when: Boolean | None = None) -> list[Int32]:
+    def get(self, position: Int32, when: Boolean | None = None, entries: int = 1) -> list[Int32]:
+        """The words of one entry, or of two from an even position."""
         if not self.may_spill:
-            return self.near.load_words(position, 2, when)
-        near, far = self._sides(position, when)
-        halves = zip(self.near.load_words(position, 2, near), self.spill.load_words(position, 2, far), strict=True)
-        return [a | b for a, b in halves]
+            return self.near.load_words(position, 2 * entries, when)
+        sides = zip((self.near, self.spill), self._sides(position, when), strict=True)
+        near, far = (array.load_words(position, 2 * entries, side) for array, side in sides)
+        return [a | b for a, b in zip(near, far, strict=True)]
 
     def put(self, position: Int32, entry: list[Int32], when: Boolean | None = None) -> None:
         """Past the capacity nothing is stored. The count goes on, which shows that the row must be read again."""

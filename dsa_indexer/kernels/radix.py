@@ -61,6 +61,20 @@ def split(counted: Int32, radix_pass: Pass) -> tuple[Int32, Int32]:
     return above & counted, at_least & ~above & counted
 
 
+@cute.jit
+def split_at_key(pool: Pool, key: Int32) -> tuple[Int32, Int32]:
+    """The masks of the entries whose full key lies above `key`, and equals it."""
+    above, equal = Int32(0), Int32(0)
+    for step in cutlass.range_constexpr(steps(pool)):
+        if step_of(pool.present, step) != 0:
+            exact = _exact_keys(pool, step, by_column=False)
+            for i in cutlass.range_constexpr(STEP):
+                bit = ptx.as_int32(1 << STEP * step + i)
+                above = ptx.choose(exact[i] > key, above | bit, above)
+                equal = ptx.choose(exact[i] == key, equal | bit, equal)
+    return above & pool.present, equal & pool.present
+
+
 @dataclass(frozen=True)
 class CoarseDigits:
     key: CoarseKey

@@ -1,22 +1,23 @@
 """A row's window in global memory, and the one way in which it is read.
 
-A window is a body of aligned 16-byte vectors with a few edge scores before and after it. Vectors are copied
-asynchronously and edges are loaded one by one, each under a predicate, so no byte outside the window is touched.
+A window is a body of 16-byte vectors that starts on a cache line, with up to 70 edge scores around it. Vectors are
+copied asynchronously and edges are loaded one by one, each under a predicate, so no byte outside it is touched.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Int32, Int64
 
-from dsa_indexer.kernels import ptx
+from dsa_indexer.kernels import ptx, warp
 from dsa_indexer.kernels.block import Block
 from dsa_indexer.kernels.memory import VECTOR_BYTES, Array
 from dsa_indexer.kernels.warp import LANES
 from dsa_indexer.plan import TILE_BYTES
 
+_LINE_BYTES = 128
 TILE_VECTORS = TILE_BYTES // VECTOR_BYTES
 LANE_VECTORS = TILE_VECTORS // LANES
 
@@ -35,13 +36,14 @@ class Row:
 
     @property
     def skew(self) -> Int32:
-        """How many scores the window starts past an aligned address."""
+        """How many scores the window starts past a 16-byte boundary."""
         return ptx.divide(Int32(self.scores.at(self.start).address), self.scores.item_bytes) & (self.per_vector - 1)
 
     @property
     def head(self) -> Int32:
         """The number of edge scores before the body."""
-        return cutlass.min(-self.skew & (self.per_vector - 1), self.length)
+        gap = -Int32(self.scores.at(self.start).address) & (_LINE_BYTES - 1)
+        return cutlass.min(ptx.divide(gap, self.scores.item_bytes), self.length)
 
     @property
     def vectors(self) -> Int32:
@@ -56,11 +58,17 @@ class Row:
         """Indexed by vector."""
         return self.scores.at(self.start + self.head).viewed(VECTOR_BYTES)
 
+    def afresh(self) -> "Row":
+        """The same row, unknown to the compiler, which then keeps no registers from before for a rare path."""
+        return replace(self, start=warp.reduce("max", self.start), length=warp.reduce("max", self.length))
+
     def vector_column(self, vector: Int32) -> Int32:
         return self.start + self.head + vector * self.per_vector
 
-    def edge_column(self, edge: Int32) -> Int32:
-        return self.start + edge + ptx.choose(edge < self.head, 0, self.vectors * self.per_vector)
+    def load_edge(self, edge: Int32) -> tuple[Int32, Int32]:
+        """The bits and the column of an edge score. Nothing is loaded for an `edge` that does not exist."""
+        column = self.start + edge + ptx.choose(edge < self.head, 0, self.vectors * self.per_vector)
+        return self.scores.load(column, when=edge < self.edges), column
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,12 @@ import cutlass.cute as cute
 from cutlass import Int32
 
 from dsa_indexer.kernels import keys, ptx, radix, warp
+from dsa_indexer.kernels.block import Block
 from dsa_indexer.kernels.keys import CoarseKey
 from dsa_indexer.kernels.memory import Array
-from dsa_indexer.kernels.pools import STEP, Pool
+from dsa_indexer.kernels.pools import STEP, Candidates, Pool
+from dsa_indexer.kernels.threshold import Threshold
 from dsa_indexer.kernels.warp import LANES
-
-_JUDGES = 4  # lanes that share the ranking of one finalist
 
 
 class _Standing(NamedTuple):
@@ -33,17 +33,40 @@ def select(pool: Pool, key: CoarseKey, k: Int32) -> None:
     _list_winners(pool, settle(pool, count_coarse(pool, key, k)))
 
 
-def count_coarse(pool: Pool, key: CoarseKey, rank: Int32) -> radix.Pass:
+@cute.jit
+def select_candidates(pool: Candidates, threshold: Threshold, k: Int32) -> None:
+    """As `select`. If the threshold cut through a plateau, that probably holds the cutoff, so it is tried first."""
     block = pool.block
-    block.shared.finalist_count.store(0, 0, when=block.thread == 0)
-    block.shared.late_winners.store(block.thread, 0)
+    _reset(block)
+    standing = _Standing(Int32(0), Int32(0), Int32(0), Int32(0))
+    if threshold.tie_vector != pool.tie_flip:
+        above, equal = radix.split_at_key(pool, threshold.key)
+        standing = _Standing(above, equal, k - block.sum(ptx.count_bits(above)), pool.count)
+    if standing.wanted > 0:
+        standing = _narrow(pool, standing, radix.fit_column_digits(pool, standing.undecided))
+    else:
+        digits = radix.CoarseDigits(CoarseKey.fit(pool.probe()))
+        standing = _after(radix.count(pool, digits, pool.present, k), Int32(0), pool.present)
+    _list_winners(pool, _decide(pool, standing))
+
+
+def count_coarse(pool: Pool, key: CoarseKey, rank: Int32) -> radix.Pass:
+    _reset(pool.block)
     return radix.count(pool, radix.CoarseDigits(key), pool.present, rank)
 
 
-@cute.jit
 def settle(pool: Pool, coarse: radix.Pass) -> Int32:
     """This thread's mask of winners. The last winner's tie key and full key are left in `shared.cutoff`."""
-    standing = _after(coarse, Int32(0), pool.present)
+    return _decide(pool, _after(coarse, Int32(0), pool.present))
+
+
+def _reset(block: Block) -> None:
+    block.shared.finalist_count.store(0, 0, when=block.thread == 0)
+    block.shared.late_winners.store(block.thread, 0)
+
+
+@cute.jit
+def _decide(pool: Pool, standing: _Standing) -> Int32:
     while standing.size > pool.block.config.finalist_capacity:
         standing = _refine(pool, standing)
     _enter_finalists(pool, standing.undecided)
@@ -104,27 +127,20 @@ def _enter_finalists(pool: Pool, undecided: Int32) -> None:
 def _rank_finalists(pool: Pool, standing: _Standing) -> None:
     """Compare all pairs, and tell the owners of the winners through `shared.late_winners`."""
     block, shared = pool.block, pool.block.shared
-    judge, per_warp = block.lane & (_JUDGES - 1), LANES // _JUDGES
-    for first in cutlass.range(block.warp * per_warp, standing.size, block.warps * per_warp, unroll=1):
-        slot = first + ptx.divide(block.lane, _JUDGES)
+    judges = block.warps  # lanes that share one finalist's rivals, so that the block takes 32 finalists at a time
+    judge, panel = block.lane & (judges - 1), ptx.low_bits(Int32(judges)) << (block.lane & -judges)
+    for first in cutlass.range(block.warp * (LANES // judges), standing.size, LANES, unroll=1):
+        slot = first + ptx.divide(block.lane, judges)
         (tie, key), owner = shared.finalists.load_words(slot, 2), shared.finalist_owners.load(slot)
         beaten_by = Int32(0)
-        for batch in cutlass.range(0, standing.size, LANES, unroll=1):
-            beaten_by += _count_higher(pool, batch + judge, standing.size, keys.join(key, tie))
-        beaten_by += warp.read_partner(beaten_by, 1)
-        beaten_by += warp.read_partner(beaten_by, 2)
+        for batch in cutlass.range(0, standing.size, 2 * judges, unroll=1):
+            rivals = [batch + judge, batch + judge + judges]
+            higher = [(shared.finalists.load(rival) > keys.join(key, tie)) & (rival < standing.size) for rival in rivals]
+            beaten_by += ptx.count_bits(warp.ballot(higher[0]) & panel) + ptx.count_bits(warp.ballot(higher[1]) & panel)
         if (judge == 0) & (slot < standing.size) & (beaten_by < standing.wanted):
             shared.late_winners.set_bits(owner >> 5, 1 << (owner & 31))
             shared.cutoff.store_words(0, [tie, key], when=beaten_by == standing.wanted - 1)
     block.sync()
-
-
-def _count_higher(pool: Pool, first: Int32, size: Int32, place: cutlass.Int64) -> Int32:
-    """How many of one judge's share of a batch of finalists rank above `place`."""
-    rivals = pool.block.shared.finalists.at(first)
-    higher = [(rivals.load(i) > place) & (size - first > i) for i in range(0, LANES, _JUDGES)]
-    bits = [ptx.choose(is_higher, 1, 0) for is_higher in higher]
-    return sum(bits[1:], bits[0])
 
 
 @cute.jit

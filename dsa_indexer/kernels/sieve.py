@@ -2,16 +2,17 @@
 
 from functools import partial
 
+import cutlass
 import cutlass.cute as cute
 from cutlass import Int32
 
 from dsa_indexer.kernels import cluster, ptx, warp
+from dsa_indexer.kernels.block import Block
 from dsa_indexer.kernels.pools import Candidates
 from dsa_indexer.kernels.row import Row, Stream, Tile
 from dsa_indexer.kernels.threshold import Test, Threshold
 from dsa_indexer.kernels.warp import LANES
 
-_PULL_BATCH = 8  # entries that a lane has in flight from another block
 
 
 def begin(stream: Stream) -> None:
@@ -28,10 +29,9 @@ def collect(stream: Stream, candidates: Candidates, threshold: Threshold) -> Int
     All threads of the team call it, and later `release`. It ends synchronised.
     """
     block, row = stream.block, stream.row
+    edge = row.load_edge(block.thread)
     stream.drain(partial(_append, row, candidates, Test.of(block.format, row.tie_flip, threshold)))
-    if (block.rank == 0) & (block.thread < row.edges):
-        column = row.edge_column(block.thread)
-        candidates.unspilled().put(block.thread, [row.scores.load(column), column])
+    candidates.unspilled().put(block.thread, list(edge), when=(block.rank == 0) & (block.thread < row.edges))
     count = Int32(0)
     if block.in_team:
         count = _pull_from_peers(candidates)
@@ -42,12 +42,12 @@ def collect(stream: Stream, candidates: Candidates, threshold: Threshold) -> Int
 
 
 @cute.jit
-def release(stream: Stream) -> None:
+def release(block: Block) -> None:
     """No block may leave, or reuse its list, while another still reads it."""
-    if stream.block.in_team:
+    if block.in_team:
         cluster.wait()
     else:
-        stream.block.sync()
+        block.sync()
 
 
 @cute.jit
@@ -109,14 +109,16 @@ def _pull(candidates: Candidates, counts: Int32) -> None:
     peer = 1 + block.warp - turn * peers  # each peer is served by `turns` warps
     if (block.rank == 0) & (turn < turns):
         count, base = warp.read_lane(counts, peer), warp.reduce("add", ptx.choose(block.lane < peer, counts, 0))
-        first = turn * _PULL_BATCH * LANES + block.lane
+        batch = (2 if cutlass.const_expr(candidates.may_spill) else 4) * 2 * LANES  # as much as the registers allow
+        first = turn * batch + 2 * block.lane
         while first < count:
-            _copy_batch(candidates.of_peer(peer), first, candidates, base + first, count - first)
-            first += turns * _PULL_BATCH * LANES
+            _copy_batch(candidates.of_peer(peer), candidates, base, batch, first, count)
+            first += turns * batch
 
 
-def _copy_batch(source: Candidates, first: Int32, target: Candidates, target_first: Int32, remaining: Int32) -> None:
-    steps = range(0, _PULL_BATCH * LANES, LANES)
-    entries = [source.get(first + step, when=remaining > step) for step in steps]
-    for step, entry in zip(steps, entries, strict=True):
-        target.put(target_first + step, entry, when=remaining > step)
+def _copy_batch(source: Candidates, target: Candidates, base: Int32, batch: int, first: Int32, count: Int32) -> None:
+    steps = range(0, batch, 2 * LANES)
+    pairs = [source.get(first + step, when=count - first > step, entries=2) for step in steps]
+    for step, pair in zip(steps, pairs, strict=True):
+        target.put(base + first + step, pair[:2], when=count - first > step)
+        target.put(base + first + step + 1, pair[2:], when=count - first > step + 1)

@@ -21,10 +21,6 @@ def read_lane(value: Int32, lane: Int32 | int) -> Int32:
     return ptx.op("shfl.sync.idx.b32", value, lane, LANES - 1, _ALL, volatile=True)
 
 
-def read_partner(value: Int32, lane_xor: int) -> Int32:
-    return ptx.op("shfl.sync.bfly.b32", value, lane_xor, LANES - 1, _ALL, volatile=True)
-
-
 def lower_lanes() -> Int32:
     return ptx.asm("mov.u32 $0, %lanemask_lt;", [Int32])[0]
 
