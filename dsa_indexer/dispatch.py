@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch.compiler import is_compiling
 
 from dsa_indexer import launch, reference
 from dsa_indexer.call import Call, TopKResult
@@ -11,7 +12,7 @@ from dsa_indexer.capture import recorder
 
 def run(call: Call, result: TopKResult) -> None:
     """Fill the buffers of `result`."""
-    if torch.compiler.is_compiling() or type(call.scores) is not torch.Tensor:
+    if is_compiling() or type(call.scores) is not torch.Tensor:
         torch.ops.dsa_indexer.top_k(*call, *result)
     else:  # the dispatcher alone would cost more host time than the rest of the call
         _run_now(call, result)

@@ -17,39 +17,37 @@ def launch(call: Call, result: TopKResult, config: plan.Config | None = None) ->
     """Fill the buffers of `result` on the current stream, with the planned config or else the one given."""
     scores, seq_lens, k, starts, next_n, compress_ratio, deterministic, ties, offsets, page_table, page_size = call
     indices, values, counts = result
-    rows, cols = scores.shape
-    if rows == 0:
+    shape, device = scores.shape, scores.device
+    if not shape[0]:
         return
-    if cols > 1 and scores.stride(1) != 1:
+    if scores.stride()[1] != 1 and shape[1] > 1:
         scores = scores.contiguous()
-    if page_table is not None and page_table.stride(1) != 1:
+    if page_table is not None and page_table.stride()[1] != 1:
         page_table = page_table.contiguous()
-    device = scores.device
-    if config is None:
-        config, teams, cluster, scratch_bytes = plan.plan(rows, cols, _DTYPE_NAMES[scores.dtype], k, target_of(device))
-    else:
-        config, teams, cluster, scratch_bytes = plan.lay_out(config, rows, cols, target_of(device))
-    # From torch's allocator on every call, so that streams and graphs never share it.
-    scratch = torch.empty(scratch_bytes, dtype=torch.uint8, device=device) if scratch_bytes else None
-    rows_per_length, stagger, lens = _lengths(seq_lens, next_n)
-    cache.load(config)(
-        scores.detach() if scores.requires_grad else scores,
-        teams, cluster, 0 if scratch is None else scratch.data_ptr(),
-        k, rows_per_length, stagger, compress_ratio, _TIE_FLIPS[ties], int(deterministic),
-        indices.data_ptr(), indices.stride(0),
-        *((0, 0) if values is None else (values.data_ptr(), values.stride(0))),
-        0 if counts is None else counts.data_ptr(),
-        *lens,
-        *((0, 0, 0) if starts is None else _table(starts)),
-        *((0, 0, 0) if offsets is None else _table(offsets)),
-        *((0, 0, 0, 1, 0, 0) if page_table is None else _paging(page_table, page_size or 0, rows)),
-    )  # fmt: skip
+    kernel, (teams, team_size, scratch_bytes) = _prepare(shape, scores.dtype, k, device, config)
+    scratch = _allocate(scratch_bytes, device.index) if scratch_bytes else 0
+    try:
+        kernel(
+            scores.detach() if scores.requires_grad else scores,
+            teams, team_size, scratch,
+            k, compress_ratio, _TIE_FLIPS[ties], deterministic,
+            indices.data_ptr(), indices.stride()[0],
+            *((0, 0) if values is None else (values.data_ptr(), values.stride()[0])),
+            0 if counts is None else counts.data_ptr(),
+            *((0, 0, 0, 0, 1, 0) if seq_lens is None else _lengths(seq_lens, next_n)),
+            *((0, 0, 0) if starts is None else (starts.data_ptr(), *starts.stride(), starts.itemsize)),
+            *((0, 0, 0) if offsets is None else (offsets.data_ptr(), *offsets.stride(), offsets.itemsize)),
+            *((0, 0, 0, 1, 0, 0) if page_table is None else _paging(page_table, page_size or 0, shape[0])),
+        )  # fmt: skip
+    finally:
+        if scratch:  # the allocator hands it out again on this stream only, so behind the kernel
+            torch._C._cuda_cudaCachingAllocator_raw_delete(scratch)
 
 
 def describe(call: Call) -> str:
     """Which kernel runs `call`, and on which GPU."""
     (rows, cols), device = call.scores.shape, call.scores.device
-    config = plan.plan(rows, cols, _DTYPE_NAMES[call.scores.dtype], call.k, target_of(device)).config
+    config = plan.choose(rows, cols, _DTYPE_NAMES[call.scores.dtype], call.k, target_of(device))
     return f"kernel {config.label} on {torch.cuda.get_device_name(device)}"
 
 
@@ -65,19 +63,33 @@ def target_of(device: torch.device | str | int) -> plan.Target:
     return plan.Target(arch, gpu.multi_processor_count)
 
 
-def _lengths(seq_lens: Tensor | None, next_n: int) -> tuple[int, int, tuple[int, ...]]:
-    """The rows that one row of `seq_lens` describes, whether they are staggered, and its table."""
-    if seq_lens is None:
-        return 1, 0, (0, 0, 0, 0)
-    if seq_lens.dim() == 2:
-        return seq_lens.shape[1], 0, _table(seq_lens)
-    return next_n, 1, (seq_lens.data_ptr(), seq_lens.stride(0), 0, seq_lens.itemsize)
+@functools.lru_cache(maxsize=4096)
+def _prepare(
+    shape: torch.Size, dtype: torch.dtype, k: int, device: torch.device, config: plan.Config | None
+) -> tuple[cache.Kernel, plan.Grid]:
+    (rows, cols), target = shape, target_of(device)
+    config = config or plan.choose(rows, cols, _DTYPE_NAMES[dtype], k, target)
+    return cache.load(config), plan.lay_out(config, rows, cols, target)
+
+
+def _allocate(size: int, device: int) -> int:
+    """`torch.cuda.caching_allocator_alloc`, less its overhead. On every call, so streams and graphs share nothing."""
+    previous = torch._C._cuda_exchangeDevice(device)
+    try:
+        return torch._C._cuda_cudaCachingAllocator_raw_alloc(size, torch._C._cuda_getCurrentRawStream(device))
+    finally:
+        if previous != device:
+            torch._C._cuda_maybeExchangeDevice(previous)
+
+
+def _lengths(seq_lens: Tensor, next_n: int) -> tuple[int, ...]:
+    """Its table, how many rows one of its own rows describes, and whether those are staggered."""
+    strides = seq_lens.stride()
+    if len(strides) == 1:
+        return seq_lens.data_ptr(), strides[0], 0, seq_lens.itemsize, next_n, 1
+    return seq_lens.data_ptr(), *strides, seq_lens.itemsize, seq_lens.shape[1], 0
 
 
 def _paging(page_table: Tensor, page_size: int, rows: int) -> tuple[int, ...]:
-    requests, pages = page_table.shape
-    return page_table.data_ptr(), page_table.stride(0), page_table.itemsize, rows // requests, page_size, pages * page_size
-
-
-def _table(tensor: Tensor) -> tuple[int, ...]:
-    return tensor.data_ptr(), *tensor.stride(), tensor.itemsize
+    (requests, pages), table = page_table.shape, (page_table.data_ptr(), page_table.stride()[0], page_table.itemsize)
+    return *table, rows // requests, page_size, pages * page_size

@@ -1,11 +1,11 @@
 """A thread's place in its block and team, the block's shared memory, and its collectives."""
 
 import itertools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32
+from cutlass import Int32
 
 from dsa_indexer.kernels import ptx, warp
 from dsa_indexer.kernels.keys import Format
@@ -102,15 +102,8 @@ class Block:
         return self.threads // LANES
 
     @property
-    def in_team(self) -> cutlass.Boolean | bool:
-        return self.config.clustered and self.team_size > 1
-
-    def in_team_for(self, length: Int32) -> "Block":
-        """The leader streams a row alone if sharing it would save less time than merging the shares takes."""
-        if not self.config.clustered:
-            return self
-        saved = Float32(length) * (1.0 - ptx.reciprocal(Float32(self.team_size)))
-        return replace(self, team_size=ptx.choose(saved > float(self.config.merge_cost), self.team_size, 1))
+    def leads(self) -> cutlass.Boolean | bool:
+        return not self.config.clustered or self.rank == 0
 
     def sync(self) -> None:
         ptx.do("bar.sync 0;")

@@ -15,10 +15,11 @@ def launch(
     config: cutlass.Constexpr[Config],
     stream: CUstream,
     scores: cute.Tensor,
-    teams: Int32, cluster: Int32, scratch: Int64,
-    k: Int32, rows_per_length: Int32, stagger: Int32, compress_ratio: Int32, tie_flip: Int32, deterministic: Int32,
+    teams: Int32, team_size: Int32, scratch: Int64,
+    k: Int32, compress_ratio: Int32, tie_flip: Int32, deterministic: Int32,
     indices: Int64, indices_stride: Int64, values: Int64, values_stride: Int64, counts: Int64,
     lens: Int64, lens_stride: Int64, lens_draft_stride: Int64, lens_bytes: Int32,
+    rows_per_length: Int32, stagger: Int32,
     starts: Int64, starts_stride: Int64, starts_bytes: Int32,
     offsets: Int64, offsets_stride: Int64, offsets_bytes: Int32,
     pages: Int64, pages_stride: Int64, pages_bytes: Int32,
@@ -41,13 +42,13 @@ def launch(
         make_divisor(rows_per_request), make_divisor(page_size), covered,
     )  # fmt: skip
     kernel.top_k(config, inputs, outputs).launch(
-        grid=[cluster, teams, 1] if cutlass.const_expr(config.clustered) else [teams, 1, 1],
+        grid=[team_size, teams, 1] if cutlass.const_expr(config.clustered) else [teams, 1, 1],
         block=[config.threads, 1, 1],
-        cluster=[cluster, 1, 1] if cutlass.const_expr(config.clustered) else None,
+        cluster=[team_size, 1, 1] if cutlass.const_expr(config.clustered) else None,
         smem=config.shared_bytes,
         min_blocks_per_mp=config.blocks_per_sm,
         preferred_smem_carveout=100,
-        use_pdl="nopdl" not in config.tune,
+        use_pdl=True,
         stream=stream,
     )
 

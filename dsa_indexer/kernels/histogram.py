@@ -49,16 +49,15 @@ def find_bin(block: Block, rank: Int32) -> Bin:
 
 
 @cute.jit
-def merge_across_team(block: Block) -> None:
-    """Give every block the sum of the team's histograms. All threads of the team call it."""
-    if block.in_team:
-        own = block.shared.histogram.at(_first_bin(block))
-        sums = [Int32(0)] * (BINS // block.threads)
-        cluster.sync_shared()
-        for peer in cutlass.range(block.team_size, unroll=4):
-            sums = [a + b for a, b in zip(sums, own.in_block(peer).load_words(0, len(sums)), strict=True)]
-        cluster.sync()
-        own.store_words(0, sums)
+def merge_across_cluster(block: Block) -> None:
+    """Give every block the sum of the cluster's histograms. All threads of the cluster call it."""
+    own = block.shared.histogram.at(_first_bin(block))
+    sums = [Int32(0)] * (BINS // block.threads)
+    cluster.sync_shared()
+    for peer in cutlass.range(block.team_size, unroll=4):
+        sums = [a + b for a, b in zip(sums, own.in_block(peer).load_words(0, len(sums)), strict=True)]
+    cluster.sync()
+    own.store_words(0, sums)
 
 
 def digit_shift(lowest: Int32, highest: Int32) -> Int32:

@@ -61,14 +61,18 @@ class Array:
     def fetch_add(self, amount: Int32 | int, when: Boolean | None = None) -> Int32:
         return self._access("atom", "add.u32 $0, [$1], $2", [Int32], 0, [amount], when)[0]
 
-    def fetch_vector(self, source: "Array", when: Boolean | None = None, policy: Int64 | None = None, size: str = "") -> None:
-        """Start copying one aligned vector here from global memory, past the registers and L1."""
-        when = Boolean(True) if when is None else when
-        if policy is None:
-            ptx.do(f"@$2 cp.async.cg.shared.global{size} [$0], [$1], 16;", self.address, source.address, when)
-        else:
-            text = "@$2 cp.async.cg.shared.global.L2::cache_hint [$0], [$1], 16, $3;"
-            ptx.do(text, self.address, source.address, when, policy)
+    def fetch_vector(
+        self, source: "Array", when: Boolean = True, *, scattered: bool = False, last_use: bool = False
+    ) -> None:
+        """Start copying one aligned vector here from global memory, past the registers and L1.
+
+        L2 reads half a line for a `scattered` vector, and drops the line of a `last_use` before any other.
+        """
+        hints, policy, operands = ".L2::64B" * scattered, "", [self.address, source.address, Boolean(when)]
+        if last_use:
+            hints, policy = ".L2::cache_hint" + hints, ", $3"
+            operands += ptx.asm("createpolicy.fractional.L2::evict_first.b64 $0, 1.0;", [Int64])
+        ptx.do(f"@$2 cp.async.cg.shared.global{hints} [$0], [$1], 16{policy};", *operands)
 
     @property
     def _kind(self) -> type:

@@ -17,7 +17,8 @@ from dsa_indexer.kernels import histogram, keys, ptx
 from dsa_indexer.kernels.block import Block
 from dsa_indexer.kernels.histogram import Bin
 from dsa_indexer.kernels.keys import CoarseKey
-from dsa_indexer.kernels.pools import STEP, Pool
+from dsa_indexer.kernels.pool import Pool, fold, steps
+from dsa_indexer.plan import STEP
 
 _PAIRS = STEP // 2
 
@@ -27,51 +28,40 @@ class Pass(NamedTuple):
     pairs: list[Int32]
 
 
-def steps(pool: Pool) -> int:
-    """The most steps that a thread can have."""
-    return -(-pool.capacity // (STEP * pool.block.threads))
-
-
-def step_of(mask: Int32, step: int) -> Int32:
-    return (mask >> STEP * step) & 0xFF
-
-
-@cute.jit
 def count(pool: Pool, digits: Callable[[Pool, int], list[Int32]], counted: Int32, rank: Int32) -> Pass:
     """Find the bin of the `rank`-th highest among the entries of the mask `counted`. Ends synchronised."""
-    pairs: list[Int32] = []
-    for step in cutlass.range_constexpr(steps(pool)):
-        own, packed = step_of(counted, step), [Int32(0)] * _PAIRS
-        if own != 0:
-            packed = digits(pool, step)
-            _count_step(pool.block, packed, own)
-        pairs = pairs + packed
+
+    def visit(step: int, own: Int32, pairs: list[Int32]) -> list[Int32]:
+        packed = digits(pool, step)
+        _count_step(pool.block, packed, own)
+        return pairs[: step * _PAIRS] + packed + pairs[(step + 1) * _PAIRS :]
+
+    pairs = fold(pool, counted, visit, [Int32(0)] * _PAIRS * steps(pool))
     return Pass(histogram.find_bin(pool.block, rank), pairs)
 
 
-@cute.jit
-def split(counted: Int32, radix_pass: Pass) -> tuple[Int32, Int32]:
+def split(pool: Pool, counted: Int32, radix_pass: Pass) -> tuple[Int32, Int32]:
     """The masks of the counted entries that lie above the cutoff's bin, and in it."""
-    above, at_least = Int32(0), Int32(0)
-    for step in cutlass.range_constexpr(len(radix_pass.pairs) // _PAIRS):
-        if step_of(counted, step) != 0:
-            bits = _compare(radix_pass.pairs[step * _PAIRS : (step + 1) * _PAIRS], radix_pass.cutoff.index)
-            above |= (bits & 0xFF) << STEP * step
-            at_least |= (bits >> 8 & 0xFF) << STEP * step
+
+    def visit(step: int, _: Int32, masks: list[Int32]) -> list[Int32]:
+        bits = _compare(radix_pass.pairs[step * _PAIRS : (step + 1) * _PAIRS], radix_pass.cutoff.index)
+        return [_with_byte(mask, step, bits, byte) for byte, mask in enumerate(masks)]
+
+    above, at_least = fold(pool, counted, visit, [Int32(0)] * 2)
     return above & counted, at_least & ~above & counted
 
 
-@cute.jit
 def split_at_key(pool: Pool, key: Int32) -> tuple[Int32, Int32]:
     """The masks of the entries whose full key lies above `key`, and equals it."""
-    above, equal = Int32(0), Int32(0)
-    for step in cutlass.range_constexpr(steps(pool)):
-        if step_of(pool.present, step) != 0:
-            exact = _exact_keys(pool, step, by_column=False)
-            for i in cutlass.range_constexpr(STEP):
-                bit = ptx.as_int32(1 << STEP * step + i)
-                above = ptx.choose(exact[i] > key, above | bit, above)
-                equal = ptx.choose(exact[i] == key, equal | bit, equal)
+
+    def visit(step: int, _: Int32, masks: list[Int32]) -> list[Int32]:
+        above, equal = masks
+        for i, own_key in enumerate(_exact_keys(pool, step, by_column=False)):
+            bit = ptx.as_int32(1 << STEP * step + i)
+            above, equal = ptx.choose(own_key > key, above | bit, above), ptx.choose(own_key == key, equal | bit, equal)
+        return [above, equal]
+
+    above, equal = fold(pool, pool.present, visit, [Int32(0)] * 2)
     return above & pool.present, equal & pool.present
 
 
@@ -99,29 +89,25 @@ class ExactDigits:
 
 def fit_score_digits(pool: Pool, counted: Int32) -> ExactDigits:
     """`min` skips NaN unless all are, and `max.NaN` keeps it. Both rank +0 over -0. So they agree with the full key."""
-    start = (Float32(math.nan), Float32(-math.inf))
-    lowest, highest = _extremes(pool, counted, pool.scores, ("min.f32", "max.NaN.f32"), start)
+    start = [Float32(math.nan), Float32(-math.inf)]
+    lowest, highest = _extremes(pool, counted, pool.scores, ["min.f32", "max.NaN.f32"], start)
     return ExactDigits(False, *pool.block.extremes(keys.full_key(lowest), keys.full_key(highest), slot=0))
 
 
 def fit_column_digits(pool: Pool, counted: Int32) -> ExactDigits:
-    lowest, highest = _extremes(pool, counted, pool.columns, ("min.s32", "max.s32"), (Int32(2**31 - 1), Int32(0)))
+    lowest, highest = _extremes(pool, counted, pool.columns, ["min.s32", "max.s32"], [Int32(2**31 - 1), Int32(0)])
     ends = [column ^ pool.tie_flip for column in pool.block.extremes(lowest, highest, slot=1)]
     return ExactDigits(True, cutlass.min(*ends), cutlass.max(*ends))
 
 
-@cute.jit
-def _extremes(pool: Pool, counted: Int32, read: Callable[[int], list], names: tuple[str, str], start: tuple) -> tuple:
-    lowest, highest = start
-    for step in cutlass.range_constexpr(steps(pool)):
-        own = step_of(counted, step)
-        if own != 0:
-            values = read(step)
-            for i in cutlass.range_constexpr(STEP):
-                is_counted = ptx.has_bit(own, i)
-                lowest = ptx.choose(is_counted, ptx.op(names[0], lowest, values[i], result=lowest.dtype), lowest)
-                highest = ptx.choose(is_counted, ptx.op(names[1], highest, values[i], result=lowest.dtype), highest)
-    return lowest, highest
+def _extremes(pool: Pool, counted: Int32, read: Callable[[int], list], names: list[str], start: list) -> list:
+    def visit(step: int, own: Int32, extremes: list) -> list:
+        for i, value in enumerate(read(step)):
+            wider = [ptx.op(name, old, value, result=old.dtype) for name, old in zip(names, extremes, strict=True)]
+            extremes = [ptx.choose(ptx.has_bit(own, i), new, old) for new, old in zip(wider, extremes, strict=True)]
+        return extremes
+
+    return fold(pool, counted, visit, start)
 
 
 def _exact_keys(pool: Pool, step: int, by_column: bool) -> list[Int32]:
@@ -150,3 +136,8 @@ def _compare(pairs: list[Int32], bin: Int32) -> Int32:
         bits |= ptx.op("set.gt.u32.f16x2", pair, both_halves) & own_bits
         bits |= ptx.op("set.ge.u32.f16x2", pair, both_halves) & ptx.as_int32(own_bits << 8)
     return bits | ptx.shift_right(bits, 16)
+
+
+def _with_byte(word: Int32, place: int, source: Int32, byte: int) -> Int32:
+    """`word`, with one byte of `source` put at `place`."""
+    return ptx.op("prmt.b32", word, source, 0x3210 & ~(0xF << 4 * place) | 4 + byte << 4 * place)

@@ -42,7 +42,8 @@ def _narrow(stream: Stream, count: Callable[[_Range, Tile], None], within: _Rang
     while (within.passing > room) & (within.low < within.high):
         stream.open()
         stream.drain(partial(count, within))
-        histogram.merge_across_team(stream.block)
+        if cutlass.const_expr(stream.block.config.clustered):
+            histogram.merge_across_cluster(stream.block)
         cutoff, shift = histogram.find_bin(stream.block, within.wanted), histogram.digit_shift(*within[:2])
         low = within.low + (cutoff.index << shift)
         high = low + Int32(cutlass.min(cutlass.Uint32(within.high - low), cutlass.Uint32(ptx.low_bits(shift))))

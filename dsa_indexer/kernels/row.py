@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32, Int64
+from cutlass import Int32
 
 from dsa_indexer.kernels import ptx, warp
 from dsa_indexer.kernels.block import Block
@@ -131,9 +131,6 @@ class Stream:
 
     def _fetch(self, tile: Tile) -> None:
         source, target = self.row.body.at(tile.first_vector + self.block.lane), tile.own.viewed(VECTOR_BYTES)
-        policy = None
-        if "keep" not in self.block.config.tune:
-            (policy,) = ptx.asm("createpolicy.fractional.L2::evict_first.b64 $0, 1.0;", [Int64])
         for step in range(LANE_VECTORS):
-            target.at(step * LANES).fetch_vector(source.at(step * LANES), when=tile.holds(step), policy=policy)
+            target.at(step * LANES).fetch_vector(source.at(step * LANES), when=tile.holds(step), last_use=True)
         ptx.commit_copies()

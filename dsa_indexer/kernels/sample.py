@@ -9,17 +9,15 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64
 
-from dsa_indexer.kernels import keys, pools, ptx, selector
+from dsa_indexer.kernels import keys, ptx, selector
 from dsa_indexer.kernels.block import Block
 from dsa_indexer.kernels.row import TILE_VECTORS, Row
+from dsa_indexer.kernels.run import Run, vector_slot
 from dsa_indexer.kernels.threshold import Threshold
-from dsa_indexer.plan import BINS
+from dsa_indexer.plan import BINS, STEP
 
-_GOLDEN_RATIO = ptx.as_int32(0x9E3779B9)  # its multiples spread evenly
-
-
-def tuned(block: Block, name: str, default: int) -> int:
-    return dict(item for item in block.config.tune if isinstance(item, tuple)).get(name, default)
+_CHUNK_VECTORS = 4  # the 64 bytes that DRAM reads at the least; longer chunks tell less when neighbours are alike
+_GOLDEN_RATIO = ptx.as_int32(0x9E3779B9)
 
 
 @dataclass(frozen=True)
@@ -37,28 +35,27 @@ class Sample:
 
     @staticmethod
     def of(block: Block, row: Row) -> "Sample":
-        chunk, config = tuned(block, "chunk", 4), block.config
-        # Up to a step for every thread, a larger sample takes no longer.
-        one_step = ptx.divide(row.length - 1, tuned(block, "dense", 8) * block.threads) + 1
-        sparsity = cutlass.max(
-            cutlass.min(one_step, config.sample_sparsity), ptx.divide(row.length - 1, config.sample_capacity) + 1
-        )
-        # Rounded down with care, which is quicker than an exact division.
-        chunks = Int32(Float32(row.vectors) * (0.99999 / chunk) * ptx.reciprocal(Float32(sparsity)))
-        seed = Int32(ptx.asm("mov.u64 $0, %gridid;", [Int64])[0]) * 0x2545F491 + row.index
-        return Sample(block, row, sparsity, chunks * chunk, seed)
+        # Up to one step for every thread, a larger sample takes no longer.
+        one_step = ptx.divide(row.length - 1, STEP * block.threads) + 1
+        fitting = ptx.divide(row.length - 1, block.config.sample_capacity) + 1
+        sparsity = cutlass.max(cutlass.min(one_step, block.config.sample_sparsity), fitting)
+        # Never rounded up, and quicker than an exact division.
+        chunks = Int32(Float32(row.vectors) * (0.99999 / _CHUNK_VECTORS) * ptx.reciprocal(Float32(sparsity)))
+        launch = Int32(ptx.asm("mov.u64 $0, %gridid;", [Int64])[0])
+        return Sample(block, row, sparsity, chunks * _CHUNK_VECTORS, launch * 0x2545F491 + row.index)
 
     @property
     def size(self) -> Int32:
         return self.vectors * self.row.per_vector
 
     @cute.jit
-    def fetch(self) -> None:
-        """Start copying the sample to shared memory, as one group."""
+    def fetch(self) -> Run:
+        """Start copying the sample to shared memory, as one group. Its positions stand in for columns."""
         block = self.block
         for vector in cutlass.range(block.thread, self.vectors, block.threads, unroll=1):
-            pools.vector_slot(block, vector).fetch_vector(self.row.body.at(self._source(vector)), size=".L2::64B" if tuned(block, "chunk", 4) < 8 else "")
+            vector_slot(block, vector).fetch_vector(self.row.body.at(self._source(vector)), scattered=True)
         ptx.commit_copies()
+        return Run.between(block, self.row, block.config.sample_capacity, Int32(0), self.size, Int32(0))
 
     def safe_rank(self, k: Int32) -> Int32:
         """The sample holds a Poisson number of winners. Its score of this rank almost surely lies below them all."""
@@ -66,31 +63,30 @@ class Sample:
         deviation = ptx.op("sqrt.approx.ftz.f32", expected, result=Float32)
         return Int32(expected + self.block.config.safety_margin * (deviation + 1.0))
 
-    @staticmethod
-    def corrected_rank(rank: Int32, passed: Int32, k: Int32, room: Int32) -> Int32:
-        """After `passed` scores reached the sample's score of `rank`: a rank that aims well inside `[k, room]`."""
-        aim = Float32(cutlass.min(3 * k + (room >> 3), (k + room) >> 1))
-        return Int32(Float32(rank) * aim * ptx.reciprocal(Float32(passed) + aim * 0.125))
-
     @cute.jit
-    def guess(self, key: keys.CoarseKey, rank: Int32) -> Threshold:
+    def guess(self, scores: Run, key: keys.CoarseKey, rank: Int32) -> Threshold:
         """About the sample's score of `rank`. All threads call it; it ends synchronised, and done with the sample."""
-        block, row, rank = self.block, self.row, ptx.clamp(rank, 1, self.size)
-        pool = pools.Run(block, row.tie_flip, block.config.sample_capacity, Int32(0), self.size, Int32(0))
-        coarse = selector.count_coarse(pool, key, rank)
+        row, rank = self.row, ptx.clamp(rank, 1, self.size)
+        coarse = selector.count_coarse(scores, key, rank)
         cutoff = coarse.cutoff
-        threshold = Threshold(keys.full_key(key.floor_of(cutoff.index)), row.tie_flip)  # all ties pass
+        threshold = Threshold(keys.full_key(key.floor_of(cutoff.index)), row.tie_flip)
         unbounded = (cutoff.index == 0) | (cutoff.index == BINS - 1)
         if unbounded | (4 * (cutoff.size - cutoff.wanted) > rank):  # the bin's floor would let too many pass
-            selector.settle(pool, coarse)
-            tie, exact_key = block.shared.cutoff.load_words(0, 2)
+            selector.settle(scores, coarse)
+            tie, exact_key = self.block.shared.cutoff.load_words(0, 2)
             vector = self._source(ptx.divide(tie ^ row.tie_flip, row.per_vector))
             threshold = Threshold(exact_key, vector & -TILE_VECTORS)
         return threshold
 
     def _source(self, vector: Int32) -> Int32:
-        size = tuned(self.block, "chunk", 4)
-        chunk = ptx.divide(vector, size)
+        """Where in the body a vector of the sample comes from."""
+        chunk = ptx.divide(vector, _CHUNK_VECTORS)
         scrambled = (chunk + self.seed) * _GOLDEN_RATIO
         jitter = ptx.op("mul.hi.u32", (scrambled ^ ptx.shift_right(scrambled, 15)) * _GOLDEN_RATIO, self.sparsity)
-        return (chunk * self.sparsity + jitter) * size + (vector & (size - 1))
+        return (chunk * self.sparsity + jitter) * _CHUNK_VECTORS + (vector & (_CHUNK_VECTORS - 1))
+
+
+def corrected_rank(rank: Int32, passed: Int32, k: Int32, room: Int32) -> Int32:
+    """After `passed` scores reached the sample's score of `rank`: a rank that aims well inside `[k, room]`."""
+    aim = Float32(cutlass.min(3 * k + (room >> 3), (k + room) >> 1))
+    return Int32(Float32(rank) * aim * ptx.reciprocal(Float32(passed) + aim * 0.125))

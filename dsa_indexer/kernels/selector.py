@@ -14,9 +14,10 @@ from cutlass import Int32
 
 from dsa_indexer.kernels import keys, ptx, radix, warp
 from dsa_indexer.kernels.block import Block
+from dsa_indexer.kernels.candidates import Candidates
 from dsa_indexer.kernels.keys import CoarseKey
 from dsa_indexer.kernels.memory import Array
-from dsa_indexer.kernels.pools import STEP, Candidates, Pool
+from dsa_indexer.kernels.pool import Pool, fold
 from dsa_indexer.kernels.threshold import Threshold
 from dsa_indexer.kernels.warp import LANES
 
@@ -46,7 +47,7 @@ def select_candidates(pool: Candidates, threshold: Threshold, k: Int32) -> None:
         standing = _narrow(pool, standing, radix.fit_column_digits(pool, standing.undecided))
     else:
         digits = radix.CoarseDigits(CoarseKey.fit(pool.probe()))
-        standing = _after(radix.count(pool, digits, pool.present, k), Int32(0), pool.present)
+        standing = _after(pool, radix.count(pool, digits, pool.present, k), Int32(0), pool.present)
     _list_winners(pool, _decide(pool, standing))
 
 
@@ -57,7 +58,7 @@ def count_coarse(pool: Pool, key: CoarseKey, rank: Int32) -> radix.Pass:
 
 def settle(pool: Pool, coarse: radix.Pass) -> Int32:
     """This thread's mask of winners. The last winner's tie key and full key are left in `shared.cutoff`."""
-    return _decide(pool, _after(coarse, Int32(0), pool.present))
+    return _decide(pool, _after(pool, coarse, Int32(0), pool.present))
 
 
 def _reset(block: Block) -> None:
@@ -74,8 +75,8 @@ def _decide(pool: Pool, standing: _Standing) -> Int32:
     return standing.won | pool.block.shared.late_winners.load(pool.block.thread)
 
 
-def _after(radix_pass: radix.Pass, won: Int32, counted: Int32) -> _Standing:
-    above, undecided = radix.split(counted, radix_pass)
+def _after(pool: Pool, radix_pass: radix.Pass, won: Int32, counted: Int32) -> _Standing:
+    above, undecided = radix.split(pool, counted, radix_pass)
     return _Standing(won | above, undecided, radix_pass.cutoff.wanted, radix_pass.cutoff.size)
 
 
@@ -93,7 +94,9 @@ def _refine(pool: Pool, standing: _Standing) -> _Standing:
 
 
 def _narrow(pool: Pool, standing: _Standing, digits: radix.ExactDigits) -> _Standing:
-    return _after(radix.count(pool, digits, standing.undecided, standing.wanted), standing.won, standing.undecided)
+    return _after(
+        pool, radix.count(pool, digits, standing.undecided, standing.wanted), standing.won, standing.undecided
+    )
 
 
 @cute.jit
@@ -135,7 +138,9 @@ def _rank_finalists(pool: Pool, standing: _Standing) -> None:
         beaten_by = Int32(0)
         for batch in cutlass.range(0, standing.size, 2 * judges, unroll=1):
             rivals = [batch + judge, batch + judge + judges]
-            higher = [(shared.finalists.load(rival) > keys.join(key, tie)) & (rival < standing.size) for rival in rivals]
+            higher = [
+                (shared.finalists.load(rival) > keys.join(key, tie)) & (rival < standing.size) for rival in rivals
+            ]
             beaten_by += ptx.count_bits(warp.ballot(higher[0]) & panel) + ptx.count_bits(warp.ballot(higher[1]) & panel)
         if (judge == 0) & (slot < standing.size) & (beaten_by < standing.wanted):
             shared.late_winners.set_bits(owner >> 5, 1 << (owner & 31))
@@ -143,15 +148,13 @@ def _rank_finalists(pool: Pool, standing: _Standing) -> None:
     block.sync()
 
 
-@cute.jit
 def _list_winners(pool: Pool, won: Int32) -> None:
-    address = pool.block.shared.winners.at(pool.block.sum_before(ptx.count_bits(won))).address
-    for step in cutlass.range_constexpr(radix.steps(pool)):
-        own = radix.step_of(won, step)
-        if own != 0:
-            columns = pool.columns(step)
-            for i in cutlass.range_constexpr(STEP):
-                address = _append_if_bit(address, columns[i], own, i)
+    def visit(step: int, own: Int32, address: Int32) -> Int32:
+        for i, column in enumerate(pool.columns(step)):
+            address = _append_if_bit(address, column, own, i)
+        return address
+
+    fold(pool, won, visit, pool.block.shared.winners.at(pool.block.sum_before(ptx.count_bits(won))).address)
     pool.block.sync()
 
 

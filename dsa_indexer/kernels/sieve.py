@@ -8,11 +8,10 @@ from cutlass import Int32
 
 from dsa_indexer.kernels import cluster, ptx, warp
 from dsa_indexer.kernels.block import Block
-from dsa_indexer.kernels.pools import Candidates
+from dsa_indexer.kernels.candidates import Candidates
 from dsa_indexer.kernels.row import Row, Stream, Tile
 from dsa_indexer.kernels.threshold import Test, Threshold
 from dsa_indexer.kernels.warp import LANES
-
 
 
 def begin(stream: Stream) -> None:
@@ -22,29 +21,25 @@ def begin(stream: Stream) -> None:
     block.shared.candidate_count.store(0, ptx.choose(block.rank == 0, stream.row.edges, 0), when=block.thread == 0)
 
 
-@cute.jit
 def collect(stream: Stream, candidates: Candidates, threshold: Threshold) -> Int32:
     """Drain the stream into the leader's list, and count the body's scores that pass. The edges join unexamined.
 
-    All threads of the team call it, and later `release`. It ends synchronised.
+    All threads of the team call it, and `release` before the next pass or, in a cluster, before leaving.
+    It ends synchronised.
     """
     block, row = stream.block, stream.row
     edge = row.load_edge(block.thread)
     stream.drain(partial(_append, row, candidates, Test.of(block.format, row.tie_flip, threshold)))
     candidates.unspilled().put(block.thread, list(edge), when=(block.rank == 0) & (block.thread < row.edges))
-    count = Int32(0)
-    if block.in_team:
-        count = _pull_from_peers(candidates)
-    else:
-        block.sync()
-        count = block.shared.candidate_count.load()
-    return count - row.edges
+    if block.config.clustered:
+        return _pull_from_peers(candidates) - row.edges
+    block.sync()
+    return block.shared.candidate_count.load() - row.edges
 
 
-@cute.jit
 def release(block: Block) -> None:
     """No block may leave, or reuse its list, while another still reads it."""
-    if block.in_team:
+    if block.config.clustered:
         cluster.wait()
     else:
         block.sync()

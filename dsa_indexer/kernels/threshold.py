@@ -13,7 +13,8 @@ from dsa_indexer.kernels.row import LANE_VECTORS, Tile
 
 class Threshold(NamedTuple):
     """Scores above `key` pass. Scores equal to it pass in the tile that starts at `tie_vector`, and in the tiles
-    that ties favour over it. So what passes is always the row's best, down to some rank."""
+    that ties favour over it. So what passes is always the row's best, down to some rank. A `tie_vector` equal to
+    the row's `tie_flip` lets all ties pass."""
 
     key: Int32
     tie_vector: Int32

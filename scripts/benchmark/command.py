@@ -69,7 +69,7 @@ def _measure(args: argparse.Namespace) -> Results:
     peers = describe_peers(args.peers_from)
     print(peers, file=sys.stderr)
     target, cases = launch.target_of(torch.cuda.current_device()), [task.case for task in tasks]
-    warm_configs(plan.plan(case.rows, case.cols, case.dtype, case.k, target).config for case in cases)
+    warm_configs(plan.choose(case.rows, case.cols, case.dtype, case.k, target) for case in cases)
     bandwidth = copy_bandwidth()
     torch.cuda.empty_cache()
     peers_compile = any(name not in (*OURS, "torch") for task in tasks for name in task.kernels)

@@ -41,4 +41,18 @@ def _distribution(case: Case, device: str) -> Tensor:
         "block": lambda: noise + 20 * (column // case.k == 1),
         "levels": lambda: noise.round(),
         "masked": lambda: noise.masked_fill(column >= case.k // 2, -torch.inf),
+        "runs": lambda: noise[:, column // 32 * 32],
+        "nested": lambda: _nested(noise, column),
     }[case.scores]()
+
+
+def _nested(noise: Tensor, column: Tensor) -> Tensor:
+    """A plateau at the cutoff, among a few scores at every scale, so that each radix pass decides next to nothing.
+
+    Runs of them are alike, which misleads a sample too.
+    """
+    scores = torch.where(noise[:, column // 32 * 32] > 3, 2.0, 1.0)
+    for place, rare in enumerate((1e20, -1e20, 1.25, 1 + 2**-12, 1 + 2**-22)):
+        scores[:, (column // 32 * 37 + place) % 1021 == 0] = rare
+        scores[:, 3 * place] = rare
+    return scores.masked_fill(column % 3 == 1, -1e27)

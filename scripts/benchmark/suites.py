@@ -69,7 +69,22 @@ _REGIMES = [
     Case("prefill", 4 * K, 8 * K, 2048, "causal"),
     Case("bf16", K, 64 * K, 512, "causal", dtype="bfloat16"),
 ]
-_HOSTILE = ("ascending", "descending", "constant", "neighbours", "outliers", "periodic", "block", "levels", "masked")
+_HOSTILE = (
+    "crowded",
+    "plateau",
+    "recency",
+    "ascending",
+    "descending",
+    "constant",
+    "neighbours",
+    "outliers",
+    "periodic",
+    "block",
+    "levels",
+    "masked",
+    "runs",
+    "nested",
+)
 
 _FULL_GPU = [Case("scaling", 2 * K, 8 * K, 2048), Case("scaling", K, 64 * K, 2048)]
 
