@@ -14,6 +14,8 @@ from dsa_indexer.gate.outcome import Outcome
 from dsa_indexer.gate.runner import Family, launch_case, run_case
 from dsa_indexer.replay import child, sanitizer
 
+KERNEL_NAME = "cutlass_top_k"  # a sanitizer would spend most of its time on torch's kernels
+
 
 class Job(NamedTuple):
     family: Family
@@ -35,7 +37,7 @@ def run_job(job: Job, timeout: float) -> Iterator[Outcome]:
         yield from _follow(job, arguments, timeout)
     else:
         began = time.monotonic()
-        report = sanitizer.run(job.tool, arguments, timeout)
+        report = sanitizer.run(job.tool, arguments, timeout, kernels=KERNEL_NAME)
         problem = report.problem and f"{report.problem}\n{report.log}"
         yield Outcome.of(str(job.family), job.tool, problem, time.monotonic() - began)
 

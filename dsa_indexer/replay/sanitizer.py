@@ -34,8 +34,10 @@ def executable() -> str:
     raise FileNotFoundError(f"compute-sanitizer is neither on PATH nor in {toolkit}: install the CUDA toolkit")
 
 
-def run(tool: str, python_arguments: Sequence[str], timeout: float | None = None) -> Report:
-    """Run `python *python_arguments` under `tool`. What the command prints goes to stderr.
+def run(tool: str, python_arguments: Sequence[str], timeout: float | None = None, kernels: str = "") -> Report:
+    """Run `python *python_arguments` under `tool`, which watches the kernels whose name contains `kernels`.
+
+    What the command prints goes to stderr.
 
     Under memcheck every tensor is an allocation of its own, or an overrun would land unseen in torch's cache.
     CUDA graphs cannot allocate in that mode.
@@ -44,6 +46,7 @@ def run(tool: str, python_arguments: Sequence[str], timeout: float | None = None
     with tempfile.NamedTemporaryFile() as log:
         command = [executable(), "--tool", tool, "--log-file", log.name, *_OPTIONS]
         command += ["--padding", "1024"] if exact else []
+        command += ["--kernel-name", f"kns={kernels}"] if kernels else []
         variables = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if exact else {}
         command += [sys.executable, *python_arguments]
         with child.spawn(command, variables, stdin=subprocess.DEVNULL, stdout=2) as process:

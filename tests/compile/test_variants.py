@@ -12,6 +12,7 @@ import sysconfig
 import pytest
 
 from dsa_indexer import plan
+from dsa_indexer.gate.jobs import KERNEL_NAME
 from dsa_indexer.gate.runner import families
 from dsa_indexer.jit import cache, key, store
 from dsa_indexer.jit.warm import warm_configs
@@ -67,6 +68,10 @@ def test_the_binary_fits_the_planned_occupancy(config, tmp_path):
 @pytest.mark.parametrize("config", [CONFIGS[0], SHRUNKEN], ids=["as shipped", "shrunken"])
 def test_a_warmed_binary_loads_without_a_compile(config):
     assert callable(cache.load(config))
+
+
+def test_the_gate_points_the_sanitizers_at_this_kernel():
+    assert f"kernel_{KERNEL_NAME}".encode() in store.read(key.entry_name(CONFIGS[0]))
 
 
 @pytest.mark.skipif(not shutil.which("objdump"), reason="needs objdump")
