@@ -18,19 +18,15 @@ _DTYPES = {"float32": cutlass.Float32, "bfloat16": cutlass.BFloat16, "float16": 
 
 def build(config: Config, path: Path) -> None:
     """Not thread-safe."""
-    compiled = compile_config(config)
-    portable.use_baseline_cpu(compiled)
-    compiled.export_to_c(str(path), _SYMBOL)
-
-
-def compile_config(config: Config, options: str = "") -> Any:
     shape, strides = (cute.sym_int64(), cute.sym_int64()), (cute.sym_int64(), cute.sym_int64())
     scores = cute.runtime.make_fake_tensor(_DTYPES[config.dtype], shape, strides, assumed_align=config.item_bytes)
     stream = cute.runtime.make_fake_stream(use_tvm_ffi_env_stream=True)
     _, _, _, *scalars = inspect.signature(entry.launch).parameters.values()
     arguments = [scalar.annotation(0) for scalar in scalars]
-    options = f"--enable-tvm-ffi --gpu-arch {config.arch} {options}"
-    return cute.compile(entry.launch, config, stream, scores, *arguments, options=options)
+    options = f"--enable-tvm-ffi --gpu-arch {config.arch}"
+    compiled = cute.compile(entry.launch, config, stream, scores, *arguments, options=options)
+    portable.use_baseline_cpu(compiled)
+    compiled.export_to_c(str(path), _SYMBOL)
 
 
 def load_object(path: Path) -> Callable[..., Any]:

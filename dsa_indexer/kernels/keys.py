@@ -62,9 +62,8 @@ class Format:
 
 def full_key(score: Float32) -> Int32:
     """An integer that ranks as the score does, with every NaN on top."""
-    return ptx.choose(
-        ptx.op("setp.nan.f32", score, score, result=cutlass.Boolean), NAN_KEY, _flip(score.bitcast(Int32))
-    )
+    is_nan = ptx.op("setp.nan.f32", score, score, result=cutlass.Boolean)
+    return ptx.choose(is_nan, NAN_KEY, _flip(score.bitcast(Int32)))
 
 
 def score_of(key: Int32) -> Float32:

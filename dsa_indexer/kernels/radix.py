@@ -25,7 +25,7 @@ _PAIRS = STEP // 2
 
 class Pass(NamedTuple):
     cutoff: Bin
-    pairs: list[Int32]
+    pairs: list[Int32]  # this thread's digits
 
 
 def count(pool: Pool, digits: Callable[[Pool, int], list[Int32]], counted: Int32, rank: Int32) -> Pass:

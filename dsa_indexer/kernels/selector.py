@@ -94,9 +94,8 @@ def _refine(pool: Pool, standing: _Standing) -> _Standing:
 
 
 def _narrow(pool: Pool, standing: _Standing, digits: radix.ExactDigits) -> _Standing:
-    return _after(
-        pool, radix.count(pool, digits, standing.undecided, standing.wanted), standing.won, standing.undecided
-    )
+    radix_pass = radix.count(pool, digits, standing.undecided, standing.wanted)
+    return _after(pool, radix_pass, standing.won, standing.undecided)
 
 
 @cute.jit
@@ -137,11 +136,10 @@ def _rank_finalists(pool: Pool, standing: _Standing) -> None:
         (tie, key), owner = shared.finalists.load_words(slot, 2), shared.finalist_owners.load(slot)
         beaten_by = Int32(0)
         for batch in cutlass.range(0, standing.size, 2 * judges, unroll=1):
-            rivals = [batch + judge, batch + judge + judges]
-            higher = [
-                (shared.finalists.load(rival) > keys.join(key, tie)) & (rival < standing.size) for rival in rivals
-            ]
-            beaten_by += ptx.count_bits(warp.ballot(higher[0]) & panel) + ptx.count_bits(warp.ballot(higher[1]) & panel)
+            for step in cutlass.range_constexpr(0, 2 * judges, judges):
+                rival = batch + judge + step
+                higher = (shared.finalists.load(rival) > keys.join(key, tie)) & (rival < standing.size)
+                beaten_by += ptx.count_bits(warp.ballot(higher) & panel)
         if (judge == 0) & (slot < standing.size) & (beaten_by < standing.wanted):
             shared.late_winners.set_bits(owner >> 5, 1 << (owner & 31))
             shared.cutoff.store_words(0, [tie, key], when=beaten_by == standing.wanted - 1)
