@@ -70,10 +70,13 @@ def _check(args: argparse.Namespace) -> Iterator[Outcome]:
         yield _shown(Outcome("gpu", "cases", "skipped", f"there is {found}"))
     else:
         print(f"checking on {found}", flush=True)
-        jobs = _jobs(args, arch, tools)
+        jobs = [Job(family, names, arch, "cuda") for family in _families(args) if (names := _case_names(args, family))]
         warm_configs((config for job in jobs for config in job.family.configs(arch)), args.jobs)
-        fitting = max(1, torch.cuda.mem_get_info()[0] // _GPU_BYTES_PER_JOB)
-        yield from run_jobs(jobs, min(job_count(args.jobs), fitting), args.timeout)
+        processes = min(job_count(args.jobs), max(1, torch.cuda.mem_get_info()[0] // _GPU_BYTES_PER_JOB))
+        yield from run_jobs(jobs, processes, args.timeout)
+        if tools:  # afterwards: a sanitizer's long kernels would make every other process wait for its turn on the GPU
+            sampled = [job for job in jobs if job.family in SAMPLE] or jobs
+            yield from run_jobs([job._replace(tool=tool) for tool in tools for job in sampled], processes, args.timeout)
     if args.captures:
         for verdict in tqdm(replay([args.captures], settings), "captures", unit="input"):
             yield _shown(Outcome.of("captures", str(verdict.path), None if verdict.status == "exact" else str(verdict)))
@@ -86,6 +89,7 @@ def run_jobs(jobs: list[Job], processes: int, timeout: float) -> list[Outcome]:
             outcomes = []
             for outcome in run_job(job, timeout):
                 outcomes.append(_shown(outcome) if outcome.status == "failed" else outcome)
+                bar.set_postfix_str(f"{outcome.group} {outcome.name}", refresh=False)
                 bar.update()
             return outcomes
 
@@ -101,12 +105,6 @@ def _find_gpu() -> tuple[str | None, str]:
     except RuntimeError as error:
         return None, f"no supported GPU: {error}"
     return arch, f"{torch.cuda.get_device_name()} ({arch})"
-
-
-def _jobs(args: argparse.Namespace, arch: str, tools: tuple[str, ...]) -> list[Job]:
-    jobs = [Job(family, names, arch, "cuda") for family in _families(args) if (names := _case_names(args, family))]
-    sampled = [job for job in jobs if job.family in SAMPLE] or jobs
-    return [job._replace(tool=tool) for tool in tools for job in sampled] + jobs  # the slow ones start first
 
 
 def _families(args: argparse.Namespace) -> list[Family]:

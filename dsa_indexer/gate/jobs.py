@@ -63,7 +63,7 @@ def _work(job: Job) -> None:
     configs, by_name = job.family.configs(job.arch), {case.name: case for case in CASES}
     for name in job.cases:
         if job.tool:
-            launch_case(by_name[name], configs, job.device)
+            launch_case(by_name[name], configs, job.device, sparingly=job.tool == "racecheck")
         else:
             began = time.monotonic()
             faults = "\n".join(run_case(by_name[name], configs, job.device))

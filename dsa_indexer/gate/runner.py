@@ -17,6 +17,8 @@ from dsa_indexer.replay.guarded import Guard
 from dsa_indexer.validation import validate
 from dsa_indexer.verify import find_fault
 
+_SPARING_SCORES = 2**17
+
 
 class Family(NamedTuple):
     """The binaries that serve one dtype and one bucket of k. They can all run the same calls."""
@@ -53,18 +55,18 @@ def run_case(case: Case, configs: Sequence[Config], device: str) -> list[str]:
     ]
 
 
-def launch_case(case: Case, configs: Sequence[Config], device: str) -> None:
+def launch_case(case: Case, configs: Sequence[Config], device: str, sparingly: bool = False) -> None:
     """The part of a case that a sanitizer watches: its first calls, sized for the shrunken configs.
 
     The inputs are built on the host, or most of the time would go to torch's kernels. The outputs have no guard bands,
-    which would hide a stray store from memcheck.
+    which would hide a stray store from memcheck. `sparingly` is for a tool whose time grows with every score.
     """
     draw = Draw(list(map(plan.shrunken, configs)), "cpu", seed=case.name)
     for on_host in itertools.islice(case.build(draw), case.sanitized_calls):
         call = Call._make(_moved(value, device) for value in on_host)
         rows, new = len(call.scores), call.scores.new_empty
         result = TopKResult(new((rows, call.k), dtype=torch.int32), new((rows, call.k)), new(rows, dtype=torch.int32))
-        for config in configs:
+        for config in _affordable(configs, call.scores.numel(), draw.random) if sparingly else configs:
             _launch(call, result if draw.random.random() < 0.5 else TopKResult(result.indices), config)
         result.indices.cpu()  # waits, and raises if a launch has died
 
@@ -87,6 +89,13 @@ def describe(call: Call) -> str:
         if (value := getattr(call, name)) is not None and (default is None or value != default)
     )
     return ", ".join([f"{rows}x{cols}", f"k={call.k}", *options])
+
+
+def _affordable(configs: Sequence[Config], scores: int, chance: random.Random) -> Sequence[Config]:
+    """The larger a call, the fewer variants take it. The largest go to the first, the one of highest occupancy."""
+    if scores > 2 * _SPARING_SCORES:
+        return configs[:1]
+    return chance.sample(configs, min(len(configs), max(1, _SPARING_SCORES // max(scores, 1))))
 
 
 def _judge(call: Call, config: Config, expected: TopKResult, chance: random.Random) -> str | None:

@@ -1,6 +1,8 @@
 """Child processes that import what this one imports, and never outlive their use."""
 
+import atexit
 import contextlib
+import functools
 import os
 import signal
 import subprocess
@@ -17,11 +19,18 @@ def spawn(command: list[str], variables: dict[str, str], **streams: Any) -> Iter
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))} | variables
     environment.pop(FOLDER_VARIABLE, None)  # a replay must not add to the captures that it reads
     with subprocess.Popen(command, env=environment, process_group=0, bufsize=0, **streams) as process:
+        kill = functools.partial(_kill_group, process.pid)
+        atexit.register(kill)  # an interrupted program never leaves the blocks that its other threads are in
         try:
             yield process
         finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+            atexit.unregister(kill)
+            kill()
+
+
+def _kill_group(leader: int) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(leader, signal.SIGKILL)
 
 
 def describe_exit(code: int) -> str:

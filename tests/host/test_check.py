@@ -1,5 +1,7 @@
 """`dsa-indexer check` as far as it goes without a GPU. Its child processes run the CPU reference here."""
 
+import subprocess
+import sys
 from xml.etree import ElementTree
 
 import pytest
@@ -7,6 +9,7 @@ import torch
 
 from dsa_indexer import cli, dispatch
 from dsa_indexer.cli import check
+from dsa_indexer.gate import runner
 from dsa_indexer.gate.cases import CASES
 from dsa_indexer.gate.jobs import Job
 from dsa_indexer.gate.runner import SAMPLE, launch_case
@@ -87,3 +90,28 @@ def test_sanitized_calls_keep_their_layout(case, monkeypatch):
     assert min(case.sanitized_calls, 1) <= len(seen) <= case.sanitized_calls
     if case.name == "ordinary":
         assert seen[1].scores.stride(0) % 2 and seen[1].scores.storage_offset()
+
+
+def test_a_slow_sanitizer_sees_small_calls_on_every_variant_and_large_ones_on_one(monkeypatch):
+    configs, by_name, seen = SAMPLE[0].configs("sm_90a"), {case.name: case for case in CASES}, []
+    monkeypatch.setattr(runner, "_launch", lambda call, result, config: seen.append(config))
+    launch_case(by_name["founding_2_fp16_overflow"], configs, "cpu", sparingly=True)
+    assert seen == configs[:1]
+    launch_case(by_name["unaligned_windows"], configs, "cpu", sparingly=True)
+    assert set(seen) == set(configs)
+
+
+def test_a_child_started_by_a_thread_dies_with_the_program():
+    program = """
+import threading, time
+from dsa_indexer.replay import child
+started = threading.Event()
+def hold():
+    with child.spawn(["sleep", "300"], {}):
+        started.set()
+        time.sleep(300)
+threading.Thread(target=hold, daemon=True).start()
+started.wait()
+"""
+    # The child inherits the pipe, so the output ends only once it is gone.
+    assert subprocess.run([sys.executable, "-c", program], stdout=subprocess.PIPE, timeout=120).returncode == 0
