@@ -1,7 +1,6 @@
 """Runs a family's cases in a child process, since an illegal access kills the CUDA context that made it."""
 
 import json
-import os
 import select
 import subprocess
 import sys
@@ -58,8 +57,7 @@ def _follow(job: Job, arguments: list[str], timeout: float) -> Iterator[Outcome]
 
 
 def _work(job: Job) -> None:
-    replies = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)  # whatever a library prints must not pass for a reply
+    replies = child.take_stdout()
     configs, by_name = job.family.configs(job.arch), {case.name: case for case in CASES}
     for name in job.cases:
         if job.tool:

@@ -3,13 +3,14 @@
 import itertools
 import random
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from dsa_indexer import dispatch, launch, plan, reference
 from dsa_indexer.call import Call, TopKResult
 from dsa_indexer.capture.layout import Layout, rebuild, surroundings
+from dsa_indexer.capture.recording import map_tensors
 from dsa_indexer.gate.cases import DTYPES, Case
 from dsa_indexer.gate.draw import Draw
 from dsa_indexer.plan import Config
@@ -63,7 +64,7 @@ def launch_case(case: Case, configs: Sequence[Config], device: str, sparingly: b
     """
     draw = Draw(list(map(plan.shrunken, configs)), "cpu", seed=case.name)
     for on_host in itertools.islice(case.build(draw), case.sanitized_calls):
-        call = Call._make(_moved(value, device) for value in on_host)
+        call = map_tensors(on_host, lambda tensor: _moved(tensor, device))
         rows, new = len(call.scores), call.scores.new_empty
         result = TopKResult(new((rows, call.k), dtype=torch.int32), new((rows, call.k)), new(rows, dtype=torch.int32))
         for config in _affordable(configs, call.scores.numel(), draw.random) if sparingly else configs:
@@ -113,8 +114,6 @@ def _launch(call: Call, result: TopKResult, config: Config) -> None:
         dispatch.run(call, result)
 
 
-def _moved(value: Any, device: str) -> Any:
-    """A tensor keeps its strides, its alignment and what lies around it."""
-    if not isinstance(value, torch.Tensor):
-        return value
-    return rebuild(*surroundings(value), Layout.of(value), torch.device(device))
+def _moved(tensor: torch.Tensor, device: str) -> torch.Tensor:
+    """It keeps its strides, its alignment and what lies around it."""
+    return rebuild(*surroundings(tensor), Layout.of(tensor), torch.device(device))

@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TextIO
 
 from dsa_indexer.capture.recorder import FOLDER_VARIABLE
 
@@ -31,6 +31,13 @@ def spawn(command: list[str], variables: dict[str, str], **streams: Any) -> Iter
 def _kill_group(leader: int) -> None:
     with contextlib.suppress(ProcessLookupError):
         os.killpg(leader, signal.SIGKILL)
+
+
+def take_stdout() -> TextIO:
+    """In a child: a stream for its replies. Whatever else is printed goes to stderr, and cannot pass for one."""
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    return replies
 
 
 def describe_exit(code: int) -> str:

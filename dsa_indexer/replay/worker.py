@@ -8,7 +8,6 @@ import ctypes
 import dataclasses
 import json
 import logging
-import os
 import signal
 import sys
 import time
@@ -21,6 +20,7 @@ from torch import Tensor
 from dsa_indexer import reference
 from dsa_indexer.call import TopKResult
 from dsa_indexer.capture import file
+from dsa_indexer.replay import child
 from dsa_indexer.replay.guarded import Guard
 from dsa_indexer.replay.kernels import ForeignKernel, OwnKernel
 from dsa_indexer.replay.supervisor import Job
@@ -36,8 +36,7 @@ _PR_SET_PDEATHSIG = 1
 
 def serve() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # a hung kernel must not hold the GPU as an orphan
-    replies = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)  # what a kernel prints must not pass for a reply
+    replies = child.take_stdout()
     logging.basicConfig(format="%(message)s")
     logging.getLogger("dsa_indexer").setLevel(logging.INFO)
     for line in sys.stdin:
