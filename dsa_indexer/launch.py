@@ -11,33 +11,32 @@ from dsa_indexer.jit import cache
 
 _DTYPE_NAMES = {getattr(torch, name): name for name in plan.ITEM_BYTES}
 _TIE_FLIPS = {"first": 2**31 - 1, "last": 0}
+_NO_LENGTHS, _NO_EXTRAS, _NO_PAGING = (0, 0, 0, 0, 1, 0), (0,) * 9, (0, 0, 0, 1, 0, 0)
 
 
-def launch(call: Call, result: TopKResult, config: plan.Config | None = None) -> None:
-    """Fill the buffers of `result` on the current stream, with the planned config or else the one given."""
+def launch(call: Call, result: TopKResult, config: plan.Config | None = None, sms: int | None = None) -> None:
+    """Fill the buffers of `result` on the current stream. The gate picks the config, and plans for fewer SMs."""
     scores, seq_lens, k, starts, next_n, compress_ratio, deterministic, ties, offsets, page_table, page_size = call
     indices, values, counts = result
-    shape, device = scores.shape, scores.device
-    if not shape[0]:
+    (rows, cols), device = scores.shape, scores.get_device()
+    if not rows:
         return
-    if scores.stride()[1] != 1 and shape[1] > 1:
+    if not scores.is_contiguous() and scores.stride()[1] != 1:
         scores = scores.contiguous()
     if page_table is not None and page_table.stride()[1] != 1:
         page_table = page_table.contiguous()
-    kernel, (teams, team_size, scratch_bytes) = _prepare(shape, scores.dtype, k, device, config)
-    scratch = _allocate(scratch_bytes, device.index) if scratch_bytes else 0
+    kernel, teams, team_size, scratch_bytes = _prepare(rows, cols, scores.dtype, k, device, config, sms)
+    bare = values is counts is starts is offsets is None
+    scratch = _allocate(scratch_bytes, device) if scratch_bytes else 0
     try:
         kernel(
             scores.detach() if scores.requires_grad else scores,
             teams, team_size, scratch,
             k, compress_ratio, _TIE_FLIPS[ties], deterministic,
             indices.data_ptr(), indices.stride()[0],
-            *((0, 0) if values is None else (values.data_ptr(), values.stride()[0])),
-            0 if counts is None else counts.data_ptr(),
-            *((0, 0, 0, 0, 1, 0) if seq_lens is None else _lengths(seq_lens, next_n)),
-            *((0, 0, 0) if starts is None else (starts.data_ptr(), *starts.stride(), starts.itemsize)),
-            *((0, 0, 0) if offsets is None else (offsets.data_ptr(), *offsets.stride(), offsets.itemsize)),
-            *((0, 0, 0, 1, 0, 0) if page_table is None else _paging(page_table, page_size or 0, shape[0])),
+            *(_NO_LENGTHS if seq_lens is None else _lengths(seq_lens, next_n)),
+            *(_NO_EXTRAS if bare else _extras(values, counts, starts, offsets)),
+            *(_NO_PAGING if page_table is None else _paging(page_table, page_size or 0, rows)),
         )  # fmt: skip
     finally:
         if scratch:  # the allocator hands it out again on this stream only, so behind the kernel
@@ -65,11 +64,11 @@ def target_of(device: torch.device | str | int) -> plan.Target:
 
 @functools.lru_cache(maxsize=4096)
 def _prepare(
-    shape: torch.Size, dtype: torch.dtype, k: int, device: torch.device, config: plan.Config | None
-) -> tuple[cache.Kernel, plan.Grid]:
-    (rows, cols), target = shape, target_of(device)
+    rows: int, cols: int, dtype: torch.dtype, k: int, device: int, config: plan.Config | None, sms: int | None
+) -> tuple[cache.Kernel, int, int, int]:
+    target = target_of(device)._replace(sms=sms) if sms else target_of(device)
     config = config or plan.choose(rows, cols, _DTYPE_NAMES[dtype], k, target)
-    return cache.load(config), plan.lay_out(config, rows, cols, target)
+    return cache.load(config), *plan.lay_out(config, rows, cols, target)
 
 
 def _allocate(size: int, device: int) -> int:
@@ -90,6 +89,17 @@ def _lengths(seq_lens: Tensor, next_n: int) -> tuple[int, ...]:
     return seq_lens.data_ptr(), *strides, seq_lens.itemsize, seq_lens.shape[1], 0
 
 
+def _extras(
+    values: Tensor | None, counts: Tensor | None, starts: Tensor | None, offsets: Tensor | None
+) -> tuple[int, ...]:
+    return (
+        *((0, 0) if values is None else (values.data_ptr(), values.stride()[0])),
+        0 if counts is None else counts.data_ptr(),
+        *((0, 0, 0) if starts is None else (starts.data_ptr(), *starts.stride(), starts.itemsize)),
+        *((0, 0, 0) if offsets is None else (offsets.data_ptr(), *offsets.stride(), offsets.itemsize)),
+    )
+
+
 def _paging(page_table: Tensor, page_size: int, rows: int) -> tuple[int, ...]:
-    (requests, pages), table = page_table.shape, (page_table.data_ptr(), page_table.stride()[0], page_table.itemsize)
-    return *table, rows // requests, page_size, pages * page_size
+    (requests, pages), stride = page_table.shape, page_table.stride()[0]
+    return page_table.data_ptr(), stride, page_table.itemsize, rows // requests, page_size, pages * page_size

@@ -49,6 +49,7 @@ class Outputs(NamedTuple):
     indices: Int64
     indices_stride: Int64  # in bytes
     plain: Int32  # 1 if only bare columns are wanted, in rows of whole, aligned vectors
+    plain_pages: Int32  # 1 if the rows are such vectors, the page table is int32 and its page size a power of two
     values: Int64
     values_stride: Int64
     counts: Int64

@@ -17,9 +17,10 @@ def launch(
     scores: cute.Tensor,
     teams: Int32, team_size: Int32, scratch: Int64,
     k: Int32, compress_ratio: Int32, tie_flip: Int32, deterministic: Int32,
-    indices: Int64, indices_stride: Int64, values: Int64, values_stride: Int64, counts: Int64,
+    indices: Int64, indices_stride: Int64,
     lens: Int64, lens_stride: Int64, lens_draft_stride: Int64, lens_bytes: Int32,
     rows_per_length: Int32, stagger: Int32,
+    values: Int64, values_stride: Int64, counts: Int64,
     starts: Int64, starts_stride: Int64, starts_bytes: Int32,
     offsets: Int64, offsets_stride: Int64, offsets_bytes: Int32,
     pages: Int64, pages_stride: Int64, pages_bytes: Int32,
@@ -31,13 +32,15 @@ def launch(
     plain_inputs = (lens_bytes == 4) & (rows_per_length == 1) & (compress_ratio == 1) & (starts_bytes == 0)
     whole_vectors = (indices & 15 == 0) & (indices_stride & 3 == 0) & (k & 3 == 0)
     plain_outputs = whole_vectors & (values | counts == 0) & (offsets_bytes | page_size == 0)
+    plain_pages = whole_vectors & (pages_bytes == 4) & (page_size & (page_size - 1) == 0)
     inputs = Inputs(
         address, row_stride, Int32(rows), Int32(cols), k, Int32(plain_inputs),
         _table(lens, lens_stride, lens_draft_stride, lens_bytes), make_divisor(rows_per_length), stagger,
         compress_ratio, _table(starts, starts_stride, 0, starts_bytes), tie_flip, deterministic, scratch,
     )  # fmt: skip
     outputs = Outputs(
-        indices, indices_stride * 4, Int32(plain_outputs), values, values_stride * config.item_bytes, counts,
+        indices, indices_stride * 4, Int32(plain_outputs), Int32(plain_pages),
+        values, values_stride * config.item_bytes, counts,
         _table(offsets, offsets_stride, 0, offsets_bytes), _table(pages, pages_stride, 1, pages_bytes),
         make_divisor(rows_per_request), make_divisor(page_size), covered,
     )  # fmt: skip

@@ -81,7 +81,7 @@ def join(key: Int32, tie_key: Int32) -> Int64:
 
 _KEY_BITS = 2  # the low bits of the fp16 are dropped, which leaves a histogram bin's byte offset
 _TOP_KEY = (BINS - 1) << _KEY_BITS
-_PROBED_SPAN = 2.0**-13  # fp16 is evenly spaced from 0 to here, over half of the bins
+_PROBED_SPAN = 0.87 * 2.0**-13  # fp16 is evenly spaced up to 2^-13, over half of the bins, and a probe falls short
 _BOTH_HALVES = 0x10001
 
 
@@ -97,12 +97,14 @@ class CoarseKey:
     bias: Float32
 
     @staticmethod
-    def fit(probe: Float32) -> "CoarseKey":
+    def fit(probe: Float32, lane: Int32) -> "CoarseKey":
         """A warp collective, given one score a lane. Scale and bias come out finite, so the key is monotone."""
         key = _flip(probe.bitcast(Int32))
         usable = ptx.op("abs.f32", probe, result=Float32) < 1e28  # not NaN, inf or a masking constant
         low = score_of(warp.reduce("min", ptx.choose(usable, key, 0x70000000)))
-        high = score_of(warp.reduce("max", ptx.choose(usable, key, -0x70000000)))
+        # The lower of two halves' maxima, or one stray score would widen a plateau's bin to take in its neighbours.
+        halves = [warp.reduce("max", ptx.choose(usable & (lane & 1 == half), key, -0x70000000)) for half in (0, 1)]
+        high = score_of(cutlass.min(*halves))
         narrowest = ptx.op("abs.f32", low, result=Float32) * 2.0**-20 + 2.0**-100
         span = ptx.op("max.f32", high - low, narrowest, result=Float32)
         scale = ptx.reciprocal(span) * _PROBED_SPAN
@@ -115,6 +117,6 @@ class CoarseKey:
         return [ptx.op("min.u16x2", pair & (0x7FFC * _BOTH_HALVES), _TOP_KEY * _BOTH_HALVES) for pair in pairs]
 
     def floor_of(self, bin: Int32) -> Float32:
-        """About the lowest score of `bin`."""
-        half = Format("float16").decode_one(bin << _KEY_BITS)
+        """Just under the lowest score of `bin`, even one that was rounded up into it, as a whole plateau may be."""
+        half = Format("float16").decode_one((bin << _KEY_BITS) - 1)
         return (half - self.bias) * ptx.reciprocal(self.scale)

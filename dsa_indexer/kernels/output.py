@@ -8,10 +8,10 @@ from functools import partial
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32, Int64
+from cutlass import Boolean, Int32, Int64
 
 from dsa_indexer.kernels import arguments, ptx
-from dsa_indexer.kernels.arguments import Outputs
+from dsa_indexer.kernels.arguments import Divisor, Outputs
 from dsa_indexer.kernels.block import Block
 from dsa_indexer.kernels.memory import Array
 from dsa_indexer.kernels.row import Row
@@ -43,13 +43,11 @@ def write_row(block: Block, row: Row, k: Int32, outputs: Outputs) -> None:
     """Write all k slots of each output. All threads call it."""
     indices = Array(outputs.indices + Int64(row.index) * outputs.indices_stride, 4, "global")
     if outputs.plain != 0:
-        _write_whole_groups(block, k, indices)
+        _write_whole_groups(block, k, indices, lambda column, _: column)
     else:
         offset = arguments.look_up(outputs.offsets, row.index)
         if outputs.page_size.value != 0:
-            # Clamped, so that a sum which lies outside the table cannot wrap back into it.
-            safe_offset = Int32(ptx.clamp(offset, Int64(-MAX_COLS), Int64(2**31 - 1)))
-            _write(block, k, indices, partial(_paged, outputs, _pages_of(row, outputs), safe_offset))
+            _write_paged(block, row, k, indices, outputs, offset)
         else:
             _write(block, k, indices, partial(_shifted, Int32(offset)))
         if outputs.values != 0:
@@ -59,11 +57,14 @@ def write_row(block: Block, row: Row, k: Int32, outputs: Outputs) -> None:
             Array(outputs.counts, 4, "global").store(row.index, cutlass.min(row.length, k))
 
 
-def _write_whole_groups(block: Block, k: Int32, target: Array) -> None:
+def _write_whole_groups(block: Block, k: Int32, target: Array, convert: Callable[[Int32, Boolean], Int32]) -> None:
+    """All of a thread's loads come before its first store, so that it waits for memory once."""
     own, slots = block.thread * _GROUP, range(0, block.config.max_k, block.threads * _GROUP)
-    groups = [block.shared.winners.at(own).load_words(slot, _GROUP, when=k - own > slot) for slot in slots]
-    for slot, group in zip(slots, groups, strict=True):
-        target.at(own).store_words(slot, group, when=k - own > slot)
+    live = {slot: k - own > slot for slot in slots}
+    columns = {slot: block.shared.winners.at(own).load_words(slot, _GROUP, when=live[slot]) for slot in slots}
+    items = {slot: [convert(column, live[slot]) for column in columns[slot]] for slot in slots}
+    for slot in slots:
+        target.at(own).store_words(slot, items[slot], when=live[slot])
 
 
 @cute.jit
@@ -79,6 +80,19 @@ def _write(block: Block, k: Int32, target: Array, convert: Callable[[Int32], Int
                 target.at(slot).store(i, items[i], when=k - slot > i)
 
 
+@cute.jit
+def _write_paged(block: Block, row: Row, k: Int32, target: Array, outputs: Outputs, offset: Int64) -> None:
+    """A row with no padding that lies within a plain table needs no check for each slot."""
+    pages = _pages_of(row, outputs)
+    mapped = (offset >= Int64(-row.start)) & (offset <= Int64(outputs.covered - (row.start + row.length)))
+    if (outputs.plain_pages != 0) & mapped & (row.length >= k):
+        frames = Array(pages, 4, "global")
+        _write_whole_groups(block, k, target, partial(_paged_plainly, frames, outputs.page_size, Int32(offset)))
+    else:  # clamped, so that a sum which lies outside the table cannot wrap back into it
+        safe_offset = Int32(ptx.clamp(offset, Int64(-MAX_COLS), Int64(2**31 - 1)))
+        _write(block, k, target, partial(_paged, outputs, pages, safe_offset))
+
+
 def _shifted(offset: Int32, column: Int32) -> Int32:
     return ptx.choose(column >= 0, column + offset, -1)
 
@@ -89,6 +103,12 @@ def _paged(outputs: Outputs, pages: Int64, offset: Int32, column: Int32) -> Int3
     page, _ = arguments.divide(position, outputs.page_size)
     frame = _page_entry(outputs, pages, page).load(when=mapped)
     return ptx.choose(mapped, (frame - page) * outputs.page_size.value + position, -1)
+
+
+def _paged_plainly(frames: Array, page_size: Divisor, offset: Int32, column: Int32, live: Boolean) -> Int32:
+    position = column + offset
+    page = ptx.shift_right(position, page_size.shift)
+    return frames.load(page, when=live) * page_size.value + (position & page_size.value - 1)
 
 
 def _pages_of(row: Row, outputs: Outputs) -> Int64:

@@ -46,11 +46,6 @@ def choose(condition: Boolean, if_true: Any, if_false: Any) -> Any:
     return kind(cutlass.select_(condition, kind(if_true), kind(if_false)))
 
 
-def computed_here(value: Int32) -> Int32:
-    """Keeps the compiler from moving a computation out of the shadow of a wait, down to its first use."""
-    return op("mov.b32", value, volatile=True)
-
-
 def clamp(value: Any, low: Any, high: Any) -> Any:
     return cutlass.min(cutlass.max(value, low), high)
 

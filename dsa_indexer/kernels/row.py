@@ -17,7 +17,7 @@ from dsa_indexer.kernels.memory import VECTOR_BYTES, Array
 from dsa_indexer.kernels.warp import LANES
 from dsa_indexer.plan import TILE_BYTES
 
-_LINE_BYTES = 128
+LINE_BYTES = 128
 TILE_VECTORS = TILE_BYTES // VECTOR_BYTES
 LANE_VECTORS = TILE_VECTORS // LANES
 
@@ -35,14 +35,19 @@ class Row:
         return VECTOR_BYTES // self.scores.item_bytes
 
     @property
+    def line_skew(self) -> Int32:
+        """How many scores the window starts past a cache line."""
+        return ptx.divide(Int32(self.scores.at(self.start).address) & (LINE_BYTES - 1), self.scores.item_bytes)
+
+    @property
     def skew(self) -> Int32:
         """How many scores the window starts past a 16-byte boundary."""
-        return ptx.divide(Int32(self.scores.at(self.start).address), self.scores.item_bytes) & (self.per_vector - 1)
+        return self.line_skew & (self.per_vector - 1)
 
     @property
     def head(self) -> Int32:
         """The number of edge scores before the body."""
-        gap = -Int32(self.scores.at(self.start).address) & (_LINE_BYTES - 1)
+        gap = -Int32(self.scores.at(self.start).address) & (LINE_BYTES - 1)
         return cutlass.min(ptx.divide(gap, self.scores.item_bytes), self.length)
 
     @property

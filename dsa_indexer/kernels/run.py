@@ -1,6 +1,6 @@
 """The pool of scores in column order: a whole short row, or the sample of a long one."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import cutlass
@@ -12,8 +12,39 @@ from dsa_indexer.kernels.block import Block
 from dsa_indexer.kernels.keys import CoarseKey
 from dsa_indexer.kernels.memory import VECTOR_BYTES, Array
 from dsa_indexer.kernels.pool import probe_place
-from dsa_indexer.kernels.row import Row
+from dsa_indexer.kernels.row import LINE_BYTES, Row
 from dsa_indexer.plan import STEP
+
+
+@dataclass(frozen=True)
+class Slots:
+    """Where a run lies in `shared.scores`: swizzled, so that threads a stretch apart read different banks."""
+
+    block: Block
+    capacity: int
+    stretch: Int32  # positions that a thread owns
+
+    @staticmethod
+    def holding(block: Block, capacity: int, positions: Int32) -> "Slots":
+        return Slots(block, capacity, ptx.divide(positions + STEP * block.threads - 1, STEP * block.threads) * STEP)
+
+    def at(self, position: Int32) -> Array:
+        """The swizzle keeps vectors whole and within their line, and repeats after 8 lines."""
+        plain = self.block.shared.scores.at(position)
+        return replace(plain, address=plain.address ^ (ptx.shift_right(plain.address, 3) & self._swizzled_bits))
+
+    def step_words(self, position: Int32) -> list[Int32]:
+        """The scores of the step that starts at `position`."""
+        first, offsets = self.at(position).address, range(0, STEP * self.block.format.item_bytes, VECTOR_BYTES)
+        return [word for offset in offsets for word in Array(first ^ offset).load_words(0, 4)]
+
+    @property
+    def _swizzled_bits(self) -> Int32 | int:
+        """Stretches of three steps fall on different steps of a line by themselves."""
+        in_line, in_step = LINE_BYTES - VECTOR_BYTES, STEP * self.block.format.item_bytes - VECTOR_BYTES
+        if self.capacity <= 2 * STEP * self.block.threads:
+            return in_line
+        return ptx.choose(self.stretch == 3 * STEP, in_step, in_line)
 
 
 @dataclass(frozen=True)
@@ -25,46 +56,48 @@ class Run:
     block: Block
     tie_flip: Int32
     capacity: int
+    slots: Slots
     origin: Int32  # the column of position 0
     own: Int32  # this thread's first position
     present: Int32
 
     @staticmethod
-    def between(block: Block, row: Row, capacity: int, first: Int32, last: Int32, origin: Int32) -> "Run":
-        """The positions `[first, last)`, where `first` is less than a step."""
-        stretch = ptx.divide(last + STEP * block.threads - 1, STEP * block.threads) * STEP
-        own = block.thread * stretch
-        before_last = ptx.low_bits(ptx.clamp(last - own, 0, stretch))
-        present = before_last & ~ptx.low_bits(ptx.choose(block.thread == 0, first, 0))
-        return Run(block, row.tie_flip, capacity, origin, ptx.computed_here(own), ptx.computed_here(present))
+    def between(slots: Slots, row: Row, first: Int32, last: Int32, origin: Int32) -> "Run":
+        """The positions `[first, last)`."""
+        block = slots.block
+        own = block.thread * slots.stretch
+        present = ptx.low_bits(ptx.clamp(last - own, 0, slots.stretch)) & ~ptx.low_bits(cutlass.max(first - own, 0))
+        return Run(block, row.tie_flip, slots.capacity, slots, origin, own, present)
 
     def scores(self, step: int) -> list[Float32]:
-        format = self.block.format
-        first = ptx.divide(self.own + step * STEP, format.per_vector)
-        vectors = [vector_slot(self.block, first + i) for i in range(STEP // format.per_vector)]
-        return format.decode([word for vector in vectors for word in vector.load_words(0, 4)])
+        return self.block.format.decode(self.slots.step_words(self.own + step * STEP))
 
     def columns(self, step: int) -> list[Int32]:
         return [self.origin + self.own + step * STEP + i for i in range(STEP)]
 
     def entry(self, bit: Int32) -> tuple[Float32, Int32]:
         position = self.own + bit
-        return self.block.format.decode_one(_score_slot(self.block, position).load()), self.origin + position
+        return self.block.format.decode_one(self.slots.at(position).load()), self.origin + position
 
 
 @cute.jit
 def fetch_whole(block: Block, row: Row) -> Run:
-    """Start copying a short window to shared memory, keeping its alignment. All threads call it."""
-    capacity, origin = block.config.resident_capacity, row.start - row.skew
-    source = row.body.at(block.thread)
-    target = vector_slot(block, ptx.divide(row.skew + row.head, row.per_vector) + block.thread)
-    for first in cutlass.range_constexpr(0, capacity // row.per_vector, block.threads):  # the swizzle repeats
-        target.at(first).fetch_vector(source.at(first), when=row.vectors - block.thread > first)
+    """Start copying a short window to shared memory. All threads call it.
+
+    It must keep its place within a vector. If there is room it keeps that within a line, which makes the copy faster.
+    """
+    capacity = block.config.resident_capacity
+    slots = Slots.holding(block, capacity, row.skew + row.length)
+    room = cutlass.min(slots.stretch * block.threads, capacity) - row.length
+    first = ptx.choose(row.line_skew <= room, row.line_skew, row.skew)
+    source, target = row.body.at(block.thread), slots.at(first + row.head + block.thread * row.per_vector)
+    for vector in cutlass.range_constexpr(0, capacity // row.per_vector, block.threads):
+        target.at(vector * row.per_vector).fetch_vector(source.at(vector), when=row.vectors - block.thread > vector)
     ptx.commit_copies()
-    whole_row = Run.between(block, row, capacity, row.skew, row.skew + row.length, origin)
+    whole_row = Run.between(slots, row, first, first + row.length, row.start - first)
     if block.thread < row.edges:
         bits, column = row.load_edge(block.thread)
-        _score_slot(block, column - origin).store(0, bits)
+        slots.at(column - whole_row.origin).store(0, bits)
     return whole_row
 
 
@@ -87,17 +120,8 @@ def await_arrival(block: Block, pending: cutlass.Constexpr[int]) -> CoarseKey:
     """
     if block.warp == block.warps - 1:
         ptx.await_copies(pending + 1)
-        key = CoarseKey.fit(block.format.decode_one(block.shared.probe.at(block.lane).viewed(4).load()))
+        key = CoarseKey.fit(block.format.decode_one(block.shared.probe.at(block.lane).viewed(4).load()), block.lane)
         block.shared.coarse_key.store_words(0, [key.scale, key.bias], when=block.lane == 0)
     ptx.await_copies(pending)
     block.sync()
     return CoarseKey(*(word.bitcast(Float32) for word in block.shared.coarse_key.load_words(0, 2)))
-
-
-def vector_slot(block: Block, vector: Int32) -> Array:
-    """Where a run keeps a vector: swizzled, so that threads a stretch apart read different banks."""
-    return block.shared.scores.viewed(VECTOR_BYTES).at(vector ^ ((vector >> 3) & 7))
-
-
-def _score_slot(block: Block, position: Int32) -> Array:
-    return block.shared.scores.at(position ^ ((position >> 3) & 7 * block.format.per_vector))

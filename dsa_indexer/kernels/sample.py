@@ -12,7 +12,7 @@ from cutlass import Float32, Int32, Int64
 from dsa_indexer.kernels import keys, ptx, selector
 from dsa_indexer.kernels.block import Block
 from dsa_indexer.kernels.row import TILE_VECTORS, Row
-from dsa_indexer.kernels.run import Run, vector_slot
+from dsa_indexer.kernels.run import Run, Slots
 from dsa_indexer.kernels.threshold import Threshold
 from dsa_indexer.plan import BINS, STEP
 
@@ -51,11 +51,12 @@ class Sample:
     @cute.jit
     def fetch(self) -> Run:
         """Start copying the sample to shared memory, as one group. Its positions stand in for columns."""
-        block = self.block
+        block, slots = self.block, Slots.holding(self.block, self.block.config.sample_capacity, self.size)
         for vector in cutlass.range(block.thread, self.vectors, block.threads, unroll=1):
-            vector_slot(block, vector).fetch_vector(self.row.body.at(self._source(vector)), scattered=True)
+            target = slots.at(vector * self.row.per_vector)
+            target.fetch_vector(self.row.body.at(self._source(vector)), scattered=True)
         ptx.commit_copies()
-        return Run.between(block, self.row, block.config.sample_capacity, Int32(0), self.size, Int32(0))
+        return Run.between(slots, self.row, Int32(0), self.size, Int32(0))
 
     def safe_rank(self, k: Int32) -> Int32:
         """The sample holds a Poisson number of winners. Its score of this rank almost surely lies below them all."""

@@ -20,6 +20,7 @@ from dsa_indexer.kernels.memory import Array
 from dsa_indexer.kernels.pool import Pool, fold
 from dsa_indexer.kernels.threshold import Threshold
 from dsa_indexer.kernels.warp import LANES
+from dsa_indexer.plan import STEP
 
 
 class _Standing(NamedTuple):
@@ -46,7 +47,7 @@ def select_candidates(pool: Candidates, threshold: Threshold, k: Int32) -> None:
     if standing.wanted > 0:
         standing = _narrow(pool, standing, radix.fit_column_digits(pool, standing.undecided))
     else:
-        digits = radix.CoarseDigits(CoarseKey.fit(pool.probe()))
+        digits = radix.CoarseDigits(CoarseKey.fit(pool.probe(), block.lane))
         standing = _after(pool, radix.count(pool, digits, pool.present, k), Int32(0), pool.present)
     _list_winners(pool, _decide(pool, standing))
 
@@ -152,8 +153,26 @@ def _list_winners(pool: Pool, won: Int32) -> None:
             address = _append_if_bit(address, column, own, i)
         return address
 
-    fold(pool, won, visit, pool.block.shared.winners.at(pool.block.sum_before(ptx.count_bits(won))).address)
+    winners = pool.block.shared.winners.at(pool.block.sum_before(ptx.count_bits(won)))
+    fold(pool, _list_unbroken(pool, won, winners) if pool.in_column_order else won, visit, winners.address)
     pool.block.sync()
+
+
+@cute.jit
+def _list_unbroken(pool: Pool, won: Int32, winners: Array) -> Int32:
+    """Lanes that win whole steps in a row would all store to the same banks, so each takes its own order.
+
+    Returns the winners that are left to list.
+    """
+    count = ptx.count_bits(won)
+    unbroken = won == ptx.low_bits(cutlass.max(count & -STEP, 2 * STEP))
+    if unbroken & (ptx.count_bits(warp.ballot(unbroken)) > STEP):
+        first_column, order = pool.columns(0)[0], (pool.block.lane >> 1) & (STEP - 1)
+        for first in cutlass.range(0, count, STEP, unroll=1):
+            for i in cutlass.range_constexpr(STEP):
+                winners.at(i ^ order).store(first, first_column + (i ^ order) + first)
+        won = Int32(0)
+    return won
 
 
 def _append_if_bit(address: Int32, word: Int32, mask: Int32, bit: int) -> Int32:
