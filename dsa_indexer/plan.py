@@ -20,6 +20,7 @@ _THREADS_PER_SM = 1024  # leaves each thread 64 registers
 _DRIVER_SHARED_BYTES = 1024  # reserved beside every block
 _MAX_SKEW = 7  # a window keeps its offset from a 16-byte boundary in shared memory
 _MERGE_COST = 22_000  # a block streams so many scores in the time that a cluster takes to merge its lists
+_UNEVEN_ROW_BYTES = 2**20  # from here on, waiting for the SMs that got one more row costs more than merging halves
 
 
 class Limits(NamedTuple):
@@ -119,9 +120,11 @@ def shrunken(config: Config) -> Config:
 
 
 def choose(rows: int, cols: int, dtype: str, k: int, target: Target) -> Config:
-    """Long rows that would leave SMs idle get clusters. Others get the smallest block that suits them."""
+    """Long rows that would load the SMs unevenly get clusters. Others get the smallest block that suits them."""
     *blocks, clustered = variants(dtype, k, target.arch)
     if 2 * rows <= target.sms and cols - cols / _cluster_size(rows, target) > _MERGE_COST:
+        return clustered
+    if target.sms < rows <= 1.5 * target.sms and cols * ITEM_BYTES[dtype] >= _UNEVEN_ROW_BYTES:
         return clustered
     suited = (config for config in blocks if _has_room(config, cols, k) and _fills(config, rows, cols, target))
     return next(suited, blocks[-1])
@@ -131,7 +134,7 @@ def lay_out(config: Config, rows: int, cols: int, target: Target) -> Grid:
     """The grid and the scratch with which `config` runs a shape. Every block owns a spill buffer."""
     team_size = _cluster_size(rows, target) if config.clustered else 1
     blocks, wave = SCRATCH_BYTES // (config.spill_capacity * CANDIDATE_BYTES), target.sms * config.blocks_per_sm
-    if blocks > wave:
+    if blocks > wave and not config.clustered:
         blocks = _round_down(blocks, wave)
     may_stream = cols + _MAX_SKEW > config.resident_capacity
     return Grid(min(rows, blocks // team_size), team_size, SCRATCH_BYTES if may_stream else 0)
@@ -147,8 +150,8 @@ def _has_room(config: Config, cols: int, k: int) -> bool:
 def _fills(config: Config, rows: int, cols: int, target: Target) -> bool:
     """Whether so small a block keeps the GPU as busy as a larger one would."""
     wave = target.sms * config.blocks_per_sm
-    if cols <= STEP * config.threads:  # more threads would have nothing to do
-        return rows > target.sms
+    if cols <= STEP * config.threads and config.threads >= 256:  # more would be idle, and fewer slow on the histogram
+        return True
     if cols * config.item_bytes > 128 * 1024:  # a last, partial wave of slow blocks would leave memory idle
         return wave / 2 < rows <= wave
     return wave / 2 < rows
