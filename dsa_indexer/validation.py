@@ -13,8 +13,11 @@ INDEX_DTYPES = (torch.int32, torch.int64)
 INT32_MAX = 2**31 - 1
 
 
-def validate(call: Call) -> None:
-    """Raise TypeError or ValueError, naming the argument, unless `call` is within the contract."""
+def validate(call: Call) -> tuple[int, torch.device]:
+    """Raise TypeError or ValueError, naming the argument, unless `call` is within the contract.
+
+    Returns its rows and its device, which are slow to read again.
+    """
     scores, seq_lens, k, starts, next_n, compress_ratio, _, ties, offsets, page_table, page_size = call
     require_tensor("scores", scores, SCORE_DTYPES, None)
     shape, device = scores.shape, scores.device
@@ -24,8 +27,9 @@ def validate(call: Call) -> None:
     if rows > MAX_ROWS or cols > MAX_COLS:
         raise ValueError(f"scores may have at most {MAX_ROWS} rows and {MAX_COLS} columns, got {list(shape)}")
     require_int("k", k, MAX_K)
-    require_int("next_n", next_n, INT32_MAX)
-    require_int("compress_ratio", compress_ratio, INT32_MAX)
+    if not (type(next_n) is type(compress_ratio) is int and next_n == compress_ratio == 1):  # spares the usual call
+        require_int("next_n", next_n, INT32_MAX)
+        require_int("compress_ratio", compress_ratio, INT32_MAX)
     if ties not in ("first", "last"):
         raise ValueError(f"ties must be 'first' or 'last', got {ties!r}")
     batch = _count_requests(seq_lens, rows, next_n, device)
@@ -35,11 +39,12 @@ def validate(call: Call) -> None:
         _require_row_vector("offsets", offsets, rows, device)
     if page_table is not None or page_size is not None:
         _require_pages(page_table, page_size, rows, batch, device)
+    return rows, device
 
 
-def validate_buffer(name: str, buffer: Tensor, shape: tuple[int, ...], dtype: torch.dtype, scores: Tensor) -> None:
+def validate_buffer(name: str, buffer: Tensor, shape: tuple[int, ...], dtype: torch.dtype, on: torch.device) -> None:
     """Raise unless the kernel can write each element of a caller's output buffer exactly once."""
-    require_tensor(name, buffer, (dtype,), scores.device)
+    require_tensor(name, buffer, (dtype,), on)
     if buffer.shape != shape:
         raise ValueError(f"{name} must have shape {list(shape)}, got {list(buffer.shape)}")
     if buffer.requires_grad:
