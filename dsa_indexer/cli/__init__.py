@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import logging
+import signal
 import sys
 
 # Each names a module here with `add_arguments(parser)` and `run(args) -> int`, whose docstring is its help.
@@ -16,12 +17,14 @@ def main(argv: list[str] | None = None) -> int:
     level = log.level
     log.setLevel(logging.INFO)
     log.addHandler(handler)
+    on_terminate = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that children die too
     try:
         return args.run(args)
     except (ValueError, TypeError, OSError) as error:
         print(f"dsa-indexer {args.command}: {' '.join(str(error).split())}", file=sys.stderr)
         return BAD_INPUT
     finally:
+        signal.signal(signal.SIGTERM, on_terminate)
         log.removeHandler(handler)
         log.setLevel(level)
 

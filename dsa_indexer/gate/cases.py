@@ -43,6 +43,8 @@ CASES = (
     Case("short_rows_in_wide_buffer", geometry.short_rows_in_wide_buffer),
     Case("degenerate_shapes", geometry.degenerate_shapes, sanitized_calls=7),
     Case("unaligned_windows", geometry.unaligned_windows, sanitized_calls=7),
+    Case("windows_at_a_step", geometry.windows_at_a_step, sanitized_calls=1),
+    Case("table_bounds", geometry.table_bounds),
     Case("odd_strides", geometry.odd_strides),
     Case("stale_state", geometry.stale_state, sanitized_calls=0),
     Case("long_rows", geometry.long_rows),

@@ -8,6 +8,7 @@ import torch
 from dsa_indexer.call import Call
 from dsa_indexer.gate.draw import Draw
 from dsa_indexer.gate.styles import PAGED, PLAIN, WINDOWED, pack, surround, tour, with_outputs
+from dsa_indexer.plan import STEP
 
 INT32, INT64 = torch.iinfo(torch.int32), torch.iinfo(torch.int64)
 
@@ -73,6 +74,29 @@ def unaligned_windows(draw: Draw) -> Iterator[Call]:
     for offset in range(1, 8):
         call = Call(draw.bell(len(starts), 27), starts + lengths, 1 + offset % 3, starts, deterministic=offset > 4)
         yield surround(draw, call, padding=5, offset=offset)
+
+
+def windows_at_a_step(draw: Draw) -> Iterator[Call]:
+    """Windows from several places in a cache line, which end at or just past what whole steps of a block can hold."""
+    k, places = draw.max_k // 4, draw.indices([0, 1, 3, 4, 7, 8, 31, 33, 63])
+    for threads in sorted({config.threads for config in draw.configs}):
+        bounds = [steps * STEP * threads + over for steps in (1, 2, 3) for over in (0, 1)]
+        starts, ends = torch.cartesian_prod(places, draw.indices(bounds)).unbind(1)
+        yield surround(draw, Call(draw.bell(len(ends), bounds[-1] + 63), ends, k, starts, deterministic=True))
+
+
+def table_bounds(draw: Draw) -> Iterator[Call]:
+    """Windows whose first or last position lies just inside or outside the page table."""
+    k, start = draw.max_k, 5
+    for page_size, index_dtype in ((64, torch.int32), (1, torch.int32), (48, torch.int32), (64, torch.int64)):
+        covered = 2 * k // page_size * page_size
+        lengths = draw.indices([k - 1, k, k + 1]).repeat_interleave(4)
+        firsts = [first for n in (k - 1, k, k + 1) for first in (-1, 0, covered - n, covered - n + 1)]
+        scores, offsets = draw.full(12 * (k + 9), 1.0).view(12, -1), draw.indices(firsts) - start
+        scores[:, start + 1] = 0.0  # the one to drop, so that both ends win
+        table = draw.integers(0, 2**20, 12, covered // page_size).to(index_dtype)
+        call = Call(scores, start + lengths, k, torch.full_like(lengths, start), deterministic=True)
+        yield call._replace(offsets=offsets, page_table=table, page_size=page_size)
 
 
 def odd_strides(draw: Draw) -> Iterator[Call]:

@@ -68,7 +68,9 @@ def launch_case(case: Case, configs: Sequence[Config], device: str, sparingly: b
         rows, new = len(call.scores), call.scores.new_empty
         result = TopKResult(new((rows, call.k), dtype=torch.int32), new((rows, call.k)), new(rows, dtype=torch.int32))
         for config in _affordable(configs, call.scores.numel(), draw.random) if sparingly else configs:
-            _launch(call, result if draw.random.random() < 0.5 else TopKResult(result.indices), config)
+            # A shrunken cluster re-reads, and then each block reads every other's histogram. It gets three blocks.
+            sms = 4 * rows if sparingly and config == plan.shrunken(config) else None
+            _launch(call, result if draw.random.random() < 0.5 else TopKResult(result.indices), config, sms)
         result.indices.cpu()  # waits, and raises if a launch has died
 
 
@@ -107,9 +109,9 @@ def _judge(call: Call, config: Config, expected: TopKResult, chance: random.Rand
     return str(fault) if fault else None
 
 
-def _launch(call: Call, result: TopKResult, config: Config) -> None:
+def _launch(call: Call, result: TopKResult, config: Config, sms: int | None = None) -> None:
     if call.scores.is_cuda:
-        launch.launch(call, result, config)
+        launch.launch(call, result, config, sms)
     else:
         dispatch.run(call, result)
 

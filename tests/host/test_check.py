@@ -94,7 +94,7 @@ def test_sanitized_calls_keep_their_layout(case, monkeypatch):
 
 def test_a_slow_sanitizer_sees_small_calls_on_every_variant_and_large_ones_on_one(monkeypatch):
     configs, by_name, seen = SAMPLE[0].configs("sm_90a"), {case.name: case for case in CASES}, []
-    monkeypatch.setattr(runner, "_launch", lambda call, result, config: seen.append(config))
+    monkeypatch.setattr(runner, "_launch", lambda call, result, config, sms: seen.append(config))
     launch_case(by_name["founding_2_fp16_overflow"], configs, "cpu", sparingly=True)
     assert seen == configs[:1]
     launch_case(by_name["unaligned_windows"], configs, "cpu", sparingly=True)
@@ -115,3 +115,23 @@ started.wait()
 """
     # The child inherits the pipe, so the output ends only once it is gone.
     assert subprocess.run([sys.executable, "-c", program], stdout=subprocess.PIPE, timeout=120).returncode == 0
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT"])
+def test_a_stopped_check_leaves_no_child(name):
+    program = f"""
+import os, signal, time
+from dsa_indexer import cli
+from dsa_indexer.cli import check
+from dsa_indexer.gate.jobs import Job
+from dsa_indexer.replay import child
+def hang(job, timeout):
+    with child.spawn(["sleep", "300"], {{}}):
+        os.kill(os.getpid(), signal.{name})
+        time.sleep(300)
+signal.signal(signal.SIGINT, signal.default_int_handler)
+check.run_job, check._check = hang, lambda args: check.run_jobs([Job(None, [], "", "")], 1, 300)
+cli.main(["check"])
+"""
+    stopped = subprocess.run([sys.executable, "-c", program], stdout=subprocess.PIPE, timeout=120)
+    assert stopped.returncode == {"SIGTERM": 143, "SIGINT": -2}[name]
