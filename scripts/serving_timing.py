@@ -2,6 +2,7 @@
 
 import statistics
 import sys
+import time
 from collections.abc import Callable
 
 import serving_example as example
@@ -34,11 +35,13 @@ def measure(cache: example.Cache, batch: example.Batch, rows: int) -> list[str]:
     queries = example.random_queries(rows, cache)
     scores = example.score(cache, queries, batch)
     noise = torch.randn_like(scores)
-    whole = microseconds(lambda: example.step(cache, queries, batch, K), calls=1)
+    torch.cuda.synchronize()
+    time.sleep(0.5)  # whatever is timed right after large matrix products runs a tenth slower
     ours = microseconds(lambda: example.select(scores, batch, K), calls=10)
     ours_on_noise = microseconds(lambda: example.select(noise, batch, K), calls=10)
     # torch.topk is spared the masking and the page lookup that it would need.
     theirs = microseconds(lambda: scores.topk(K, sorted=False).indices, calls=10)
+    whole = microseconds(lambda: example.step(cache, queries, batch, K), calls=1)
     return [
         f"{rows} x {scores.shape[1]}",
         f"{whole:.0f}",

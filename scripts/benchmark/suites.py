@@ -69,6 +69,9 @@ _REGIMES = [
     Case("prefill", 4 * K, 8 * K, 2048, "causal"),
     Case("bf16", K, 64 * K, 512, "causal", dtype="bfloat16"),
 ]
+# The worst that we know: rows that only just fit in shared memory, and rows that write half as much as they read.
+_BRIMFUL = Case("brimful", 4 * K, 8 * K, 2048)
+_OUTPUT_BOUND = Case("prefill", 8 * K, 8 * K, 2048, "causal")
 _HOSTILE = (
     "crowded",
     "plateau",
@@ -91,7 +94,9 @@ _FULL_GPU = [Case("scaling", 2 * K, 8 * K, 2048), Case("scaling", K, 64 * K, 204
 SUITES = {
     "main": Suite(_MAIN, ("ours", "ordered", PEERS, "torch")),
     "shapes": Suite(_GRID + _KS, ("ours", PEERS)),
-    "layouts": Suite([case._replace(layout=each) for case in _REGIMES for each in ("aligned", "offset", "stride")]),
+    "layouts": Suite(
+        [case._replace(layout=each) for case in (*_REGIMES, _BRIMFUL) for each in ("aligned", "offset", "stride")]
+    ),
     "scaling": Suite(
         [
             case._replace(rows=case.rows * taller, cols=case.cols * wider)
@@ -99,7 +104,7 @@ SUITES = {
             for taller, wider in ((1, 1), (10, 1), (1, 10))
         ]
     ),
-    "paging": Suite(_REGIMES, ("ours", "paged")),
+    "paging": Suite([*_REGIMES, _OUTPUT_BOUND], ("ours", "paged")),
     "hostile": Suite([case._replace(scores=kind) for case in _REGIMES for kind in ("bell", *_HOSTILE)]),
     "host": Suite([Case("eager", 1, 8 * K, 2048), Case("eager", 1, 128 * K, 2048)], ("ours", "paged"), clock="host"),
 }
