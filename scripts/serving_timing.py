@@ -19,6 +19,7 @@ COLUMNS = "Step", "Scores", "Step, µs", "top_k, µs", "Share", "torch.topk, µs
 def microseconds(function: Callable[[], Tensor], calls: int) -> float:
     """The median time of one call, from replays of a CUDA graph of `calls` calls."""
     replay = example.graphed(lambda: [function() for _ in range(calls)][-1])
+    time.sleep(0.5)  # a capture frees torch's cached memory, and for a moment after that all kernels run slower
     times = []
     for _ in range(5):
         begin, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
@@ -35,8 +36,6 @@ def measure(cache: example.Cache, batch: example.Batch, rows: int) -> list[str]:
     queries = example.random_queries(rows, cache)
     scores = example.score(cache, queries, batch)
     noise = torch.randn_like(scores)
-    torch.cuda.synchronize()
-    time.sleep(0.5)  # whatever is timed right after large matrix products runs a tenth slower
     ours = microseconds(lambda: example.select(scores, batch, K), calls=10)
     ours_on_noise = microseconds(lambda: example.select(noise, batch, K), calls=10)
     # torch.topk is spared the masking and the page lookup that it would need.
