@@ -10,7 +10,6 @@ import cutlass
 from cutlass import Float32, Int32, Int64
 
 from dsa_indexer.kernels import ptx, warp
-from dsa_indexer.kernels.memory import VECTOR_BYTES
 from dsa_indexer.plan import BINS, ITEM_BYTES
 
 INFINITY_KEY = 0x7F800000
@@ -27,10 +26,6 @@ class Format:
     @property
     def item_bytes(self) -> int:
         return ITEM_BYTES[self.dtype]
-
-    @property
-    def per_vector(self) -> int:
-        return VECTOR_BYTES // self.item_bytes
 
     @property
     def ptx_type(self) -> str:
