@@ -60,28 +60,26 @@ def top_k(
     call = Call(
         scores, seq_lens, k, starts, next_n, compress_ratio, bool(deterministic), ties, offsets, page_table, page_size
     )
-    rows, device = validate(call)
-    indices = _buffer("out", out, (rows, k), torch.int32, scores, device)
+    rows = validate(call)
+    indices = _buffer("out", out, (rows, k), torch.int32, scores)
     values = counts = None
     if return_counts or out_counts is not None:
-        counts = _buffer("out_counts", out_counts, (rows,), torch.int32, scores, device)
+        counts = _buffer("out_counts", out_counts, (rows,), torch.int32, scores)
     if return_values or out_values is not None:
         if scores.requires_grad and torch.is_grad_enabled():
             if out_values is not None:
                 raise ValueError("out_values cannot carry gradients: pass return_values=True, or detach the scores")
             return _top_k_with_gradients(call, indices, counts)
-        values = _buffer("out_values", out_values, (rows, k), scores.dtype, scores, device)
+        values = _buffer("out_values", out_values, (rows, k), scores.dtype, scores)
     result = TopKResult(indices, values, counts)
     dispatch.run(call, result)
     return result
 
 
-def _buffer(
-    name: str, given: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype, scores: Tensor, device: torch.device
-) -> Tensor:
+def _buffer(name: str, given: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype, scores: Tensor) -> Tensor:
     if given is None:
         return scores.new_empty(shape, dtype=dtype)
-    validate_buffer(name, given, shape, dtype, device)
+    validate_buffer(name, given, shape, dtype, scores)
     return given
 
 

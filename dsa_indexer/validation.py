@@ -13,10 +13,10 @@ INDEX_DTYPES = (torch.int32, torch.int64)
 INT32_MAX = 2**31 - 1
 
 
-def validate(call: Call) -> tuple[int, torch.device]:
+def validate(call: Call) -> int:
     """Raise TypeError or ValueError, naming the argument, unless `call` is within the contract.
 
-    Returns its rows and its device, which are slow to read again.
+    Returns the number of rows, which is slow to read again.
     """
     scores, seq_lens, k, starts, next_n, compress_ratio, _, ties, offsets, page_table, page_size = call
     require_tensor("scores", scores, SCORE_DTYPES, None)
@@ -39,12 +39,12 @@ def validate(call: Call) -> tuple[int, torch.device]:
         _require_row_vector("offsets", offsets, rows, device)
     if page_table is not None or page_size is not None:
         _require_pages(page_table, page_size, rows, batch, device)
-    return rows, device
+    return rows
 
 
-def validate_buffer(name: str, buffer: Tensor, shape: tuple[int, ...], dtype: torch.dtype, on: torch.device) -> None:
+def validate_buffer(name: str, buffer: Tensor, shape: tuple[int, ...], dtype: torch.dtype, scores: Tensor) -> None:
     """Raise unless the kernel can write each element of a caller's output buffer exactly once."""
-    require_tensor(name, buffer, (dtype,), on)
+    require_tensor(name, buffer, (dtype,), scores.device)
     if buffer.shape != shape:
         raise ValueError(f"{name} must have shape {list(shape)}, got {list(buffer.shape)}")
     if buffer.requires_grad:

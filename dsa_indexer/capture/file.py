@@ -109,7 +109,7 @@ def _outputs(entries: dict[str, Any], call: Call) -> dict[str, Layout]:
         dtype = output_dtype(name, call)
         layout = layouts[name] = _layout(entries[name], dtype)
         buffer = torch.empty_strided(layout.shape, layout.strides, dtype=dtype, device="meta")
-        validate_buffer(name, buffer, output_shape(name, call), dtype, buffer.device)
+        validate_buffer(name, buffer, output_shape(name, call), dtype, buffer)
     return layouts
 
 
