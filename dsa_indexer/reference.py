@@ -27,15 +27,18 @@ def windows(call: Call, cols: int | None = None) -> tuple[Tensor, Tensor]:
     """Each row's `[start, end)` as int64, with `0 <= start <= end <= cols`. `cols` defaults to the scores' width."""
     (rows, width), device = call.scores.shape, call.scores.device
     cols = width if cols is None else cols
-    if call.seq_lens is None:
-        end = torch.full((rows,), cols, device=device)
-    else:
-        length = call.seq_lens.long().clamp(min=0)  # first, so that the stagger cannot wrap
-        if length.dim() == 1:
-            length = length[:, None] - torch.arange(call.next_n - 1, -1, -1, device=device)
-        end = (length.flatten() // call.compress_ratio).clamp(0, cols)
+    end = torch.full((rows,), cols, device=device) if call.seq_lens is None else stated_ends(call).clamp(0, cols)
     start = torch.zeros_like(end) if call.starts is None else call.starts.long().clamp(min=0)
     return start.minimum(end), end
+
+
+def stated_ends(call: Call) -> Tensor:
+    """Where `seq_lens` says that each row ends, before clamping. A negative length gives some negative end."""
+    assert call.seq_lens is not None
+    length = call.seq_lens.long().clamp(min=-1)  # first, so that the stagger cannot wrap
+    if length.dim() == 1:
+        length = length[:, None] - torch.arange(call.next_n - 1, -1, -1, device=length.device)
+    return length.flatten() // call.compress_ratio
 
 
 def order_keys(scores: Tensor) -> Tensor:

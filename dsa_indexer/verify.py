@@ -55,7 +55,7 @@ def _judge_columns(call: Call, result: TopKResult, expected: TopKResult, valid: 
     wrong = {
         "a valid slot holds no column of the window": valid & ~inside,
         "a column is chosen twice": (ordered[:, 1:] == ordered[:, :-1]) & (ordered[:, 1:] >= 0),
-        "the chosen scores are not the largest": _differ_as_sets(_tie_keys(values), _tie_keys(expected.values)),
+        "the chosen scores are not the largest": _differ_as_sets(tie_keys(values), tie_keys(expected.values)),
     }
     if result.values is not None:
         wrong[_WRONG_VALUE] = reference.order_keys(result.values) != reference.order_keys(values)
@@ -90,7 +90,7 @@ def _differs_only_in_ties(call: Call, result: TopKResult, row: int, start: int, 
     if result.values is not None:
         window = _pair(window, reference.order_keys(scores))
         chosen = _pair(chosen, reference.order_keys(result.values[row, :count]))
-    keys = _tie_keys(scores).int()
+    keys = tie_keys(scores).int()
     cutoff = keys.topk(count).values[-1]
     required, allowed = Counter(window[keys > cutoff].tolist()), Counter(window[keys >= cutoff].tolist())
     return required <= Counter(chosen.tolist()) <= allowed
@@ -105,7 +105,7 @@ def _only_row(call: Call, row: int) -> Call:
     )
 
 
-def _tie_keys(scores: Tensor) -> Tensor:
+def tie_keys(scores: Tensor) -> Tensor:
     """Order keys under which the two zeros are equal."""
     return reference.order_keys(scores + 0)
 

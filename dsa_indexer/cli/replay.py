@@ -19,6 +19,7 @@ import torch
 from dsa_indexer.call import Call
 from dsa_indexer.capture import file
 from dsa_indexer.capture.recording import Recording
+from dsa_indexer.plan import ITEM_BYTES
 from dsa_indexer.replay import Hints, Settings, Verdict, examine, replay, sanitizer
 from dsa_indexer.replay.containers import read_entries
 from dsa_indexer.replay.inputs import example, find_inputs, read_input
@@ -47,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--compress-ratio", type=int, metavar="N", help="tokens per column")
     add("--lengths-are", choices=("ends", "counts"), help="whether lengths are end columns or count from the starts")
     add("--key", action="append", default=[], metavar="ARGUMENT=NAME", help="a file's name for one, as in seq_lens=ke")
-    add("--dtype", choices=("float32", "bfloat16", "float16"), help="convert the scores")
+    add("--dtype", choices=ITEM_BYTES, help="convert the scores")
     add("--return-values", action="store_true", help="ask for the values too")
     add("--max-gb", type=float, default=Hints.max_gb, metavar="GB", help="refuse larger inputs (%(default)g)")
 

@@ -1,7 +1,6 @@
 """Runs a family's cases in a child process, since an illegal access kills the CUDA context that made it."""
 
 import json
-import select
 import subprocess
 import sys
 import time
@@ -44,15 +43,15 @@ def run_job(job: Job, timeout: float) -> Iterator[Outcome]:
 def _follow(job: Job, arguments: list[str], timeout: float) -> Iterator[Outcome]:
     group, remaining = str(job.family), iter(job.cases)
     with child.spawn([sys.executable, *arguments], {}, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as worker:
-        assert worker.stdout is not None
         for name in remaining:
-            if not select.select([worker.stdout], [], [], timeout)[0]:
-                yield Outcome.of(group, name, f"no answer in {timeout:g} s")
+            try:
+                yield Outcome(*child.read_reply(worker, timeout))
+            except TimeoutError as error:
+                yield Outcome.of(group, name, str(error))
                 break
-            if not (line := worker.stdout.readline()):
-                yield Outcome.of(group, name, f"the process {child.describe_exit(worker.wait())}: see the error above")
+            except ChildProcessError as error:
+                yield Outcome.of(group, name, f"{error}: see the error above")
                 break
-            yield Outcome(*json.loads(line))
     yield from (Outcome(group, name, "skipped", "an earlier case crashed or hung") for name in remaining)
 
 

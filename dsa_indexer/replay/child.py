@@ -3,7 +3,9 @@
 import atexit
 import contextlib
 import functools
+import json
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -38,6 +40,16 @@ def take_stdout() -> TextIO:
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     return replies
+
+
+def read_reply(process: subprocess.Popen[bytes], timeout: float) -> Any:
+    """A child's next line of JSON. Raises TimeoutError if it hangs, and ChildProcessError if it has died."""
+    assert process.stdout is not None
+    if not select.select([process.stdout], [], [], timeout)[0]:
+        raise TimeoutError(f"no answer in {timeout:g} s")
+    if not (line := process.stdout.readline()):
+        raise ChildProcessError(f"the process {describe_exit(process.wait())}")
+    return json.loads(line)
 
 
 def describe_exit(code: int) -> str:

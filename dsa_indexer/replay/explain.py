@@ -9,6 +9,7 @@ from dsa_indexer import reference
 from dsa_indexer.call import Call
 from dsa_indexer.capture.layout import ALIGNMENT, Layout
 from dsa_indexer.replay.verdict import Finding
+from dsa_indexer.verify import tie_keys
 
 _CHUNK_SCORES = 2**22
 _FP16_MAX = torch.finfo(torch.float16).max
@@ -71,7 +72,7 @@ def _take_census(call: Call, start: Tensor, end: Tensor) -> Census:
 def _count(scores: Tensor, start: Tensor, end: Tensor, k: int) -> Census:
     column = torch.arange(scores.shape[1])
     inside = (column >= start[:, None]) & (column < end[:, None])
-    keys = reference.order_keys(scores + 0)  # the two zeros tie
+    keys = tie_keys(scores)
     keys = keys.masked_fill(~inside, torch.iinfo(keys.dtype).min)
     best = keys.topk(min(k, len(column)), sorted=False)
     cutoff, slot = best.values.min(1, keepdim=True)
@@ -93,12 +94,7 @@ def _count(scores: Tensor, start: Tensor, end: Tensor, k: int) -> Census:
 
 def _is_clamped(call: Call, start: Tensor, end: Tensor) -> Tensor:
     clamped = torch.zeros_like(start, dtype=torch.bool) if call.starts is None else call.starts != start
-    if call.seq_lens is None:
-        return clamped
-    length = call.seq_lens.long().clamp(min=-1)  # still out of range, and the stagger cannot wrap
-    if length.dim() == 1:
-        length = length[:, None] - torch.arange(call.next_n - 1, -1, -1)
-    return clamped | (length.flatten() // call.compress_ratio != end)
+    return clamped if call.seq_lens is None else clamped | (reference.stated_ends(call) != end)
 
 
 def _rows_with(kind: str, mask: Tensor, what: str) -> Finding | None:

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json
-import select
 import subprocess
 import sys
 import tempfile
@@ -55,17 +54,17 @@ class Supervisor:
 
     def _follow(self, job: str) -> Verdict:
         worker = self._worker = self._worker or self._start_worker()
-        assert worker.stdin is not None and worker.stdout is not None
+        assert worker.stdin is not None
         worker.stdin.write(f"{job}\n".encode())
         verdict, patience = Verdict("exact"), max(_SETUP_SECONDS, self._settings.timeout)
         while verdict.status == "exact" and verdict.microseconds is None:
             step = f"run {verdict.runs + 1}" if verdict.ran_on else "set-up"
-            if not select.select([worker.stdout], [], [], patience)[0]:
-                return dataclasses.replace(verdict, status="hung", reason=f"{step}: no answer in {patience:g} s")
-            if not (line := worker.stdout.readline()):
-                reason = f"{step}: the process {child.describe_exit(worker.wait())}"
-                return dataclasses.replace(verdict, status="crashed", reason=reason)
-            verdict, patience = Verdict(**json.loads(line)), self._settings.timeout
+            try:
+                verdict, patience = Verdict(**child.read_reply(worker, patience)), self._settings.timeout
+            except TimeoutError as error:
+                return dataclasses.replace(verdict, status="hung", reason=f"{step}: {error}")
+            except ChildProcessError as error:
+                return dataclasses.replace(verdict, status="crashed", reason=f"{step}: {error}")
         return verdict
 
     def _sanitize(self, job: str, verdict: Verdict) -> None:
