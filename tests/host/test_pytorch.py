@@ -34,6 +34,10 @@ def paged(scores, lengths, pages):
     return tuple(top_k(scores, lengths, K, next_n=2, return_values=True, return_counts=True, **options))
 
 
+def strided(scores, lengths, pages):
+    return top_k(scores[:, 3:], lengths, K, next_n=2, deterministic=True, return_values=True)[:2]
+
+
 def into_buffers(scores, lengths, pages, indices, values, counts):
     buffers = {"out": indices[:, 4 : 4 + K], "out_values": values, "out_counts": counts}
     return top_k(scores, lengths, K, next_n=2, deterministic=True, **buffers).indices * 2
@@ -60,9 +64,9 @@ def test_opcheck(device, everything):
     assert set(verdicts.values()) == {"SUCCESS"}
 
 
-@pytest.mark.parametrize("function", [plain, paged])
-def test_one_graph_serves_every_shape(device, function):
-    compiled, counter = compile_counting(function)
+@pytest.mark.parametrize(("function", "backend"), [(plain, "aot_eager"), (paged, "aot_eager"), (strided, "inductor")])
+def test_one_graph_serves_every_shape(device, function, backend):
+    compiled, counter = compile_counting(function, backend)
     for shape in SHAPES:
         arguments = inputs(*shape, device)
         assert_same(compiled(*arguments), function(*arguments))
@@ -85,17 +89,6 @@ def test_k_may_be_dynamic(device):
     scores = torch.randn(6, 300, device=device)
     for k in (17, 40, 33):
         assert_same(compiled(scores, k).long(), scores.topk(k).indices.sort().values)
-    assert counter.frame_count == 1
-
-
-def test_inductor_passes_strided_scores(device):
-    def on_a_slice(scores, lengths, pages):
-        return top_k(scores[:, 3:], lengths, K, next_n=2, deterministic=True, return_values=True)[:2]
-
-    compiled, counter = compile_counting(on_a_slice, "inductor")
-    for shape in SHAPES:
-        arguments = inputs(*shape, device)
-        assert_same(compiled(*arguments), on_a_slice(*arguments))
     assert counter.frame_count == 1
 
 
