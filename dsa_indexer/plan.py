@@ -1,8 +1,11 @@
-"""From a shape, dtype, k and target to a frozen kernel config and its grid. No DSL and no torch in here."""
+"""From a shape, dtype, k and target to a frozen kernel config and its grid. No DSL in here."""
 
 import functools
 from dataclasses import dataclass, replace
 from typing import NamedTuple
+
+from dsa_indexer.kernels.archs import ARCHS, DRIVER_SHARED_BYTES, Limits, check_can_imitate
+from dsa_indexer.ops.target import Target
 
 MAX_K = 4096
 MAX_COLS = 2**30
@@ -11,34 +14,17 @@ MAX_ROWS = 2**31 - 1
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 CANDIDATE_BYTES = 8  # a score and its column
 SCRATCH_BYTES = 32 * 2**20  # all the spill buffers of one launch
+SCRATCH_ALIGNMENT = 16
+PATHS = ("first_guess", "second_guess", "reread", "spill")  # an int32 counter each, with `Config.counts_paths`
 TILE_BYTES = 2048  # what a warp of the streaming pass takes at a time
 BINS = 1024
 STEP = 8  # entries that a thread of the selector takes at a time
 
 _ENTRIES_PER_THREAD = 32  # the selector keeps a bit for each, in one register
 _THREADS_PER_SM = 1024  # leaves each thread 64 registers
-_DRIVER_SHARED_BYTES = 1024  # reserved beside every block
 _MAX_SKEW = 7  # a window keeps its offset from a 16-byte boundary in shared memory
 _MERGE_COST = 22_000  # a block streams so many scores in the time that a cluster takes to merge its lists
 _UNEVEN_ROW_BYTES = 2**20  # from here on, waiting for the SMs that got one more row costs more than merging halves
-
-
-class Limits(NamedTuple):
-    shared_per_sm: int
-    max_cluster: int
-
-
-ARCHS = {
-    "sm_90a": Limits(228 * 1024, 16),
-    "sm_100a": Limits(228 * 1024, 16),
-    "sm_103a": Limits(228 * 1024, 16),
-    "sm_120a": Limits(100 * 1024, 8),
-}
-
-
-class Target(NamedTuple):
-    arch: str
-    sms: int
 
 
 @dataclass(frozen=True)
@@ -61,13 +47,24 @@ class Config:
     finalist_capacity: int = 64  # so few undecided scores are ranked by comparing all pairs
     safety_margin: float = 4.0  # standard deviations by which a guessed threshold errs on the low side
     guesses_twice: bool = True  # before the threshold is found by radix passes over the row
+    like: str | None = None  # another arch, whose limits and instructions it keeps to, so that `arch` can test them
+    counts_paths: bool = False  # for tests: the scratch starts with a count of the rows that took each of `PATHS`
 
     def __str__(self) -> str:
         return self.label  # profilers show it in the kernel's name
 
     @property
     def label(self) -> str:
-        return f"{self.dtype}-k{self.max_k}-{self.arch}-{'cluster' if self.clustered else 'block'}{self.threads}"
+        arch = f"{self.arch}-like-{self.like}" if self.like else self.arch
+        return f"{self.dtype}-k{self.max_k}-{arch}-{'cluster' if self.clustered else 'block'}{self.threads}"
+
+    @property
+    def limits(self) -> Limits:
+        return ARCHS[self.like or self.arch]
+
+    @property
+    def counter_bytes(self) -> int:
+        return 4 * len(PATHS) if self.counts_paths else 0
 
     @property
     def item_bytes(self) -> int:
@@ -98,11 +95,18 @@ def bucket(k: int) -> int:
     return max(512, 1 << (k - 1).bit_length())
 
 
-def variants(dtype: str, k: int, arch: str) -> tuple[Config, ...]:
-    """Every config that `choose` can give for this dtype and k: plain blocks from small to large, then the cluster."""
+def variants(dtype: str, k: int, arch: str, like: str | None = None) -> tuple[Config, ...]:
+    """Every config that `choose` can give for this dtype and k: plain blocks from small to large, then any cluster.
+
+    With `like`, they are that arch's configs, built for `arch`.
+    """
+    if like and like != arch:
+        check_can_imitate(arch, like)
+        return tuple(replace(config, arch=arch, like=like) for config in variants(dtype, k, like))
     max_k = bucket(k)
     blocks = [_size(dtype, max_k, arch, threads, False) for threads in (128, 256, 512) if max_k <= STEP * threads]
-    return (*blocks, _size(dtype, max_k, arch, 512, True))
+    clusters = [_size(dtype, max_k, arch, 512, True)] if ARCHS[arch].max_cluster > 1 else []
+    return (*blocks, *clusters)
 
 
 def shrunken(config: Config) -> Config:
@@ -121,11 +125,12 @@ def shrunken(config: Config) -> Config:
 
 def choose(rows: int, cols: int, dtype: str, k: int, target: Target) -> Config:
     """Long rows that would load the SMs unevenly get clusters. Others get the smallest block that suits them."""
-    *blocks, clustered = variants(dtype, k, target.arch)
-    if 2 * rows <= target.sms and cols - cols / _cluster_size(rows, target) > _MERGE_COST:
-        return clustered
-    if target.sms < rows <= 1.5 * target.sms and cols * ITEM_BYTES[dtype] >= _UNEVEN_ROW_BYTES:
-        return clustered
+    configs, cluster_size = variants(dtype, k, target.arch), _cluster_size(rows, target)
+    few_rows = 2 * rows <= target.sms and cols - cols / cluster_size > _MERGE_COST
+    uneven = target.sms < rows <= 1.5 * target.sms and cols * ITEM_BYTES[dtype] >= _UNEVEN_ROW_BYTES
+    if cluster_size > 1 and (few_rows or uneven):
+        return configs[-1]
+    blocks = [config for config in configs if not config.clustered]
     suited = (config for config in blocks if _has_room(config, cols, k) and _fills(config, rows, cols, target))
     return next(suited, blocks[-1])
 
@@ -133,7 +138,10 @@ def choose(rows: int, cols: int, dtype: str, k: int, target: Target) -> Config:
 def lay_out(config: Config, rows: int, cols: int, target: Target) -> Grid:
     """The grid and the scratch with which `config` runs a shape. Every block owns a spill buffer."""
     team_size = _cluster_size(rows, target) if config.clustered else 1
-    blocks, wave = SCRATCH_BYTES // (config.spill_capacity * CANDIDATE_BYTES), target.sms * config.blocks_per_sm
+    if config.clustered and team_size < 2:
+        raise ValueError(f"{config.label} needs clusters, and none fits the current stream's part of the GPU")
+    blocks = (SCRATCH_BYTES - config.counter_bytes) // (config.spill_capacity * CANDIDATE_BYTES)
+    wave = target.sms * config.blocks_per_sm
     if blocks > wave and not config.clustered:
         blocks = _round_down(blocks, wave)
     may_stream = cols + _MAX_SKEW > config.resident_capacity
@@ -160,7 +168,7 @@ def _fills(config: Config, rows: int, cols: int, target: Target) -> bool:
 def _cluster_size(rows: int, target: Target) -> int:
     """A cluster must lie within one GPC of some 16 SMs. That wastes up to a fifth of them, and more at other sizes."""
     fitting = (size for size in (16, 8, 6, 5, 4, 3) if rows * size <= 0.8 * target.sms)
-    return min(next(fitting, 2), ARCHS[target.arch].max_cluster)
+    return min(next(fitting, 2), target.max_cluster, ARCHS[target.arch].max_cluster)
 
 
 @functools.cache
@@ -170,7 +178,7 @@ def _size(dtype: str, max_k: int, arch: str, threads: int, clustered: bool) -> C
     stages = 2 if threads == 512 and shared_per_sm > 200 * 1024 else 1  # fewer blocks need more in flight each
     winner_bytes = 4 * max_k
     overlay_bytes = max(_ring_bytes(threads, stages), winner_bytes)
-    fixed_bytes = _DRIVER_SHARED_BYTES + sum(_selector_regions(threads).values())
+    fixed_bytes = DRIVER_SHARED_BYTES + sum(_selector_regions(threads).values())
     least_bytes = fixed_bytes + overlay_bytes + STEP * threads * CANDIDATE_BYTES
     blocks_per_sm = min(_THREADS_PER_SM // threads, shared_per_sm // least_bytes)
     arena_bytes = _round_down(shared_per_sm // blocks_per_sm - fixed_bytes, 128)
