@@ -23,6 +23,7 @@ STEP = 8  # entries that a thread of the selector takes at a time
 _ENTRIES_PER_THREAD = 32  # the selector keeps a bit for each, in one register
 _THREADS_PER_SM = 1024  # leaves each thread 64 registers
 _MAX_SKEW = 7  # a window keeps its offset from a 16-byte boundary in shared memory
+_MAX_EDGES = 70  # scores of a window that lie outside its whole vectors
 _MERGE_COST = 22_000  # a block streams so many scores in the time that a cluster takes to merge its lists
 _UNEVEN_ROW_BYTES = 2**20  # from here on, waiting for the SMs that got one more row costs more than merging halves
 
@@ -183,6 +184,8 @@ def _size(dtype: str, max_k: int, arch: str, threads: int, clustered: bool) -> C
     blocks_per_sm = min(_THREADS_PER_SM // threads, shared_per_sm // least_bytes)
     arena_bytes = _round_down(shared_per_sm // blocks_per_sm - fixed_bytes, 128)
     candidates = min(_round_down((arena_bytes - overlay_bytes) // CANDIDATE_BYTES, threads), entries - STEP * threads)
+    # The re-read's last resort lets a whole tile of ties pass beyond the k winners, and the edges join them.
+    least_spill = -_round_down(candidates - (max_k + TILE_BYTES // item + _MAX_EDGES), threads)
     return Config(
         dtype,
         max_k,
@@ -194,7 +197,7 @@ def _size(dtype: str, max_k: int, arch: str, threads: int, clustered: bool) -> C
         arena_bytes,
         resident_capacity=min(_round_down((arena_bytes - winner_bytes) // item, 64), entries),
         candidate_capacity=candidates,
-        spill_capacity=entries - candidates if clustered else STEP * threads,
+        spill_capacity=entries - candidates if clustered else max(STEP * threads, least_spill),
         sample_capacity=2 * STEP * threads,
         sample_sparsity=max(32, threads // 8),
     )

@@ -20,6 +20,7 @@ class Case(NamedTuple):
     dtypes: tuple[str, ...] = DTYPES
     repeats: int = 1  # launches of each call, for faults that strike only now and then
     sanitized_calls: int = 2  # how many of its calls run under a sanitizer, which is slow
+    aliases: tuple[str, ...] = ()  # names that it was released under, and that still select it
 
 
 def _at_every_length(distribution: Distribution, draw: Draw) -> Iterator[Call]:
@@ -48,5 +49,6 @@ CASES = (
     Case("odd_strides", geometry.odd_strides),
     Case("stale_state", geometry.stale_state, sanitized_calls=0),
     Case("long_rows", geometry.long_rows),
+    Case("runs_of_equal_scores", geometry.runs_of_equal_scores, dtypes=("bfloat16",), repeats=25, sanitized_calls=1),
     Case("random_calls", sweep.random_calls),
 )

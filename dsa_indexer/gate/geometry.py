@@ -124,5 +124,14 @@ def long_rows(draw: Draw) -> Iterator[Call]:
         yield pack(draw, rows, k, style)
 
 
+def runs_of_equal_scores(draw: Draw) -> Iterator[Call]:
+    """A chunk of the sample tells no more than one score would, so guesses fail. A miscompiled retry died on this."""
+    rows, cols = 16, 2**17
+    scores = draw.bell(rows, cols // 32).repeat_interleave(32, dim=1)
+    yield Call(scores, None, min(2048, draw.max_k))
+    for _ in range(3):  # other lengths give other samples
+        yield Call(scores, draw.integers(cols - 1000, cols, rows), min(2048, draw.max_k))
+
+
 def _around(sizes: list[int]) -> list[int]:
     return sorted({size + step for size in sizes for step in (-1, 0, 1)})

@@ -19,7 +19,7 @@ ARCHS = {
     "sm_90a": Limits(228 * 1024, 16),
     "sm_100a": Limits(228 * 1024, 16),
     "sm_103a": Limits(228 * 1024, 16),
-    "sm_107a": Limits(228 * 1024, 16),
+    "sm_107a": Limits(228 * 1024, 16),  # it has 328 KiB, and is planned as SM100 is
     "sm_110a": Limits(228 * 1024, 8),
     "sm_120a": Limits(100 * 1024, 8),
     "sm_121a": Limits(100 * 1024, 8),

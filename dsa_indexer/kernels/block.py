@@ -90,8 +90,8 @@ class Block:
         (x, y, _), (width, height, _) = cute.arch.block_idx(), cute.arch.grid_dim()
         rank, team_size, team, teams = map(Int32, (x, width, y, height) if config.clustered else (0, 1, x, width))
         lane, warp_index = thread & (LANES - 1), ptx.divide(thread, LANES)
-        shared = Shared.carve(config)
-        return Block(config, Format(config.dtype), shared, thread, lane, warp_index, rank, team_size, team, teams)
+        shared, format = Shared.carve(config), Format(config.dtype, config.limits.has_sm90_instructions)
+        return Block(config, format, shared, thread, lane, warp_index, rank, team_size, team, teams)
 
     @property
     def threads(self) -> int:

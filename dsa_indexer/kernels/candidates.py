@@ -34,7 +34,7 @@ class Candidates:
     def empty(block: Block, row: Row, scratch: Int64) -> "Candidates":
         config = block.config
         first = (block.rank * block.teams + block.team) * config.spill_capacity - config.candidate_capacity
-        spill = Array(scratch, CANDIDATE_BYTES, "global").at(first)
+        spill = Array(scratch + config.counter_bytes, CANDIDATE_BYTES, "global").at(first)
         return Candidates(block, row.tie_flip, Int32(0), block.shared.candidates, spill)
 
     @property

@@ -51,7 +51,7 @@ def launch(
         smem=config.shared_bytes,
         min_blocks_per_mp=config.blocks_per_sm,
         preferred_smem_carveout=100,
-        use_pdl=True,
+        use_pdl=config.limits.has_sm90_instructions,
         stream=stream,
     )
 

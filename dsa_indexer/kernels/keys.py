@@ -22,6 +22,7 @@ class Format:
     """A score dtype. Scores travel as raw bits, two 16-bit ones to a word, and are ranked as fp32."""
 
     dtype: str
+    has_sm90_instructions: bool = True
 
     @property
     def item_bytes(self) -> int:
@@ -30,6 +31,11 @@ class Format:
     @property
     def ptx_type(self) -> str:
         return {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}[self.dtype]
+
+    @property
+    def lacks_arithmetic(self) -> bool:
+        """Before SM90, bf16 has no subtraction, comparison or directed rounding."""
+        return self.dtype == "bfloat16" and not self.has_sm90_instructions
 
     @property
     def negative_infinity(self) -> int:
@@ -51,6 +57,9 @@ class Format:
         """A word filled with the lowest value of this dtype that is not below `score`."""
         if self.dtype == "float32":
             return score.bitcast(Int32)
+        if self.lacks_arithmetic:  # dropping the low half rounds toward zero, which is upward for a negative score
+            bits = score.bitcast(Int32)
+            return ptx.shift_right(bits + ptx.choose(bits < 0, 0, 0xFFFF), 16) * _BOTH_HALVES
         text = f"{{ .reg .b16 a; cvt.rp.{self.ptx_type}.f32 a, $1; mov.b32 $0, {{a, a}}; }}"
         return ptx.asm(text, [Int32], score)[0]
 
@@ -105,11 +114,13 @@ class CoarseKey:
         scale = ptx.reciprocal(span) * _PROBED_SPAN
         return CoarseKey(scale, -low * scale)
 
-    def packed_bins(self, scores: list[Float32]) -> list[Int32]:
+    def packed_bins(self, scores: list[Float32], format: Format) -> list[Int32]:
         """The byte offsets of the scores' bins, two to a word. A NaN converts to the highest fp16 of all."""
         scaled = [ptx.op("fma.rn.f32", score, self.scale, self.bias, result=Float32) for score in scores]
         pairs = [ptx.op("cvt.rn.relu.f16x2.f32", scaled[i + 1], scaled[i]) for i in range(0, len(scaled), 2)]
-        return [ptx.op("min.u16x2", pair & (0x7FFC * _BOTH_HALVES), _TOP_KEY * _BOTH_HALVES) for pair in pairs]
+        # These bits rank alike as integers and as fp16, where a NaN loses a minimum to any number.
+        minimum = "min.u16x2" if format.has_sm90_instructions else "min.f16x2"
+        return [ptx.op(minimum, pair & (0x7FFC * _BOTH_HALVES), _TOP_KEY * _BOTH_HALVES) for pair in pairs]
 
     def floor_of(self, bin: Int32) -> Float32:
         """Just under the lowest score of `bin`, even one that was rounded up into it, as a whole plateau may be."""

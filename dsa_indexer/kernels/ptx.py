@@ -15,7 +15,8 @@ def asm(text: str, results: list[type], *operands: Any, volatile: bool = False) 
     It must be `volatile` if it touches memory or other threads. Python ints are passed as Int32.
     """
     values = [Int32(operand) if isinstance(operand, int) else operand for operand in operands]
-    constraints = [f"={_CONSTRAINTS[kind]}" for kind in results] + [_CONSTRAINTS[value.dtype] for value in values]
+    # "=&": the text may write a result before it has read every operand, so the two must not share a register.
+    constraints = [f"=&{_CONSTRAINTS[kind]}" for kind in results] + [_CONSTRAINTS[value.dtype] for value in values]
     kinds = [kind.mlir_type for kind in results]  # type: ignore[attr-defined]
     outcome = llvm.inline_asm(
         llvm.StructType.get_literal(kinds) if len(kinds) > 1 else next(iter(kinds), None),

@@ -70,7 +70,7 @@ class CoarseDigits:
     key: CoarseKey
 
     def __call__(self, pool: Pool, step: int) -> list[Int32]:
-        return self.key.packed_bins(pool.scores(step))
+        return self.key.packed_bins(pool.scores(step), pool.block.format)
 
 
 @dataclass(frozen=True)

@@ -103,6 +103,10 @@ class Stream:
 
     block: Block
     row: Row
+    # Lets L2 drop the row's lines first. Only a row's first pass may say so. Where ptxas puts a uniform register in a
+    # copy's shared address, as on the re-read's path, it loses the cache policy, and that of CUDA 12.9 (DSL 4.9.0)
+    # leaves an illegal instruction, with desc[UR1]. tests/compile looks for that in every variant.
+    last_use: bool = False
 
     @property
     def _first(self) -> Int32:
@@ -137,5 +141,5 @@ class Stream:
     def _fetch(self, tile: Tile) -> None:
         source, target = self.row.body.at(tile.first_vector + self.block.lane), tile.own.viewed(VECTOR_BYTES)
         for step in range(LANE_VECTORS):
-            target.at(step * LANES).fetch_vector(source.at(step * LANES), when=tile.holds(step), last_use=True)
+            target.at(step * LANES).fetch_vector(source.at(step * LANES), when=tile.holds(step), last_use=self.last_use)
         ptx.commit_copies()

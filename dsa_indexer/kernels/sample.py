@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Int64
+from cutlass import Float32, Int32
 
 from dsa_indexer.kernels import keys, ptx, selector
 from dsa_indexer.kernels.block import Block
@@ -24,7 +24,8 @@ _GOLDEN_RATIO = ptx.as_int32(0x9E3779B9)
 class Sample:
     """One chunk from every `sparsity` chunks of the body, in column order.
 
-    Which one changes with the row and the launch, so that no input misleads it every time.
+    Which one changes with the row's index and length, so a misleading row does not stay so as it grows. It depends on
+    nothing else, so a replayed call takes the same paths.
     """
 
     block: Block
@@ -41,8 +42,7 @@ class Sample:
         sparsity = cutlass.max(cutlass.min(one_step, block.config.sample_sparsity), fitting)
         # Never rounded up, and quicker than an exact division.
         chunks = Int32(Float32(row.vectors) * (0.99999 / _CHUNK_VECTORS) * ptx.reciprocal(Float32(sparsity)))
-        launch = Int32(ptx.asm("mov.u64 $0, %gridid;", [Int64])[0])
-        return Sample(block, row, sparsity, chunks * _CHUNK_VECTORS, launch * 0x2545F491 + row.index)
+        return Sample(block, row, sparsity, chunks * _CHUNK_VECTORS, row.length * 0x2545F491 + row.index)
 
     @property
     def size(self) -> Int32:

@@ -42,7 +42,7 @@ class Test:
         if lowest_key < keys.NAN_KEY:
             failed = self._signs(self._minus(words, ptx.choose(favoured, *self.floors)))
         elif lowest_key == keys.NAN_KEY:  # a subtraction cannot tell NaN from +inf
-            failed = self._signs([ptx.op(f"set.num.u32.{self._packed_type}", word, word) for word in words])
+            failed = self._signs(self._numbers(words))
         return ~failed & self._present(tile)
 
     def offset_of(self, bit: Int32) -> Int32:
@@ -60,7 +60,15 @@ class Test:
     def _minus(self, words: list[Int32], floor: Int32) -> list[Int32]:
         """Negative exactly where a score ranks below `floor`. Unlike a comparison, this tells -0 from +0. And the
         NaN that the GPU makes has no sign, so NaN passes, as does an infinity that equals the floor."""
+        if self.format.lacks_arithmetic:
+            return [ptx.op("fma.rn.bf16x2", floor, ptx.as_int32(0xBF80BF80), word) for word in words]  # times -1
         return [ptx.op(f"sub.rn.{self._packed_type}", word, floor) for word in words]
+
+    def _numbers(self, words: list[Int32]) -> list[Int32]:
+        """Negative exactly where a score is not NaN."""
+        if self.format.lacks_arithmetic:  # a magnitude above infinity's 0x7F80 carries into the sign
+            return [~((word & 0x7FFF7FFF) + 0x007F007F) for word in words]
+        return [ptx.op(f"set.num.u32.{self._packed_type}", word, word) for word in words]
 
     def _signs(self, words: list[Int32]) -> Int32:
         signs = Int32(0)

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from dsa_indexer import top_k
+from dsa_indexer import launch, plan, top_k
 from dsa_indexer.call import Call, TopKResult
 from dsa_indexer.verify import find_fault
 
@@ -41,8 +41,30 @@ class Job:
         assert find_fault(self.call, self.result) is None
 
 
+class SpillingJob(Job):
+    """For so large a k, more candidates pass than shared memory holds. Without a workspace, the scratch is torch's."""
+
+    def __init__(self, rows, workspace=None):
+        self.workspace = workspace
+        super().__init__(torch.randn(rows, 2**18, device="cuda"), None, plan.MAX_K)
+
+    def run(self):
+        launch.launch(self.call, self.result, workspace=self.workspace)
+
+
+def new_workspace():
+    return torch.zeros(plan.SCRATCH_BYTES, dtype=torch.uint8, device="cuda")
+
+
+@pytest.fixture(params=[8, 80], ids=["clusters", "blocks"])
+def spilling_rows(request):
+    """So few that two calls have room to run side by side."""
+    assert SpillingJob(request.param, new_workspace()).workspace.any(), "these rows do not reach the scratch"
+    return request.param
+
+
 def random_inputs(rows, cols):
-    """Every other row crowds into one coarse bin, which takes the kernel to its scratch memory."""
+    """Every other row crowds into one coarse bin, which takes the selector through its refinement."""
     scores = torch.randn(rows, cols, device="cuda")
     scores[::2] = 1 + torch.randint_like(scores[::2], 4000) * 2**-23
     scores[::2, :K:2] = 1e4
@@ -62,9 +84,9 @@ def held_streams(count):
     return streams
 
 
-def capture(*steps):
+def capture(*steps, pool=None):
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, pool=pool):
         for step in steps:
             step()
     return graph
@@ -143,6 +165,38 @@ def test_two_graphs_at_once(shape):
             graph.replay()
     for job in jobs:
         job.check()
+
+
+def test_streams_at_once_share_no_scratch(spilling_rows):
+    jobs = [SpillingJob(spilling_rows) for _ in range(3)]
+    for _ in range(5):
+        for job, stream in zip(jobs, held_streams(len(jobs)), strict=True):
+            with torch.cuda.stream(stream):
+                job.run()
+        for job in jobs:
+            job.check()
+
+
+@pytest.mark.parametrize("share_a_pool", [False, True], ids=["own pools", "one pool and own workspaces"])
+def test_graphs_at_once_share_no_scratch(spilling_rows, share_a_pool):
+    pool = torch.cuda.graph_pool_handle() if share_a_pool else None
+    jobs = [SpillingJob(spilling_rows, new_workspace() if share_a_pool else None) for _ in range(2)]
+    graphs = [capture(*[job.run] * 3, pool=pool) for job in jobs]
+    for _ in range(15):
+        for graph, stream in zip(graphs, held_streams(2), strict=True):
+            with torch.cuda.stream(stream):
+                graph.replay()
+        for job in jobs:
+            job.check()
+            job.poison()
+
+
+def test_a_call_with_a_workspace_allocates_nothing(spilling_rows):
+    job = SpillingJob(spilling_rows, new_workspace())
+    before = torch.cuda.memory_stats()["allocation.all.allocated"]
+    job.run()
+    assert torch.cuda.memory_stats()["allocation.all.allocated"] == before
+    job.check()
 
 
 def test_beside_kernels_that_fill_the_gpu(shape):

@@ -1,12 +1,14 @@
 """The planner's arithmetic, and the sizes on which the kernel's memory safety rests."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dsa_indexer import plan
+from dsa_indexer.kernels.archs import arch_name
 
 H100 = plan.Target("sm_90a", 132)
 SHIPPED = [
@@ -50,15 +52,18 @@ def test_every_buffer_holds_what_the_kernel_puts_in_it(arch, shrink):
     cols=sizes(plan.MAX_COLS),
     k=st.integers(1, plan.MAX_K),
     dtype=st.sampled_from(list(plan.ITEM_BYTES)),
-    target=st.builds(plan.Target, st.sampled_from(list(plan.ARCHS)), st.integers(1, 256)),
+    target=st.builds(plan.Target, st.sampled_from(list(plan.ARCHS)), st.integers(1, 256), st.integers(1, 16)),
 )
 def test_any_shape_gets_a_known_variant_a_legal_grid_and_bounded_scratch(rows, cols, k, dtype, target):
     variants = plan.variants(dtype, k, target.arch)
     assert plan.choose(rows, cols, dtype, k, target) in variants and len(variants) <= 4
     for config in (*variants, *map(plan.shrunken, variants)):
+        if config.clustered and target.max_cluster == 1:
+            continue
         teams, team_size, scratch_bytes = plan.lay_out(config, rows, cols, target)
         assert config.max_k >= k and 1 <= teams <= min(rows, 65535)
-        assert 2 <= team_size <= plan.ARCHS[target.arch].max_cluster if config.clustered else team_size == 1
+        most = min(target.max_cluster, config.limits.max_cluster)
+        assert 2 <= team_size <= most if config.clustered else team_size == 1
         assert scratch_bytes <= 64 * 2**20
         if cols + 16 // config.item_bytes - 1 > config.resident_capacity:
             assert teams * team_size * config.spill_capacity * plan.CANDIDATE_BYTES <= scratch_bytes
@@ -85,6 +90,47 @@ def test_each_regime_gets_its_variant(rows, cols, k, variant, team_size):
     config = plan.choose(rows, cols, "float32", k, H100)
     assert config.label.endswith(variant)
     assert plan.lay_out(config, rows, cols, H100).team_size == team_size
+
+
+@pytest.mark.parametrize(
+    ("target", "variant", "team_size"),
+    [
+        (H100, "cluster512", 16),
+        (plan.Target("sm_90a", 78, max_cluster=10), "cluster512", 10),
+        (plan.Target("sm_90a", 32, max_cluster=8), "cluster512", 8),
+        (plan.Target("sm_90a", 132, max_cluster=1), "block512", 1),
+        (plan.Target("sm_80", 108), "block512", 1),
+    ],
+)
+def test_a_cluster_is_no_larger_than_what_fits(target, variant, team_size):
+    config = plan.choose(3, 80_000, "float32", 2048, target)
+    assert config.label.endswith(variant)
+    assert plan.lay_out(config, 3, 80_000, target).team_size == team_size
+
+
+def test_a_cluster_that_is_asked_for_and_does_not_fit_is_refused():
+    with pytest.raises(ValueError, match="needs clusters"):
+        plan.lay_out(plan.variants("float32", 2048, "sm_90a")[-1], 3, 80_000, H100._replace(max_cluster=1))
+
+
+def test_a_newer_gpu_can_take_the_configs_of_an_older_one():
+    imitations = plan.variants("bfloat16", 512, "sm_90a", like="sm_86")
+    assert [replace(c, arch="sm_86", like=None) for c in imitations] == list(plan.variants("bfloat16", 512, "sm_86"))
+    assert all(c.arch == "sm_90a" and not c.limits.has_sm90_instructions and not c.clustered for c in imitations)
+    for arch, like in ("sm_80", "sm_90a"), ("sm_120a", "sm_80"):
+        with pytest.raises(ValueError, match=f"{arch} cannot run the code of {like}"):
+            plan.variants("bfloat16", 512, arch, like)
+
+
+def test_only_sm90_and_later_take_the_suffix():
+    assert [arch_name(each) for each in ("sm_80", "sm_89a", "sm_90", "sm_121a")] == [
+        "sm_80",
+        "sm_89",
+        "sm_90a",
+        "sm_121a",
+    ]
+    with pytest.raises(ValueError, match="arch must be one of"):
+        arch_name("sm_75")
 
 
 def test_k_is_bucketed_upwards():

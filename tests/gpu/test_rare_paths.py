@@ -1,0 +1,57 @@
+"""The spill, the second guess and the re-read are really taken. Configs with `counts_paths` count the rows that do."""
+
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+import torch
+
+from dsa_indexer import launch, plan, reference
+from dsa_indexer.call import Call, TopKResult
+from dsa_indexer.gate.cases import CASES
+from dsa_indexer.gate.draw import Draw
+from dsa_indexer.verify import find_fault
+
+
+def run_counting(call, config):
+    """The result, and how many rows took each path."""
+    workspace = torch.zeros(plan.SCRATCH_BYTES // 4, dtype=torch.int32, device="cuda")
+    result = TopKResult(torch.full((len(call.scores), call.k), -7, dtype=torch.int32, device="cuda"))
+    launch.launch(call, result, replace(config, counts_paths=True), workspace=workspace.view(torch.uint8))
+    return result, Counter(dict(zip(plan.PATHS, workspace[: len(plan.PATHS)].tolist(), strict=True)))
+
+
+@pytest.mark.parametrize("variant", range(4))
+def test_the_gate_takes_every_path_of_a_shrunken_variant(variant, arch):
+    configs = [plan.shrunken(config) for config in plan.variants("float32", 512, arch)]
+    if variant >= len(configs):
+        pytest.skip(f"{arch} has no clusters")
+    config, taken = configs[variant], Counter()
+    for case in (case for case in CASES if case.name in ("ordinary", "periodic", "few_levels")):
+        for call in case.build(Draw(configs, "cuda", case.name)):
+            result, counts = run_counting(call, config)
+            assert find_fault(call, result) is None
+            taken += counts
+    assert set(taken) == set(plan.PATHS) - (set() if config.guesses_twice else {"second_guess"})
+
+
+@pytest.mark.parametrize("clustered", [False, True])
+def test_runs_of_equal_scores_take_every_path_of_a_shipped_variant(clustered, arch):
+    """Each row samples other chunks of the same scores. A replay samples the same ones."""
+    configs = [c for c in plan.variants("bfloat16", 2048, arch) if (c.threads, c.clustered) == (512, clustered)]
+    if not configs:
+        pytest.skip(f"{arch} has no clusters")
+    row = torch.randn(1, 2**12, device="cuda").bfloat16().repeat_interleave(32, dim=1)
+    call = Call(row.expand(16384, -1), None, 2048, deterministic=True)
+    result, taken = run_counting(call, configs[0])
+    assert (result.indices == reference.top_k(call._replace(scores=row)).indices).all()
+    assert taken["first_guess"] == 16384 > taken["second_guess"] > taken["reread"] > 0 and taken["spill"] > 0
+    assert run_counting(call, configs[0])[1] == taken
+
+
+def test_ordinary_rows_need_one_guess(arch):
+    call = Call(torch.randn(256, 2**17, device="cuda").bfloat16(), None, 2048)
+    config = next(config for config in plan.variants("bfloat16", 2048, arch) if config.threads == 512)
+    result, taken = run_counting(call, config)
+    assert find_fault(call, result) is None
+    assert taken["first_guess"] == 256 and taken["second_guess"] <= 1 and taken["reread"] == 0
