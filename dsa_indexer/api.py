@@ -1,11 +1,14 @@
 """`top_k`: validate, allocate, run."""
 
-import torch
+from typing import Any
+
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from dsa_indexer import dispatch, reference
-from dsa_indexer.call import Call, TopKResult
-from dsa_indexer.validation import validate, validate_buffer
+from dsa_indexer.call import Call, TopKResult, new_result
+from dsa_indexer.ops.dispatch import carries_gradients, fixes_order, is_watched
+from dsa_indexer.validation import validate, validate_written
 
 
 def top_k(
@@ -16,7 +19,7 @@ def top_k(
     starts: Tensor | None = None,
     next_n: int = 1,
     compress_ratio: int = 1,
-    deterministic: bool = False,
+    deterministic: bool | None = None,
     ties: str = "first",
     offsets: Tensor | None = None,
     page_table: Tensor | None = None,
@@ -26,6 +29,7 @@ def top_k(
     out: Tensor | None = None,
     out_values: Tensor | None = None,
     out_counts: Tensor | None = None,
+    workspace: Tensor | None = None,
 ) -> TopKResult:
     """Select the columns of each row's k largest scores, exactly.
 
@@ -42,7 +46,9 @@ def top_k(
         starts: `[rows]`, the first column of each window.
         next_n: Rows per request, for speculative decoding.
         compress_ratio: Tokens per column.
-        deterministic: Slots ascend by column, and a row's output depends on that row alone.
+        deterministic: Slots ascend by column, and a row's output depends on that row alone. None means True,
+            except under `torch.inference_mode`. False frees the order, which is faster, unless the values carry
+            gradients or `torch.use_deterministic_algorithms` is on.
         ties: Whether the "first" or the "last" columns win ties at the cutoff in a deterministic call.
         offsets: `[rows]`. A chosen column c is written as `p = c + offsets[r]`.
         page_table: `[batch, pages]` or `[rows, pages]`. With it, p is written as
@@ -53,40 +59,46 @@ def top_k(
         out: An int32 `[rows, k]` buffer for the indices.
         out_values: A `[rows, k]` buffer for the values. It implies `return_values`.
         out_counts: An int32 `[rows]` buffer for the counts. It implies `return_counts`.
+        workspace: A contiguous uint8 buffer to use as scratch. 32 MiB serves any call.
 
     Raises:
         TypeError, ValueError: An argument is outside the contract. Nothing was launched.
     """
+    watched = is_watched(scores, seq_lens, starts, offsets, page_table, out, out_values, out_counts, workspace)
+    if not watched:
+        deterministic = fixes_order(deterministic)
+    elif deterministic is not None:
+        deterministic = bool(deterministic)
     call = Call(
-        scores, seq_lens, k, starts, next_n, compress_ratio, bool(deterministic), ties, offsets, page_table, page_size
+        scores, seq_lens, k, starts, next_n, compress_ratio, deterministic, ties, offsets, page_table, page_size
     )
-    rows = validate(call)
-    indices = _buffer("out", out, (rows, k), torch.int32, scores)
-    values = counts = None
-    if return_counts or out_counts is not None:
-        counts = _buffer("out_counts", out_counts, (rows,), torch.int32, scores)
-    if return_values or out_values is not None:
-        if scores.requires_grad and torch.is_grad_enabled():
-            if out_values is not None:
-                raise ValueError("out_values cannot carry gradients: pass return_values=True, or detach the scores")
-            return _top_k_with_gradients(call, indices, counts)
-        values = _buffer("out_values", out_values, (rows, k), scores.dtype, scores)
-    result = TopKResult(indices, values, counts)
-    dispatch.run(call, result)
+    written = validate_written(call, validate(call), out, out_values, out_counts, workspace)
+    if (return_values or out_values is not None) and carries_gradients(scores):
+        if out_values is not None:
+            raise ValueError("out_values cannot carry gradients: pass return_values=True, or detach the scores")
+        return _top_k_with_gradients(call, return_counts, out, out_counts, workspace)
+    if watched and not written:
+        return dispatch.run_functional(call, bool(return_values), bool(return_counts))
+    result = new_result(call, return_values, return_counts, (out, out_values, out_counts))
+    if watched:
+        dispatch.run(call, result, workspace)
+    else:
+        dispatch.run_now(call, result, workspace)
+        increment_version(written)  # so that a backward pass that saved the old contents raises
     return result
 
 
-def _buffer(name: str, given: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype, scores: Tensor) -> Tensor:
-    if given is None:
-        return scores.new_empty(shape, dtype=dtype)
-    validate_buffer(name, given, shape, dtype, scores)
-    return given
-
-
-def _top_k_with_gradients(call: Call, indices: Tensor, counts: Tensor | None) -> TopKResult:
-    """The backward pass needs plain columns, so the values and the paging come from torch here."""
-    dispatch.run(call._replace(offsets=None, page_table=None, page_size=None), TopKResult(indices, None, counts))
+def _top_k_with_gradients(
+    call: Call, return_counts: bool, out: Tensor | None, out_counts: Tensor | None, workspace: Tensor | None
+) -> TopKResult:
+    """The backward pass needs plain columns in a fixed order, so the values and the paging come from torch here."""
+    plain = call._replace(
+        scores=call.scores.detach(), deterministic=True, offsets=None, page_table=None, page_size=None
+    )
+    buffers: dict[str, Any] = {"out": out, "out_counts": out_counts, "workspace": workspace}
+    indices, _, counts = top_k(**plain._asdict(), **buffers, return_counts=return_counts)
     values = reference.gather_values(call.scores, indices)
     if call.offsets is not None or call.page_table is not None:
-        indices.copy_(reference.locate(call, indices))
+        located = reference.locate(call, indices)
+        indices = located if out is None else out.copy_(located)
     return TopKResult(indices, values, counts)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -14,7 +15,7 @@ class Call(NamedTuple):
     starts: Tensor | None = None
     next_n: int = 1
     compress_ratio: int = 1
-    deterministic: bool = False
+    deterministic: bool | None = False  # None only on the way into the custom op, which decides when it runs
     ties: str = "first"
     offsets: Tensor | None = None
     page_table: Tensor | None = None
@@ -27,3 +28,15 @@ class TopKResult(NamedTuple):
     indices: Tensor
     values: Tensor | None = None
     counts: Tensor | None = None
+
+
+def new_result(call: Call, values: bool, counts: bool, given: tuple[Tensor | None, ...] = (None,) * 3) -> TopKResult:
+    """The `given` buffers, and unwritten ones for the other outputs that are wanted."""
+    scores, (out, out_values, out_counts) = call.scores, given
+    if out is None:
+        out = scores.new_empty((scores.shape[0], call.k), dtype=torch.int32)
+    if values and out_values is None:
+        out_values = scores.new_empty(out.shape)
+    if counts and out_counts is None:
+        out_counts = out.new_empty(out.shape[:1])
+    return TopKResult(out, out_values, out_counts)

@@ -38,7 +38,7 @@ def top_k(
     starts: Tensor | None = None,
     next_n: int = 1,
     compress_ratio: int = 1,
-    deterministic: bool = False,
+    deterministic: bool | None = None,
     ties: str = "first",
     return_values: bool = False,
     return_counts: bool = False,
@@ -46,8 +46,8 @@ def top_k(
     """Give every rank of `group` the same top-k of the whole rows, as global columns. A collective.
 
     `scores` holds this rank's columns, in ascending order, and `sharding` says which they are. The other arguments
-    are those of `dsa_indexer.top_k` for the whole rows, and must be equal on all ranks. With `deterministic=True`
-    the result is that of the unsharded call, bit for bit. The values carry no gradients.
+    are those of `dsa_indexer.top_k` for the whole rows, and must be equal on all ranks. A deterministic
+    call's result is that of the unsharded call, bit for bit. The values carry no gradients.
     """
     call = Call(scores, seq_lens, k, starts, next_n, compress_ratio, deterministic, ties)
     validate(call)

@@ -42,6 +42,33 @@ def validate(call: Call) -> int:
     return rows
 
 
+def validate_written(
+    call: Call,
+    rows: int,
+    out: Tensor | None,
+    out_values: Tensor | None,
+    out_counts: Tensor | None,
+    workspace: Tensor | None,
+) -> list[Tensor]:
+    """Check the caller's tensors that the call overwrites, and return those that were given."""
+    scores, written = call.scores, []
+    if out is not None:
+        validate_buffer("out", out, (rows, call.k), torch.int32, scores)
+        written.append(out)
+    if out_values is not None:
+        validate_buffer("out_values", out_values, (rows, call.k), scores.dtype, scores)
+        written.append(out_values)
+    if out_counts is not None:
+        validate_buffer("out_counts", out_counts, (rows,), torch.int32, scores)
+        written.append(out_counts)
+    if workspace is not None:
+        require_tensor("workspace", workspace, (torch.uint8,), scores.device)
+        if not workspace.is_contiguous():
+            raise ValueError(f"workspace must be contiguous, got strides {list(workspace.stride())}")
+        written.append(workspace)
+    return written
+
+
 def validate_buffer(name: str, buffer: Tensor, shape: tuple[int, ...], dtype: torch.dtype, scores: Tensor) -> None:
     """Raise unless the kernel can write each element of a caller's output buffer exactly once."""
     require_tensor(name, buffer, (dtype,), scores.device)
@@ -76,7 +103,7 @@ def require_int(name: str, value: Any, limit: int, minimum: int = 1) -> None:
 def _require_row_vector(name: str, vector: Tensor, rows: int, device: torch.device) -> None:
     require_tensor(name, vector, INDEX_DTYPES, device)
     if vector.shape != (rows,):
-        raise ValueError(f"{name} must have shape [{rows}], one entry a row, got {list(vector.shape)}")
+        raise ValueError(f"{name} must have shape [{rows}], one entry per row, got {list(vector.shape)}")
 
 
 def _count_requests(seq_lens: Tensor | None, rows: int, next_n: int, device: torch.device) -> int:

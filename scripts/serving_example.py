@@ -110,6 +110,7 @@ def random_queries(rows: int, cache: Cache) -> Queries:
     return Queries(*(cache.latents.new_empty(rows, *shape).normal_() for shape in shapes))
 
 
+@torch.inference_mode()  # as in a server, and here top_k may leave the order of its slots free
 def main(k: int = 512, next_n: int = 2) -> None:
     device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
     lengths, new_tokens = [1500, 40, 700], [60, 40, 10]

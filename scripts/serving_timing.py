@@ -56,11 +56,12 @@ def print_row(*cells: str) -> None:
     print("|", " | ".join(cells), "|", flush=True)
 
 
+@torch.inference_mode()
 def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("serving_timing.py needs a CUDA GPU; serving_example.py runs without one")
     torch.manual_seed(0)
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, k = {K}\n")
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, k = {K}, free order (inference mode)\n")
     print_row(*COLUMNS)
     print_row("---", *["--:"] * (len(COLUMNS) - 1))
     for context in CONTEXTS:

@@ -24,7 +24,7 @@ _INDEXERS = {
 }
 
 
-def patch(model: nn.Module, *, deterministic: bool = False) -> None:
+def patch(model: nn.Module, *, deterministic: bool | None = None) -> None:
     """Make every indexer in `model` select with `top_k(..., deterministic=deterministic)`, until `unpatch`.
 
     Raises:
@@ -65,7 +65,7 @@ def _find_indexers(model: nn.Module) -> list[Any]:
 class _PatchedForward:
     """An object, not a closure, so that a deep copy of the model runs its own weights."""
 
-    def __init__(self, original: Callable[..., Tensor], deterministic: bool) -> None:
+    def __init__(self, original: Callable[..., Tensor], deterministic: bool | None) -> None:
         self.original, self.deterministic = original, deterministic
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -87,7 +87,7 @@ class _Selection:
 class _Selector(TorchFunctionMode):
     """Answers `Tensor.topk` on the current thread."""
 
-    def __init__(self, deterministic: bool) -> None:
+    def __init__(self, deterministic: bool | None) -> None:
         super().__init__()
         self.deterministic, self.was_called = deterministic, False
 

@@ -16,8 +16,11 @@ from .peers import PACKAGES, Adapter, Launchers
 PAGE_SIZE = 64
 
 
-def ours(scores: Tensor, lengths: Tensor, k: int, out: Tensor, **options: Any) -> Launchers:
-    return [functools.partial(dsa_indexer.top_k, scores, lengths, k, out=out, **options)]
+def ours(
+    scores: Tensor, lengths: Tensor, k: int, out: Tensor, deterministic: bool = False, **options: Any
+) -> Launchers:
+    """In free order, as the peers run and as a call under `torch.inference_mode` does."""
+    return [functools.partial(dsa_indexer.top_k, scores, lengths, k, out=out, deterministic=deterministic, **options)]
 
 
 def paged(scores: Tensor, lengths: Tensor, k: int, out: Tensor) -> Launchers:

@@ -15,10 +15,11 @@ def ints(values, device="cpu"):
 
 
 def test_the_wrapper_has_cudnns_signature():
+    """But for the default of `deterministic`, which is False there."""
     parameters = inspect.signature(indexer_top_k_wrapper).parameters.values()
     assert str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters])) == (
         "(input_values, seq_lens, top_k, next_n=1, return_val=True, num_copy_bits=256, stream=None, tie_break=0, "
-        "deterministic=False, *, starts=None)"
+        "deterministic=None, *, starts=None)"
     )
 
 

@@ -52,15 +52,18 @@ def assert_same(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("overload", ["default", "into", "functional"])
 @pytest.mark.parametrize("everything", [False, True])
-def test_opcheck(device, everything):
+def test_opcheck(device, everything, overload):
     scores, lengths, pages = inputs(6, 300, device)
     call = Call(scores, lengths, K, next_n=2, deterministic=True)
     buffers = [lengths.new_zeros(6, K), None, None]
     if everything:
         call = call._replace(starts=lengths.new_ones(6), offsets=lengths.new_ones(6), page_table=pages, page_size=8)
         buffers[1:] = scores.new_zeros(6, K), lengths.new_zeros(6)
-    verdicts = torch.library.opcheck(torch.ops.dsa_indexer.top_k.default, (*call, *buffers))
+    workspace = scores.new_zeros(16, dtype=torch.uint8) if everything else None
+    rest = {"default": buffers, "into": [*buffers, workspace], "functional": [everything, everything]}[overload]
+    verdicts = torch.library.opcheck(getattr(torch.ops.dsa_indexer.top_k, overload), (*call, *rest))
     assert set(verdicts.values()) == {"SUCCESS"}
 
 

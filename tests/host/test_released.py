@@ -13,9 +13,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from benchmark import command as benchmark
 
 import dsa_indexer
-from benchmark import command as benchmark
 from dsa_indexer import cli
 
 ROOT = Path(__file__).parents[2]

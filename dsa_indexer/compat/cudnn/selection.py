@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsa_indexer import api
+from dsa_indexer import api, launch
 from dsa_indexer.call import Call
 from dsa_indexer.compat.cudnn.outputs import Outputs
 from dsa_indexer.compat.cudnn.streams import Stream, running_on
+from dsa_indexer.plan import SCRATCH_ALIGNMENT, SCRATCH_BYTES
 from dsa_indexer.validation import require_tensor, validate
 
 
@@ -21,13 +22,14 @@ def indexer_top_k_wrapper(
     num_copy_bits: int = 256,
     stream: Stream = None,
     tie_break: int = 0,
-    deterministic: bool = False,
+    deterministic: bool | None = None,
     *,
     starts: Tensor | None = None,
 ) -> Outputs:
     """`dsa_indexer.top_k` under cuDNN's names. Returns `indices` and `values`, which is None without `return_val`.
 
-    `tie_break` is 0 (any), 1 (lower column) or 2 (higher column). `num_copy_bits` is unused.
+    `tie_break` is 0 (any), 1 (lower column) or 2 (higher column). `num_copy_bits` is unused. cuDNN's default for
+    `deterministic` is False, and ours is `top_k`'s, which is safe under activation checkpointing.
     """
     options = _options(top_k, next_n, tie_break, deterministic)
     with running_on(stream, input_values, seq_lens, starts):
@@ -47,7 +49,7 @@ class IndexerTopK:
         return_val: bool = True,
         num_copy_bits: int = 256,
         tie_break: int = 0,
-        deterministic: bool = False,
+        deterministic: bool | None = None,
         *,
         has_starts: bool = False,
     ) -> None:
@@ -64,8 +66,10 @@ class IndexerTopK:
         return True
 
     def scratch_workspace_bytes(self) -> int:
-        """Zero: the kernel brings its own scratch."""
-        return 0
+        """The size of a `workspace` with which `execute` allocates nothing, for tensors like the samples."""
+        self.check_support()
+        rows, cols = self._scores.shape
+        return launch.workspace_bytes(rows, cols, self._scores.dtype, int(self.top_k), self._scores.device)
 
     def compile(self) -> None:
         """Select once from empty rows, so that `execute` finds its binary loaded, also during graph capture."""
@@ -83,13 +87,15 @@ class IndexerTopK:
         workspace: Tensor | None = None,
         starts: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        """Fill and return `out_indices` and `out_values`. `workspace` is unused."""
+        """Fill and return `out_indices` and `out_values`. Without a `workspace` that fits, torch gives the scratch."""
         require_tensor("out_indices", out_indices, (torch.int32,), None)
         _require_as_planned("out_values", out_values, "return_val", self.return_val)
         _require_as_planned("starts", starts, "has_starts", self.has_starts)
-        with running_on(current_stream, input_values, seq_lens, starts, out_indices, out_values):
-            scores = input_values.detach()
-            api.top_k(scores, seq_lens, starts=starts, out=out_indices, out_values=out_values, **self._options())
+        scores = input_values.detach()
+        workspace = workspace if _can_serve(workspace, scores) else None
+        with running_on(current_stream, scores, seq_lens, starts, out_indices, out_values, workspace):
+            buffers: dict[str, Any] = {"out": out_indices, "out_values": out_values, "workspace": workspace}
+            api.top_k(scores, seq_lens, starts=starts, **buffers, **self._options())
         return out_indices, out_values
 
     __call__ = execute
@@ -98,14 +104,14 @@ class IndexerTopK:
         return _options(self.top_k, self.next_n, self.tie_break, self.deterministic)
 
 
-def _options(top_k: int, next_n: int, tie_break: int, deterministic: bool) -> dict[str, Any]:
+def _options(top_k: int, next_n: int, tie_break: int, deterministic: bool | None) -> dict[str, Any]:
     """cuDNN's options as ours. A tie rule is a promise that only a deterministic call makes."""
     if tie_break not in (0, 1, 2):
         raise ValueError(f"tie_break must be 0 (any), 1 (lower column) or 2 (higher column), got {tie_break!r}")
     return {
         "k": int(top_k),
         "next_n": int(next_n),
-        "deterministic": bool(deterministic or tie_break),
+        "deterministic": True if tie_break else deterministic,
         "ties": "last" if tie_break == 2 else "first",
     }
 
@@ -114,3 +120,14 @@ def _require_as_planned(name: str, tensor: Tensor | None, flag: str, planned: bo
     if (tensor is not None) != planned:
         need = "is required" if planned else "must be None"
         raise ValueError(f"{name} {need}: this IndexerTopK was built with {flag}={planned}")
+
+
+def _can_serve(workspace: Tensor | None, scores: Tensor) -> bool:
+    """A call needs all of the scratch or none. Version 0.1.0 ignored the workspace, so an unfit one is no error."""
+    return (
+        isinstance(workspace, Tensor)
+        and (workspace.dtype, workspace.device) == (torch.uint8, scores.device)
+        and workspace.numel() >= SCRATCH_BYTES
+        and workspace.is_contiguous()
+        and workspace.storage_offset() % SCRATCH_ALIGNMENT == 0
+    )
