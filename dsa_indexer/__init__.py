@@ -1,8 +1,12 @@
 """Exact variable-length top-k for sparse-attention indexers."""
 
-from dsa_indexer import capture
+from dsa_indexer import capture, moved
 from dsa_indexer.api import top_k
 from dsa_indexer.call import TopKResult
-from dsa_indexer.jit.warm import warm
+from dsa_indexer.warming import warm
 
-__all__ = ["TopKResult", "capture", "top_k", "warm"]
+__all__ = ["TopKResult", "__version__", "capture", "top_k", "warm"]
+__version__ = "0.2.0"
+
+moved.install()
+__getattr__ = moved.old_module

@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from dsa_indexer.kernels.archs import ARCHS, DRIVER_SHARED_BYTES, Limits, check_can_imitate
 from dsa_indexer.ops.target import Target
@@ -32,6 +32,9 @@ _UNEVEN_ROW_BYTES = 2**20  # from here on, waiting for the SMs that got one more
 class Config:
     """Everything that a binary depends on. Any config is exact on any shape; they differ in speed alone."""
 
+    entry: ClassVar[str] = "dsa_indexer.kernels.entry"
+    sources: ClassVar[tuple[str, ...]] = ("kernels/**/*.py", "plan.py")
+
     dtype: str
     max_k: int
     arch: str
@@ -58,6 +61,10 @@ class Config:
     def label(self) -> str:
         arch = f"{self.arch}-like-{self.like}" if self.like else self.arch
         return f"{self.dtype}-k{self.max_k}-{arch}-{'cluster' if self.clustered else 'block'}{self.threads}"
+
+    @property
+    def warm_flags(self) -> str:
+        return f"--dtype {self.dtype} --k {self.max_k}"
 
     @property
     def limits(self) -> Limits:

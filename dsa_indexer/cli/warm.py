@@ -7,7 +7,7 @@ import argparse
 
 from dsa_indexer import plan
 from dsa_indexer.jit import key, store
-from dsa_indexer.jit.warm import warm
+from dsa_indexer.warming import warm
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

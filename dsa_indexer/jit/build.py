@@ -1,6 +1,6 @@
 """Compiles a config to an object file, with or without a GPU, and loads such a file."""
 
-import inspect
+import importlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,22 +9,20 @@ import cutlass
 import cutlass.cute as cute
 
 from dsa_indexer.jit import portable
-from dsa_indexer.kernels import entry
-from dsa_indexer.plan import Config
+from dsa_indexer.jit.config import Config
 
-_SYMBOL = "top_k"
-_DTYPES = {"float32": cutlass.Float32, "bfloat16": cutlass.BFloat16, "float16": cutlass.Float16}
+_SYMBOL = "launch"
+_CUDA_13_ARCHS = ("sm_107a",)  # the CUDA 12 build reports them as an internal error
 
 
 def build(config: Config, path: Path) -> None:
     """Not thread-safe."""
-    shape, strides = (cute.sym_int64(), cute.sym_int64()), (cute.sym_int64(), cute.sym_int64())
-    scores = cute.runtime.make_fake_tensor(_DTYPES[config.dtype], shape, strides, assumed_align=config.item_bytes)
+    if config.arch in _CUDA_13_ARCHS and cutlass.CUDA_VERSION.major < 13:
+        raise RuntimeError(f"{config.arch} needs the DSL's CUDA 13 build: run `pip install 'nvidia-cutlass-dsl[cu13]'`")
+    entry = importlib.import_module(config.entry)
     stream = cute.runtime.make_fake_stream(use_tvm_ffi_env_stream=True)
-    _, _, _, *scalars = inspect.signature(entry.launch).parameters.values()
-    arguments = [scalar.annotation(0) for scalar in scalars]
     options = f"--enable-tvm-ffi --gpu-arch {config.arch}"
-    compiled = cute.compile(entry.launch, config, stream, scores, *arguments, options=options)
+    compiled = cute.compile(entry.launch, config, stream, *entry.example_arguments(config), options=options)
     portable.use_baseline_cpu(compiled)
     compiled.export_to_c(str(path), _SYMBOL)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from dsa_indexer.jit import key, store
-from dsa_indexer.plan import Config
+from dsa_indexer.jit.config import Config
 
 Kernel = Callable[..., Any]
 
@@ -35,7 +35,7 @@ def compile_binary(config: Config) -> bytes:
     """The object file for `config`, freshly compiled."""
     from dsa_indexer.jit import build
 
-    with _dsl_lock, _memory_file() as path:
+    with _dsl_lock, _naming_the_toolchain(), _memory_file() as path:
         build.build(config, path)
         return path.read_bytes()
 
@@ -47,7 +47,7 @@ def _fetch(config: Config) -> bytes:
     if os.environ.get("DSA_INDEXER_NO_COMPILE", "") not in ("", "0"):
         raise RuntimeError(
             f"DSA_INDEXER_NO_COMPILE is set, and {store.path_of(name)} is missing or damaged: run `dsa-indexer warm "
-            f"--arch {config.arch} --dtype {config.dtype} --k {config.max_k}` with {key.toolchain()}"
+            f"--arch {config.arch} {config.warm_flags}` with {key.toolchain()}"
         )
     log.warning("dsa_indexer: compiling %s, once for %s. `dsa-indexer warm` does this ahead.", name, store.folder())
     with store.building(name):
@@ -67,9 +67,19 @@ def _link(binary: bytes) -> Kernel:
     """Load the very bytes that were checked, whatever has happened to the entry since."""
     from dsa_indexer.jit import build
 
-    with _memory_file() as path:
+    with _naming_the_toolchain(), _memory_file() as path:
         path.write_bytes(binary)
         return build.load_object(path)
+
+
+@contextlib.contextmanager
+def _naming_the_toolchain() -> Iterator[None]:
+    """A mix of versions may import, and fail only when it is used."""
+    try:
+        yield
+    except Exception as error:
+        error.add_note(key.installed_parts())
+        raise
 
 
 @contextlib.contextmanager

@@ -1,5 +1,8 @@
 """The host function of a binary. Its flat list of arguments is what launch.py passes."""
 
+import inspect
+from typing import Any
+
 import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
@@ -54,6 +57,15 @@ def launch(
         use_pdl=config.limits.has_sm90_instructions,
         stream=stream,
     )
+
+
+def example_arguments(config: Config) -> tuple[Any, ...]:
+    """Stand-ins for what follows `stream`, from which the compiler takes the types."""
+    dtype = {"float32": cutlass.Float32, "bfloat16": cutlass.BFloat16, "float16": cutlass.Float16}[config.dtype]
+    shape, strides = (cute.sym_int64(), cute.sym_int64()), (cute.sym_int64(), cute.sym_int64())
+    scores = cute.runtime.make_fake_tensor(dtype, shape, strides, assumed_align=config.item_bytes)
+    _, _, _, *scalars = inspect.signature(launch).parameters.values()
+    return scores, *(scalar.annotation(0) for scalar in scalars)
 
 
 def _table(address: Int64, row_stride: Int64, column_stride: Int64 | int, item_bytes: Int32) -> Table:

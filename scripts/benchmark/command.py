@@ -13,7 +13,7 @@ import torch
 
 from dsa_indexer import launch, plan
 from dsa_indexer.jit import key
-from dsa_indexer.jit.warm import job_count, warm_configs
+from dsa_indexer.jit.ahead import job_count, warm_configs
 
 from .clocks import copy_bandwidth
 from .compare import find_slowdowns

@@ -11,8 +11,8 @@ import dsa_indexer
 from dsa_indexer import plan
 from dsa_indexer.call import Call
 from dsa_indexer.jit import cache
-from dsa_indexer.jit.warm import warm
 from dsa_indexer.verify import find_fault
+from dsa_indexer.warming import warm
 
 PRELUDE = """
 import torch, dsa_indexer

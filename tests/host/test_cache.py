@@ -20,7 +20,6 @@ from dsa_indexer.jit import cache, key, store
 
 CONFIG, OTHER, *_ = plan.variants("float32", 2048, "sm_90a")
 FORK = multiprocessing.get_context("fork")
-real_toolchain = key.toolchain.__wrapped__
 
 
 class FakeBuild(types.ModuleType):
@@ -83,19 +82,19 @@ def test_the_key_covers_config_arch_source_and_toolchain(monkeypatch):
     configs = (CONFIG, plan.shrunken(CONFIG), dataclasses.replace(CONFIG, arch="sm_100a"))
     names = [key.entry_name(config) for config in configs]
     for part in ("source_digest", "toolchain"):
-        monkeypatch.setattr(key, part, lambda: "another")
+        monkeypatch.setattr(key, part, lambda *_: "another")
         names.append(key.entry_name(CONFIG))
     assert len(set(names)) == 5
 
 
-@pytest.mark.parametrize("source", ["kernels/row.py", "plan.py", "jit/build.py"])
+@pytest.mark.parametrize("source", ["kernels/row.py", "jit/build.py"])
 def test_editing_the_kernel_changes_the_key(source, monkeypatch, tmp_path):
     monkeypatch.setattr(key, "_PACKAGE", tmp_path)
     (tmp_path / source).parent.mkdir(exist_ok=True)
     digests = set()
     for text in ("before", "after"):
         (tmp_path / source).write_text(text)
-        digests.add(key.source_digest.__wrapped__())
+        digests.add(key.source_digest.__wrapped__(("kernels/*.py",)))
     assert len(digests) == 2
 
 
@@ -194,14 +193,14 @@ def test_no_compile_turns_a_miss_into_an_error(build, monkeypatch):
     assert build.count.value == 1
 
 
-def test_a_missing_dsl_names_the_remedy(monkeypatch):
-    monkeypatch.setitem(sys.modules, "cutlass", None)
-    with pytest.raises(ImportError, match="pip install nvidia-cutlass-dsl"):
-        real_toolchain()
+def test_a_failed_compile_names_the_toolchains_parts(build):
+    build.meanwhile = lambda: 1 / 0
+    with pytest.raises(ZeroDivisionError, match=r"nvidia-cutlass-dsl-libs-base \d"):
+        load_afresh()
 
 
 def test_import_loads_no_dsl_and_starts_no_cuda_context():
-    script = "import sys, torch, dsa_indexer.jit.warm; print('cutlass' in sys.modules, torch.cuda.is_initialized())"
+    script = "import sys, torch, dsa_indexer; print('cutlass' in sys.modules, torch.cuda.is_initialized())"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["False", "False"]
 
 
@@ -230,7 +229,7 @@ def test_warming_a_warm_cache_only_reports(capsys):
     ("arguments", "message"),
     [
         ("--k 5000 --arch sm_90a", "k must be an int from 1 to 4096"),
-        ("--k 5 --arch sm_80", "arch must be one of sm_90a"),
+        ("--k 5 --arch sm_75", "arch must be one of sm_80"),
         ("--k 5 --arch sm_90a --jobs 0", "jobs must be at least 1"),
         ("--k 5 --arch sm_90a", "cannot write to the cache"),
     ],

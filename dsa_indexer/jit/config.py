@@ -1,0 +1,24 @@
+"""What the JIT needs to know of a kernel variant. It knows no operator."""
+
+from typing import ClassVar, Protocol
+
+
+class Config(Protocol):
+    """A frozen dataclass. Its repr is part of the cache key, so it must show all that the binary depends on."""
+
+    # The module with `launch(config, stream, *arguments)`, which is compiled, and with `example_arguments(config)`.
+    entry: ClassVar[str]
+    # Globs, within the package, of the files whose code ends up in the binary.
+    sources: ClassVar[tuple[str, ...]]
+
+    @property
+    def arch(self) -> str:
+        """The compiler's target."""
+
+    @property
+    def label(self) -> str:
+        """The start of its file's name."""
+
+    @property
+    def warm_flags(self) -> str:
+        """With which `dsa-indexer warm` builds it, besides `--arch`."""

@@ -1,0 +1,48 @@
+"""Keeps the modules of version 0.1.0 importable under their old paths, with their old names."""
+
+import importlib
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+# An old module, and the modules that now hold its names, in the order of the search. All are within this package.
+MODULES: dict[str, tuple[str, ...]] = {
+    "jit.warm": ("jit.ahead", "warming"),
+}
+# An old module's name, and what its new module calls it.
+RENAMED: dict[str, str] = {}
+
+_PREFIX = f"{__package__}."
+
+
+class _Importer:
+    """Makes a stand-in for an old module, filled with the names of its successors."""
+
+    def find_spec(self, name: str, *_: Any, **__: Any) -> ModuleSpec | None:
+        is_old = name.startswith(_PREFIX) and name.removeprefix(_PREFIX) in MODULES
+        return ModuleSpec(name, self) if is_old else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        old = module.__name__.removeprefix(_PREFIX)
+        for home in reversed(MODULES[old]):
+            names = vars(importlib.import_module(_PREFIX + home))
+            vars(module).update({name: value for name, value in names.items() if not name.startswith("_")})
+        for path, new in RENAMED.items():
+            owner, _, name = path.rpartition(".")
+            if owner == old:
+                setattr(module, name, getattr(module, new))
+
+
+def install() -> None:
+    sys.meta_path.append(_Importer())
+
+
+def old_module(name: str) -> ModuleType:
+    """The package's `__getattr__`, since importing the package used to import most of them."""
+    if name not in MODULES:
+        raise AttributeError(f"module {__package__!r} has no attribute {name!r}")
+    return importlib.import_module(_PREFIX + name)
