@@ -1,68 +1,101 @@
-"""Really compiles the kernel, with no GPU, and holds each binary against the occupancy that the planner counts on.
+"""Really compiles `top_k`'s kernel, with no GPU, and reads each binary's machine code.
 
-The dtypes and buckets of k are spread over the archs. COMPILE_ALL="sm_100a sm_103a" takes all of them for those archs.
+By default it takes a sample, with each kind of variant. COMPILE_ARCHS="sm_80 sm_90a", or "all", takes each kind on each
+of those archs, with the dtypes and buckets of k spread over them. COMPILE_ALL likewise takes every variant.
 """
 
+import itertools
 import os
 import re
 import shutil
 import subprocess
-import sysconfig
 
 import pytest
 
 from dsa_indexer import plan
 from dsa_indexer.gate.jobs import KERNEL_NAME
-from dsa_indexer.gate.runner import families
 from dsa_indexer.jit import cache, key, store
-from dsa_indexer.jit.warm import warm_configs
+from dsa_indexer.jit.ahead import warm_configs
+from dsa_indexer.kernels.archs import ARCHS, DRIVER_SHARED_BYTES
+from scripts import machine_code
 
-SPREAD = [
-    ("float32", 2048, "sm_90a"),
-    ("float32", 512, "sm_100a"),
-    ("bfloat16", 2048, "sm_100a"),
-    ("float16", 1024, "sm_103a"),
-    ("bfloat16", 4096, "sm_120a"),
-]
-EVERYTHING = [(*family, arch) for arch in os.environ.get("COMPILE_ALL", "").split() for family in families()]
-CONFIGS = [config for choice in EVERYTHING or SPREAD for config in plan.variants(*choice)]
-SHRUNKEN = plan.shrunken(CONFIGS[-1])
-
+KS = (512, 1024, 2048, 4096)
 REGISTERS_PER_SM = 65536
-RESERVED_SHARED_BYTES = 1024  # by the driver, beside every block
+
+
+def archs_in(variable):
+    named = os.environ.get(variable, "").split()
+    return list(ARCHS) if named == ["all"] else named
+
+
+def every_variant(arch):
+    return [config for k in KS for dtype in plan.ITEM_BYTES for config in plan.variants(dtype, k, arch)]
+
+
+def each_kind(arch):
+    """One variant for each size of block, and a cluster. Strides of 5 and 7 reach every dtype and k over the archs."""
+    kinds = {}
+    for config in every_variant(arch):
+        kinds.setdefault((config.threads, config.clustered), []).append(config)
+    turns = itertools.count(5 * list(ARCHS).index(arch), 7)
+    return [configs[next(turns) % len(configs)] for configs in kinds.values()]
+
+
+SAMPLE = [
+    *plan.variants("float32", 512, "sm_90a"),
+    plan.variants("bfloat16", 2048, "sm_90a")[-1],  # CUDA 12.9 has miscompiled this one
+    plan.variants("bfloat16", 2048, "sm_100a")[-1],
+    plan.variants("float16", 4096, "sm_120a")[0],
+    plan.variants("bfloat16", 1024, "sm_80")[0],
+]
+SPREAD = [config for arch in archs_in("COMPILE_ARCHS") for config in each_kind(arch)]
+EVERYTHING = [config for arch in archs_in("COMPILE_ALL") for config in every_variant(arch)]
+CONFIGS = list(dict.fromkeys(SAMPLE + SPREAD + EVERYTHING))
+SHRUNKEN = plan.shrunken(SAMPLE[-1])
+
+
+def lacks_compiler(config):
+    return config.arch == "sm_107a" and "for CUDA 12" in key.toolchain()
 
 
 @pytest.fixture(scope="module", autouse=True)
-def warmed(tmp_path_factory):
-    """From a cold cache, in parallel. Parallel test workers share the folder, and so the compiles."""
-    base = tmp_path_factory.getbasetemp()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv(
-            "DSA_INDEXER_CACHE_DIR", str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "jit")
-        )
-        patch.setenv("DSA_INDEXER_NO_COMPILE", "1")
-        patch.setattr(cache, "_loaded", {})
-        warm_configs([*CONFIGS, SHRUNKEN], progress=False)
-        yield
+def warmed(cold_cache):
+    warm_configs([*itertools.filterfalse(lacks_compiler, CONFIGS), SHRUNKEN], progress=False)
 
 
-def resources(config, folder):
-    """What cuobjdump says of the cubin, which is the second ELF image in the object file."""
-    binary = store.read(key.entry_name(config))
-    (cubin := folder / "kernel.cubin").write_bytes(binary[binary.index(b"\x7fELF", 1) :])
-    tool = shutil.which("cuobjdump", path=f"{sysconfig.get_path('platlib')}/nvidia/cu13/bin") or "cuobjdump"
-    report = subprocess.check_output([tool, "--dump-resource-usage", cubin], text=True)
-    return {name: int(value) for name, value in re.findall(r"(REG|STACK|SHARED|LOCAL):(\d+)", report)}
+@pytest.fixture
+def binary(config):
+    if lacks_compiler(config):
+        pytest.skip("the DSL's CUDA 12 build lacks this arch")
+    return store.read(key.entry_name(config))
 
 
-@pytest.mark.parametrize("config", CONFIGS, ids=lambda config: config.label)
-def test_the_binary_fits_the_planned_occupancy(config, tmp_path):
-    used = resources(config, tmp_path)
+@pytest.mark.parametrize("config", CONFIGS, ids=str)
+def test_the_binary_fits_the_planned_occupancy(config, binary):
+    used = machine_code.resources(binary)
     assert used["LOCAL"] == used["STACK"] == 0, "registers spill to local memory"
     registers = -(-used["REG"] // 8) * 8  # they are allocated in eights
     assert registers * config.threads * config.blocks_per_sm <= REGISTERS_PER_SM
-    shared = config.shared_bytes + max(used["SHARED"], RESERVED_SHARED_BYTES)
-    assert shared * config.blocks_per_sm <= plan.ARCHS[config.arch].shared_per_sm
+    shared = config.shared_bytes + max(used["SHARED"], DRIVER_SHARED_BYTES)
+    assert shared * config.blocks_per_sm <= ARCHS[config.arch].shared_per_sm
+
+
+@pytest.mark.parametrize("config", [*CONFIGS, SHRUNKEN], ids=str)
+def test_the_machine_code_has_no_known_miscompile(binary):
+    assert machine_code.find_faults(machine_code.disassemble(binary)) == []
+
+
+def test_the_spread_reaches_every_dtype_and_bucket():
+    spread = {(config.dtype, config.max_k) for arch in ARCHS for config in each_kind(arch)}
+    assert spread == set(itertools.product(plan.ITEM_BYTES, KS))
+
+
+def test_an_arch_that_the_cuda_build_lacks_names_the_remedy(monkeypatch):
+    import cutlass
+
+    monkeypatch.setattr(cutlass, "CUDA_VERSION", type(cutlass.CUDA_VERSION)("12.9"))
+    with pytest.raises(RuntimeError, match=r"sm_107a needs .*nvidia-cutlass-dsl\[cu13\]"):
+        cache.compile_binary(plan.variants("float32", 512, "sm_107a")[0])
 
 
 @pytest.mark.parametrize("config", [CONFIGS[0], SHRUNKEN], ids=["as shipped", "shrunken"])
