@@ -6,10 +6,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dsa_indexer import api, reference
-from dsa_indexer.call import Call, TopKResult
-from dsa_indexer.plan import MAX_COLS
-from dsa_indexer.validation import require_int, validate
+from dsa_indexer.ops.checks import require_int
+from dsa_indexer.ops.results import TopKResult
+from dsa_indexer.ops.top_k import api, reference
+from dsa_indexer.ops.top_k.call import Call
+from dsa_indexer.ops.top_k.plan import MAX_COLS
+from dsa_indexer.ops.top_k.validation import validate
 
 __all__ = ["Contiguous", "Interleaved", "top_k"]
 

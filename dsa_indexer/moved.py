@@ -8,6 +8,14 @@ from typing import Any
 
 # An old module, and the modules that now hold its names, in the order of the search. All are within this package.
 MODULES: dict[str, tuple[str, ...]] = {
+    "api": ("ops.top_k.api",),
+    "call": ("ops.top_k.call", "ops.results"),
+    "dispatch": ("ops.top_k.dispatch",),
+    "launch": ("ops.top_k.launch", "ops.target"),
+    "plan": ("ops.top_k.plan", "kernels.archs", "ops.target"),
+    "reference": ("ops.top_k.reference", "ops.windows", "ops.placement"),
+    "validation": ("ops.top_k.validation", "ops.checks"),
+    "verify": ("ops.top_k.verify",),
     "jit.warm": ("jit.ahead", "warming"),
 }
 # An old module's name, and what its new module calls it.

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from dsa_indexer import plan
 from dsa_indexer.jit.ahead import warm_configs
 from dsa_indexer.kernels.archs import ARCHS, arch_name
 from dsa_indexer.ops.target import target_of
+from dsa_indexer.ops.top_k import plan
 
 
 def warm(

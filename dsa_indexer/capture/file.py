@@ -1,7 +1,9 @@
 """The capture file, as docs/capture-format.md specifies it."""
 
+import contextlib
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,10 +12,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from dsa_indexer.call import Call
 from dsa_indexer.capture.layout import ALIGNMENT, Layout, rebuild, surroundings
 from dsa_indexer.capture.recording import OUTPUTS, Recording, output_dtype, output_shape
-from dsa_indexer.validation import validate, validate_buffer
+from dsa_indexer.ops.checks import validate_buffer
+from dsa_indexer.ops.top_k.call import Call
+from dsa_indexer.ops.top_k.validation import validate
 
 HEADER_KEY = "dsa_indexer.capture"
 VERSION = 1
@@ -76,7 +79,7 @@ def load(path: str | os.PathLike[str], device: str | torch.device = "cpu") -> di
 
 def read(path: Path, device: torch.device) -> Recording:
     try:
-        with safe_open(path, "pt") as file:
+        with open_safetensors(path) as file:
             header = _header(file.metadata() or {})
             tensors = {name: _input(file.get_tensor(name), entry, device) for name, entry in header["inputs"].items()}
         arguments: dict[str, Any] = {"seq_lens": None, **header["scalars"], **tensors}
@@ -85,6 +88,13 @@ def read(path: Path, device: torch.device) -> Recording:
         return Recording(call, _outputs(header["outputs"], call))
     except (SafetensorError, json.JSONDecodeError, KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"damaged capture ({type(error).__name__}: {error})") from error
+
+
+@contextlib.contextmanager
+def open_safetensors(path: Path) -> Iterator[Any]:
+    """By its descriptor, since safetensors takes no name that is not UTF-8."""
+    with path.open("rb") as raw, safe_open(f"/proc/self/fd/{raw.fileno()}", "pt") as file:
+        yield file
 
 
 def _header(metadata: dict[str, str]) -> dict[str, Any]:

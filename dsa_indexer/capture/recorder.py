@@ -13,11 +13,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from dsa_indexer.call import Call, TopKResult
 from dsa_indexer.capture import file
 from dsa_indexer.capture.layout import Layout
 from dsa_indexer.capture.recording import OUTPUTS, Recording
-from dsa_indexer.validation import validate
+from dsa_indexer.ops.dispatch import fixes_order, recorders
+from dsa_indexer.ops.results import TopKResult
+from dsa_indexer.ops.top_k.call import Call
+from dsa_indexer.ops.top_k.validation import validate
 
 FOLDER_VARIABLE = "DSA_INDEXER_CAPTURE_DIR"
 
@@ -42,11 +44,11 @@ class Recorder:
         self._folder, self._keep, self._max_bytes = Path(folder).absolute(), keep, max_gb * 1e9
 
     def __enter__(self) -> Self:
-        active.append(self)
+        recorders.append(self)
         return self
 
     def __exit__(self, *_: object) -> None:
-        del active[max(place for place, recorder in enumerate(active) if recorder is self)]
+        del recorders[max(place for place, recorder in enumerate(recorders) if recorder is self)]
 
     def save(
         self,
@@ -58,10 +60,22 @@ class Recorder:
         return_counts: bool = False,
         **options: Any,
     ) -> Path | None:
-        """Save a call, given as to `top_k` but with no output buffers. Returns its file, or None if it was skipped."""
+        """Save a call, given as to `top_k` but with no output buffers. Returns its file, or None if it was skipped.
+
+        It is another kernel's call, so `deterministic` is False unless given. None is decided as `top_k` decides it.
+        """
+        options.pop("workspace", None)  # scratch, which no answer depends on
         call = Call(scores, seq_lens, k, **options)
+        call = call._replace(
+            deterministic=fixes_order(None) if call.deterministic is None else bool(call.deterministic)
+        )
         validate(call)
         return self._save(Recording.with_dense_outputs(call, return_values, return_counts))
+
+    def record(self, call: Call, result: TopKResult) -> None:
+        """Save a call that an operator is about to launch."""
+        outputs = {name: Layout.of(buffer) for name, buffer in zip(OUTPUTS, result, strict=True) if buffer is not None}
+        self._save(Recording(call, outputs))
 
     def _save(self, recording: Recording) -> Path | None:
         scores, number = recording.call.scores, next(_call_numbers)
@@ -103,13 +117,6 @@ class Recorder:
             _log.warning("dsa_indexer capture to %s (said once): %s", self._folder, message)
 
 
-def record(call: Call, result: TopKResult) -> None:
-    """Save a call that is about to be launched, with the innermost active recorder."""
-    outputs = {name: Layout.of(buffer) for name, buffer in zip(OUTPUTS, result, strict=True) if buffer is not None}
-    for recorder in active[-1:]:  # another thread may just have left its block
-        recorder._save(Recording(call, outputs))
-
-
 def _in_graph_capture(scores: Tensor) -> bool:
     if not scores.is_cuda:
         return False
@@ -144,4 +151,4 @@ def _from_environment() -> list[Recorder]:
     return [Recorder(folder, **limits)]
 
 
-active = _from_environment()  # innermost last
+recorders.extend(_from_environment())

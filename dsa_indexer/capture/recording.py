@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dsa_indexer.call import Call
 from dsa_indexer.capture.layout import Layout, rebuild
+from dsa_indexer.ops.top_k.call import Call
 
 OUTPUTS = ("out", "out_values", "out_counts")  # `top_k`'s keywords, in the order of TopKResult's fields
 
@@ -15,6 +15,7 @@ OUTPUTS = ("out", "out_values", "out_counts")  # `top_k`'s keywords, in the orde
 class Recording(NamedTuple):
     call: Call
     outputs: dict[str, Layout]  # only those that were asked for
+    ignored: tuple[str, ...] = ()  # the entries of a foreign file that the call leaves out
 
     @staticmethod
     def with_dense_outputs(call: Call, values: bool = False, counts: bool = False) -> "Recording":

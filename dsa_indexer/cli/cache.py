@@ -2,9 +2,9 @@
 
 import argparse
 
-from dsa_indexer import plan
 from dsa_indexer.gate.runner import families
 from dsa_indexer.jit import key, store
+from dsa_indexer.ops.top_k import plan
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,8 +5,9 @@ With --arch it needs no GPU, as in a container build. The binaries go to DSA_IND
 
 import argparse
 
-from dsa_indexer import plan
+from dsa_indexer.harness.errors import refusing
 from dsa_indexer.jit import key, store
+from dsa_indexer.ops.top_k import plan
 from dsa_indexer.warming import warm
 
 
@@ -19,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    entries = warm(args.k, args.dtype or "float32", args.arch, jobs=args.jobs)
+    with refusing():  # the compiles run in child processes, so a ValueError here is about a flag
+        entries = warm(args.k, args.dtype or "float32", args.arch, jobs=args.jobs)
     print(f"{len(entries)} binaries are ready in {store.folder()}, for {key.toolchain()}")
     return 0

@@ -4,12 +4,12 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from dsa_indexer.call import Call
 from dsa_indexer.gate import founding, geometry, sweep
 from dsa_indexer.gate.distributions import DISTRIBUTIONS, Distribution
 from dsa_indexer.gate.draw import Draw
 from dsa_indexer.gate.styles import pack, tour
-from dsa_indexer.plan import ITEM_BYTES
+from dsa_indexer.ops.top_k.call import Call
+from dsa_indexer.ops.top_k.plan import ITEM_BYTES
 
 DTYPES = tuple(ITEM_BYTES)
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from dsa_indexer.plan import Config
+from dsa_indexer.ops.top_k.plan import Config
 
 
 class Draw:

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import torch
 
-from dsa_indexer.call import Call
 from dsa_indexer.gate.draw import Draw
 from dsa_indexer.gate.styles import PLAIN, WINDOWED, pack, surround
+from dsa_indexer.ops.top_k.call import Call
 
 
 def padding_lanes(draw: Draw) -> Iterator[Call]:

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 import torch
 
-from dsa_indexer.call import Call
 from dsa_indexer.gate.draw import Draw
 from dsa_indexer.gate.styles import PAGED, PLAIN, WINDOWED, pack, surround, tour, with_outputs
-from dsa_indexer.plan import STEP
+from dsa_indexer.ops.top_k.call import Call
+from dsa_indexer.ops.top_k.plan import STEP
 
 INT32, INT64 = torch.iinfo(torch.int32), torch.iinfo(torch.int64)
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dsa_indexer import reference
-from dsa_indexer.call import Call
 from dsa_indexer.gate.draw import Draw
+from dsa_indexer.ops.top_k import reference
+from dsa_indexer.ops.top_k.call import Call
 
 
 class Style(NamedTuple):

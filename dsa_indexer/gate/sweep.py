@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 import torch
 
-from dsa_indexer.call import Call
 from dsa_indexer.gate.distributions import DISTRIBUTIONS
 from dsa_indexer.gate.draw import Draw
 from dsa_indexer.gate.styles import Style, pack
+from dsa_indexer.ops.top_k.call import Call
 
 
 def random_calls(draw: Draw) -> Iterator[Call]:

@@ -11,9 +11,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from dsa_indexer.api import top_k
-from dsa_indexer.plan import MAX_K
-from dsa_indexer.validation import require_int
+from dsa_indexer.ops.checks import require_int
+from dsa_indexer.ops.top_k.api import top_k
+from dsa_indexer.ops.top_k.plan import MAX_K
 
 __all__ = ["patch", "unpatch"]
 

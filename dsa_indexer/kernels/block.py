@@ -11,7 +11,7 @@ from dsa_indexer.kernels import ptx, warp
 from dsa_indexer.kernels.keys import Format
 from dsa_indexer.kernels.memory import Array
 from dsa_indexer.kernels.warp import LANES
-from dsa_indexer.plan import CANDIDATE_BYTES, Config
+from dsa_indexer.ops.top_k.plan import CANDIDATE_BYTES, Config
 
 
 @dataclass(frozen=True)

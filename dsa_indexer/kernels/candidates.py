@@ -11,7 +11,7 @@ from dsa_indexer.kernels.block import Block
 from dsa_indexer.kernels.memory import Array
 from dsa_indexer.kernels.pool import probe_place
 from dsa_indexer.kernels.row import Row
-from dsa_indexer.plan import CANDIDATE_BYTES, STEP
+from dsa_indexer.ops.top_k.plan import CANDIDATE_BYTES, STEP
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from cutlass import Int32, Int64
 
 from dsa_indexer.kernels import kernel
 from dsa_indexer.kernels.arguments import Inputs, Outputs, Table, make_divisor
-from dsa_indexer.plan import Config
+from dsa_indexer.ops.top_k.plan import Config
 
 
 @cute.jit

@@ -8,7 +8,7 @@ from cutlass import Int32
 
 from dsa_indexer.kernels import cluster, ptx
 from dsa_indexer.kernels.block import Block
-from dsa_indexer.plan import BINS
+from dsa_indexer.ops.top_k.plan import BINS
 
 _DIGIT_BITS = BINS.bit_length() - 1
 

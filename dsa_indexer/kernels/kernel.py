@@ -12,7 +12,7 @@ from dsa_indexer.kernels.memory import Array
 from dsa_indexer.kernels.row import Row, Stream
 from dsa_indexer.kernels.sample import Sample, corrected_rank
 from dsa_indexer.kernels.threshold import Threshold
-from dsa_indexer.plan import PATHS, Config
+from dsa_indexer.ops.top_k.plan import PATHS, Config
 
 
 @cute.kernel

@@ -10,7 +10,7 @@ import cutlass
 from cutlass import Float32, Int32, Int64
 
 from dsa_indexer.kernels import ptx, warp
-from dsa_indexer.plan import BINS, ITEM_BYTES
+from dsa_indexer.ops.top_k.plan import BINS, ITEM_BYTES
 
 INFINITY_KEY = 0x7F800000
 NAN_KEY = INFINITY_KEY + 1

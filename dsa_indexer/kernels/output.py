@@ -15,7 +15,7 @@ from dsa_indexer.kernels.arguments import Divisor, Outputs
 from dsa_indexer.kernels.block import Block
 from dsa_indexer.kernels.memory import Array
 from dsa_indexer.kernels.row import Row
-from dsa_indexer.plan import MAX_COLS
+from dsa_indexer.ops.top_k.plan import MAX_COLS
 
 _GROUP = 4
 

@@ -13,7 +13,7 @@ from cutlass import Float32, Int32
 from dsa_indexer.kernels import ptx
 from dsa_indexer.kernels.block import Block
 from dsa_indexer.kernels.warp import LANES
-from dsa_indexer.plan import STEP
+from dsa_indexer.ops.top_k.plan import STEP
 
 State = TypeVar("State")
 

@@ -18,7 +18,7 @@ from dsa_indexer.kernels.block import Block
 from dsa_indexer.kernels.histogram import Bin
 from dsa_indexer.kernels.keys import CoarseKey
 from dsa_indexer.kernels.pool import Pool, fold, steps
-from dsa_indexer.plan import STEP
+from dsa_indexer.ops.top_k.plan import STEP
 
 _PAIRS = STEP // 2
 

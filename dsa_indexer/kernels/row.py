@@ -15,7 +15,7 @@ from dsa_indexer.kernels import ptx, warp
 from dsa_indexer.kernels.block import Block
 from dsa_indexer.kernels.memory import VECTOR_BYTES, Array
 from dsa_indexer.kernels.warp import LANES
-from dsa_indexer.plan import TILE_BYTES
+from dsa_indexer.ops.top_k.plan import TILE_BYTES
 
 LINE_BYTES = 128
 TILE_VECTORS = TILE_BYTES // VECTOR_BYTES

@@ -13,7 +13,7 @@ from dsa_indexer.kernels.keys import CoarseKey
 from dsa_indexer.kernels.memory import VECTOR_BYTES, Array
 from dsa_indexer.kernels.pool import probe_place
 from dsa_indexer.kernels.row import LINE_BYTES, Row
-from dsa_indexer.plan import STEP
+from dsa_indexer.ops.top_k.plan import STEP
 
 
 @dataclass(frozen=True)

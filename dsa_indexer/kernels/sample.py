@@ -14,7 +14,7 @@ from dsa_indexer.kernels.block import Block
 from dsa_indexer.kernels.row import TILE_VECTORS, Row
 from dsa_indexer.kernels.run import Run, Slots
 from dsa_indexer.kernels.threshold import Threshold
-from dsa_indexer.plan import BINS, STEP
+from dsa_indexer.ops.top_k.plan import BINS, STEP
 
 _CHUNK_VECTORS = 4  # the 64 bytes that DRAM reads at the least; longer chunks tell less when neighbours are alike
 _GOLDEN_RATIO = ptx.as_int32(0x9E3779B9)

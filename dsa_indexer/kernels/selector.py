@@ -20,7 +20,7 @@ from dsa_indexer.kernels.memory import Array
 from dsa_indexer.kernels.pool import Pool, fold
 from dsa_indexer.kernels.threshold import Threshold
 from dsa_indexer.kernels.warp import LANES
-from dsa_indexer.plan import STEP
+from dsa_indexer.ops.top_k.plan import STEP
 
 
 class _Standing(NamedTuple):

@@ -8,6 +8,9 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 from torch.compiler import is_compiling
 
+# Those of capture/ that are active, innermost last. An operator calls the last one's `record` before each launch.
+recorders: list[Any] = []
+
 _PLAIN_TYPES = frozenset((Tensor, type(None)))
 _included_keys = torch._C._dispatch_tls_local_include_set
 # A dispatch mode, a functorch transform or a tracer switches a further dispatch key on for its thread.

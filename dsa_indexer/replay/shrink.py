@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from dsa_indexer.call import Call
 from dsa_indexer.capture.recording import Recording, map_tensors, output_shape
+from dsa_indexer.ops.top_k.call import Call
 
 _log = logging.getLogger("dsa_indexer")
 

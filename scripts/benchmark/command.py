@@ -11,9 +11,9 @@ from pathlib import Path
 
 import torch
 
-from dsa_indexer import launch, plan
 from dsa_indexer.jit import key
 from dsa_indexer.jit.ahead import job_count, warm_configs
+from dsa_indexer.ops.top_k import launch, plan
 
 from .clocks import copy_bandwidth
 from .compare import find_slowdowns

@@ -9,9 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dsa_indexer import TopKResult, reference, top_k
-from dsa_indexer.call import Call
-from dsa_indexer.verify import find_fault
+from dsa_indexer import TopKResult, top_k
+from dsa_indexer.ops.top_k import reference
+from dsa_indexer.ops.top_k.call import Call
+from dsa_indexer.ops.top_k.verify import find_fault
 
 from . import clocks
 from .inputs import make_lengths, make_scores

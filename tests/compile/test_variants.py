@@ -12,11 +12,11 @@ import subprocess
 
 import pytest
 
-from dsa_indexer import plan
 from dsa_indexer.gate.jobs import KERNEL_NAME
 from dsa_indexer.jit import cache, key, store
 from dsa_indexer.jit.ahead import warm_configs
 from dsa_indexer.kernels.archs import ARCHS, DRIVER_SHARED_BYTES
+from dsa_indexer.ops.top_k import plan
 from scripts import machine_code
 
 KS = (512, 1024, 2048, 4096)

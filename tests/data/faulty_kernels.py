@@ -1,12 +1,13 @@
 """A kernel with cuDNN's signature for `replay --kernel`. Its k picks the fault, so one worker can meet them all."""
 
 import enum
+import signal
 import time
 
 import torch
 
-from dsa_indexer import reference
-from dsa_indexer.call import Call
+from dsa_indexer.ops.top_k import reference
+from dsa_indexer.ops.top_k.call import Call
 
 POISON_SCORE = 1234.0
 WILD_ADDRESS = 4096
@@ -24,6 +25,8 @@ class K(enum.IntEnum):
     STORES_WILDLY = enum.auto()
     READS_PAST_THE_END = enum.auto()
     HANGS = enum.auto()
+    STARVES_THE_CHECKER = enum.auto()
+    IS_KILLED = enum.auto()
 
 
 _later_calls = []
@@ -59,6 +62,10 @@ def top_k(input_values, seq_lens, top_k, next_n=1, return_val=True, *, starts=No
             word_at(storage.data_ptr() + storage.nbytes(), device).add(1)
         case K.HANGS:
             time.sleep(600)
+        case K.STARVES_THE_CHECKER:
+            torch.stack = lambda _: torch.empty(2**60, dtype=torch.uint8)
+        case K.IS_KILLED:
+            signal.raise_signal(signal.SIGKILL)
     return {"indices": indices, "values": answer.values if return_val else None}
 
 

@@ -3,9 +3,9 @@ import os
 import pytest
 import torch
 
-from dsa_indexer import launch
 from dsa_indexer.gate.runner import SAMPLE
 from dsa_indexer.jit import cache
+from dsa_indexer.ops.top_k import launch
 
 
 @pytest.fixture(scope="session")

@@ -8,16 +8,16 @@ import sys
 import torch
 
 import dsa_indexer
-from dsa_indexer import plan
-from dsa_indexer.call import Call
 from dsa_indexer.jit import cache
-from dsa_indexer.verify import find_fault
+from dsa_indexer.ops.top_k import plan
+from dsa_indexer.ops.top_k.call import Call
+from dsa_indexer.ops.top_k.verify import find_fault
 from dsa_indexer.warming import warm
 
 PRELUDE = """
 import torch, dsa_indexer
-from dsa_indexer.call import Call
-from dsa_indexer.verify import find_fault
+from dsa_indexer.ops.top_k.call import Call
+from dsa_indexer.ops.top_k.verify import find_fault
 
 def select():
     scores = torch.randn(8, 1000, device="cuda")

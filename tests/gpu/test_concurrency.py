@@ -6,9 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from dsa_indexer import launch, plan, top_k
-from dsa_indexer.call import Call, TopKResult
-from dsa_indexer.verify import find_fault
+from dsa_indexer import top_k
+from dsa_indexer.ops.results import TopKResult
+from dsa_indexer.ops.top_k import launch, plan
+from dsa_indexer.ops.top_k.call import Call
+from dsa_indexer.ops.top_k.verify import find_fault
 
 K = 512
 SHAPES = {"many short rows": (900, 2000), "many long rows": (300, 40_000), "few long rows": (4, 300_000)}

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from dsa_indexer import top_k
-from dsa_indexer.call import Call
 from dsa_indexer.ops.target import stream_target, target_of
-from dsa_indexer.verify import find_fault
+from dsa_indexer.ops.top_k.call import Call
+from dsa_indexer.ops.top_k.verify import find_fault
 
 driver = pytest.importorskip("cuda.bindings.driver")
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from dsa_indexer import top_k
-from dsa_indexer.call import Call
-from dsa_indexer.verify import find_fault
+from dsa_indexer.ops.top_k.call import Call
+from dsa_indexer.ops.top_k.verify import find_fault
 
 # A child cannot use CUDA if its parent so much as initialised the driver.
 FIRST_CALL_AFTER_FORK = """

@@ -6,11 +6,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from dsa_indexer import launch, plan, reference
-from dsa_indexer.call import Call, TopKResult
 from dsa_indexer.gate.cases import CASES
 from dsa_indexer.gate.draw import Draw
-from dsa_indexer.verify import find_fault
+from dsa_indexer.ops.results import TopKResult
+from dsa_indexer.ops.top_k import launch, plan, reference
+from dsa_indexer.ops.top_k.call import Call
+from dsa_indexer.ops.top_k.verify import find_fault
 
 
 def run_counting(call, config):

@@ -15,8 +15,9 @@ from pathlib import Path
 import pytest
 
 import dsa_indexer.jit
-from dsa_indexer import cli, plan
+from dsa_indexer import cli
 from dsa_indexer.jit import cache, key, store
+from dsa_indexer.ops.top_k import plan
 
 CONFIG, OTHER, *_ = plan.variants("float32", 2048, "sm_90a")
 FORK = multiprocessing.get_context("fork")

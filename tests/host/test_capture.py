@@ -11,9 +11,10 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import dsa_indexer
-from dsa_indexer import capture, reference
+from dsa_indexer import capture
 from dsa_indexer.capture import file
 from dsa_indexer.capture.layout import Layout, surroundings
+from dsa_indexer.ops.top_k import reference
 
 ROOT = Path(__file__).parents[2]
 VERSION_1 = ROOT / "tests/data/capture-v1.safetensors"
@@ -168,6 +169,20 @@ def test_files_follow_the_umask(tmp_path):
     (tmp_path / "plain").touch()
     path = capture.Recorder(tmp_path).save(torch.randn(2, 8), None, 3)
     assert path.stat().st_mode == (tmp_path / "plain").stat().st_mode
+
+
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize("asked", [None, False, True])
+def test_a_call_is_repeated_in_the_mode_that_it_ran_in(tmp_path, inference, asked):
+    scores, workspace = torch.randn(2, 8), torch.empty(64, dtype=torch.uint8)
+    with torch.inference_mode(inference), capture.Recorder(tmp_path / "ran") as recorder:
+        dsa_indexer.top_k(scores, None, 3, deterministic=asked, workspace=workspace)
+        recorder.save(scores, None, 3, deterministic=asked, workspace=workspace)
+    with torch.inference_mode(not inference), capture.Recorder(tmp_path / "repeated"):
+        for path in (tmp_path / "ran").iterdir():
+            dsa_indexer.top_k(**capture.load(path))
+    modes = [capture.load(path)["deterministic"] for path in tmp_path.glob("*/*")]
+    assert modes == [not inference if asked is None else asked] * 4
 
 
 def test_save_refuses_what_top_k_refuses(tmp_path):

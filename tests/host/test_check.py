@@ -1,18 +1,24 @@
 """`dsa-indexer check` as far as it goes without a GPU. Its child processes run the CPU reference here."""
 
+import os
+import signal
 import subprocess
 import sys
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 import torch
 
-from dsa_indexer import cli, dispatch
+from dsa_indexer import cli
+from dsa_indexer.child import Child, ChildDied
 from dsa_indexer.cli import check
 from dsa_indexer.gate import runner
 from dsa_indexer.gate.cases import CASES
-from dsa_indexer.gate.jobs import Job
+from dsa_indexer.gate.jobs import Job, run_job
+from dsa_indexer.gate.outcome import Outcome, write_junit
 from dsa_indexer.gate.runner import SAMPLE, launch_case
+from dsa_indexer.ops.top_k import dispatch
 
 
 @pytest.fixture
@@ -28,7 +34,7 @@ def hopper(monkeypatch):
     monkeypatch.setattr(check, "Settings", lambda **_: None)
     monkeypatch.setattr(check, "warm_configs", lambda configs, jobs: list(configs))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (2**36, 2**36))
-    monkeypatch.setattr(check, "run_job", lambda job, timeout: jobs.append(job) or [])
+    monkeypatch.setattr(check, "run_job", lambda child, job, timeout: jobs.append(job) or [])
     return jobs
 
 
@@ -59,7 +65,18 @@ def test_filters_and_sanitizers_choose_the_jobs(hopper):
 
 @pytest.mark.parametrize(
     "arguments",
-    ["--cases nothing_is_called_this", "--cases (", "--k 0", "--captures missing", "--sanitize", "--require-arch h100"],
+    [
+        "--cases nothing_is_called_this",
+        "--cases (",
+        "--k 0",
+        "--captures missing",
+        "--sanitize",
+        "--require-arch h100",
+        "--as-arch a100",
+        "--kernel a:b",
+        "--jobs 0",
+        "--junit .",
+    ],
 )
 def test_bad_arguments(arguments, no_gpu):
     assert cli.main(["check", *arguments.split()]) == 2
@@ -75,11 +92,45 @@ def test_a_hang_fails_its_case():
     assert outcome.status == "failed" and "no answer" in outcome.detail
 
 
-def test_captures_are_replayed_and_an_unreadable_one_fails(no_gpu, tmp_path, capsys):
-    torch.save({"scores": torch.randn(3, 50), "top_k": 4}, tmp_path / "good.pt")
-    (tmp_path / "cut.pt").write_bytes(b"PK")
-    assert cli.main(["check", "--captures", str(tmp_path)]) == 1
-    assert "1 passed, 1 failed, 1 skipped" in capsys.readouterr().out
+@pytest.mark.parametrize("error", [ChildDied(-signal.SIGKILL), ChildProcessError("OutOfMemoryError: CUDA has none")])
+def test_a_lack_of_memory_is_no_verdict(error, hopper, monkeypatch, capsys):
+    def fail(*_, **__):
+        raise error
+
+    monkeypatch.setattr(Child, "call", fail)
+    monkeypatch.setattr(check, "run_job", run_job)
+    assert cli.main(["check", "--cases", "^ordinary", "--dtype", "float32", "--k", "1"]) == 3
+    assert "0 failed, 0 skipped, 1 error" in capsys.readouterr().out
+
+
+def test_an_older_gpus_code_path_is_built_for_this_one(hopper, monkeypatch):
+    built = []
+    monkeypatch.setattr(check, "warm_configs", lambda configs, jobs: built.extend(configs))
+    assert cli.main(["check", "--as-arch", "sm_86", "--sanitize"]) == 0
+    assert {(each.arch, each.like) for each in [*built, *hopper]} == {("sm_90a", "sm_86")}
+    monkeypatch.setattr(check, "_find_gpu", lambda: ("sm_86", "A10 (sm_86)"))
+    assert cli.main(["check", "--as-arch", "sm_90"]) == 2
+
+
+def test_captures_go_through_a_kernel_and_an_unreadable_one_fails(no_gpu, tmp_path, monkeypatch, capsys):
+    latin_1, junit = os.fsdecode(b"caf\xe9"), tmp_path / "gate.xml"
+    capture.Recorder(tmp_path / latin_1).save(torch.randn(3, 50), None, 8)
+    torch.save({"scores": torch.randn(3, 50), "top_k": 10}, tmp_path / "skips_a_slot.PT")
+    (tmp_path / f"cut {latin_1}.pt").write_bytes(b"PK")
+    monkeypatch.chdir(Path(__file__).parents[1] / "data")
+    flags = ["--captures", str(tmp_path), "--kernel", "faulty_kernels:top_k", "--junit", str(junit)]
+    assert cli.main(["check", *flags]) == 1
+    assert "1 passed, 2 failed, 1 skipped" in capsys.readouterr().out
+    _, good, cut, wrong = ElementTree.parse(junit).getroot()
+    assert "/caf\\udce9/" in good.get("name") and not len(good)
+    assert "REFUSED" in cut.find("failure").text and "WRONG" in wrong.find("failure").text
+
+
+def test_junit_takes_any_text(tmp_path):
+    detail = "\x1b[1;31mred\x1b[0m é\x00\x1b\uffff\nmore"
+    write_junit([Outcome("<a&b>", "\udce9", "error", detail)], tmp_path / "a.xml")
+    suite = ElementTree.parse(tmp_path / "a.xml").getroot()
+    assert (suite.get("errors"), suite.find("testcase/error").text) == ("1", "red é\\x00\\x1b\\uffff\nmore")
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
@@ -101,22 +152,6 @@ def test_a_slow_sanitizer_sees_small_calls_on_every_variant_and_large_ones_on_on
     assert set(seen) == set(configs)
 
 
-def test_a_child_started_by_a_thread_dies_with_the_program():
-    program = """
-import threading, time
-from dsa_indexer.replay import child
-started = threading.Event()
-def hold():
-    with child.spawn(["sleep", "300"], {}):
-        started.set()
-        time.sleep(300)
-threading.Thread(target=hold, daemon=True).start()
-started.wait()
-"""
-    # The child inherits the pipe, so the output ends only once it is gone.
-    assert subprocess.run([sys.executable, "-c", program], stdout=subprocess.PIPE, timeout=120).returncode == 0
-
-
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGINT"])
 def test_a_stopped_check_leaves_no_child(name):
     program = f"""
@@ -124,14 +159,14 @@ import os, signal, time
 from dsa_indexer import cli
 from dsa_indexer.cli import check
 from dsa_indexer.gate.jobs import Job
-from dsa_indexer.replay import child
-def hang(job, timeout):
-    with child.spawn(["sleep", "300"], {{}}):
-        os.kill(os.getpid(), signal.{name})
-        time.sleep(300)
+def hang(child, job, timeout):
+    child.call(os.getpid)
+    child.send(os.system, "sleep 300")
+    os.kill(os.getpid(), signal.{name})
+    time.sleep(300)
 signal.signal(signal.SIGINT, signal.default_int_handler)
 check.run_job, check._check = hang, lambda args: check.run_jobs([Job(None, [], "", "")], 1, 300)
 cli.main(["check"])
 """
-    stopped = subprocess.run([sys.executable, "-c", program], stdout=subprocess.PIPE, timeout=120)
+    stopped = subprocess.run([sys.executable, "-c", program], stderr=subprocess.PIPE, timeout=120)
     assert stopped.returncode == {"SIGTERM": 143, "SIGINT": -2}[name]

@@ -11,9 +11,10 @@ import torch.distributed as dist
 
 import dsa_indexer
 from dsa_indexer import distributed
-from dsa_indexer.call import Call, TopKResult
 from dsa_indexer.distributed import Contiguous, Interleaved
-from dsa_indexer.verify import find_fault
+from dsa_indexer.ops.results import TopKResult
+from dsa_indexer.ops.top_k.call import Call
+from dsa_indexer.ops.top_k.verify import find_fault
 
 ROWS, COLS, K = 12, 601, 47
 

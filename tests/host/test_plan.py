@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dsa_indexer import plan
 from dsa_indexer.kernels.archs import arch_name
+from dsa_indexer.ops.top_k import plan
 
 H100 = plan.Target("sm_90a", 132)
 SHIPPED = [

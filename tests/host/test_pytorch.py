@@ -5,7 +5,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from dsa_indexer import top_k
-from dsa_indexer.call import Call
+from dsa_indexer.ops.top_k.call import Call
 
 K = 48
 SHAPES = [(6, 300), (10, 77), (4, 1025)]

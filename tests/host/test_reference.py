@@ -7,8 +7,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dsa_indexer import reference, top_k
-from dsa_indexer.call import Call
+from dsa_indexer import top_k
+from dsa_indexer.ops.top_k import reference
+from dsa_indexer.ops.top_k.call import Call
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 AWKWARD = [0.0, -0.0, 1.0, -1.0, 1e-45, 6e-8, -7e4, -3.4e38, math.inf, -math.inf, math.nan, -math.nan]

@@ -11,10 +11,12 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from dsa_indexer import capture, reference
+from dsa_indexer import capture
 from dsa_indexer.capture.layout import Layout
 from dsa_indexer.cli import main
-from dsa_indexer.replay import Hints
+from dsa_indexer.harness.errors import BadInput
+from dsa_indexer.ops.top_k import reference
+from dsa_indexer.replay import Hints, Verdict
 from dsa_indexer.replay.inputs import find_inputs, read_input
 
 SCORES = torch.arange(80.0).reshape(4, 20)
@@ -100,7 +102,101 @@ def test_a_flag_never_overrules_a_file_silently(tmp_path, caplog):
     assert "has its own k" in caplog.text and "is a capture" in caplog.text
 
 
-def test_flashinfer_lengths_count_from_the_start_and_its_row_stride_comes_back(tmp_path):
+@pytest.mark.parametrize("suffix", [".pt", ".npz"])
+@pytest.mark.parametrize(
+    ("entries", "windows"),
+    [
+        ({"context_lens": LENGTHS.view(2, 2)}, [[0] * 4, [10, 5, 0, 7]]),
+        ({"context_lens": [10, 5, 0, 7]}, [[0] * 4, [10, 5, 0, 7]]),
+        ({"cu_seqlen_ks": STARTS, "cu_seqlen_ke": LENGTHS}, [[0, 3, 0, 7], [10, 5, 0, 7]]),
+    ],
+)
+def test_vllms_and_deepgemms_bounds_are_used(tmp_path, suffix, entries, windows):
+    call = read(save(tmp_path / f"a{suffix}", {"logits": SCORES, "k": 2, **entries}))
+    assert [bound.tolist() for bound in reference.windows(call)] == windows
+
+
+@pytest.mark.parametrize("known", [{}, {"seq_lens": LENGTHS}], ids=["alone", "beside seq_lens"])
+@pytest.mark.parametrize(
+    ("entries", "name"),
+    [
+        ({"a": LENGTHS}, "a"),
+        ({"a": LENGTHS.view(2, 2)}, "a"),
+        ({"a": LENGTHS[:, None].short()}, "a"),
+        ({"a": LENGTHS.float()}, "a"),
+        ({"a": LENGTHS.tolist()}, "a"),
+        ({"a": tuple(LENGTHS)}, "a"),
+        ({"a": torch.arange(64)}, "a"),
+        ({"a": torch.stack([STARTS, LENGTHS], 1)}, "a"),
+        ({"a": [[1, 2], [3]]}, "a"),
+        ({"a": (STARTS, LENGTHS)}, "a.0"),
+        ({"a": SCORES > 9}, "a"),
+        ({"meta": {"seq_lens": LENGTHS}}, "meta.seq_lens"),
+        ({"kvLen": 9}, "kvLen"),
+        ({"end": torch.tensor(9)}, "end"),
+        ({"causal": True}, "causal"),
+        ({"row_lengths": "10,5,0,7"}, "row_lengths"),
+    ],
+)
+def test_what_might_be_a_bound_is_refused_until_it_is_ignored(tmp_path, known, entries, name):
+    path = save(tmp_path / "a.pt", {"scores": SCORES, "k": 2, **known, **entries})
+    for supplied in {}, {"seq_lens": 9}:
+        with pytest.raises(BadInput, match=f"--key starts={name} or --ignore {name}$"):
+            read(path, supplied=supplied)
+    assert name in read_input(path, Hints(ignore=("a*", name))).ignored
+
+
+def test_other_entries_are_named_as_ignored(tmp_path):
+    others = {"layer": 3, "filename": "run7", "indices": STARTS.repeat(2, 1).T, "weights": torch.rand(4), "q": SCORES}
+    path = save(tmp_path / "a.pt", {"scores": SCORES, "seq_lens": STARTS, "lengths": LENGTHS, "k": 2, **others})
+    recording = read_input(path, Hints(keys={"seq_lens": "lengths"}))
+    assert recording.ignored == ("seq_lens", *others) and ends(recording.call) == LENGTHS.tolist()
+    assert "\n  ignored   layer, q" in str(Verdict("exact", ignored=["layer", "q"]))
+
+
+def test_a_search_follows_links_and_says_what_it_leaves_out(tmp_path, caplog):
+    for name in "elsewhere/a.npy", "here/b.PT", "here/.c.pt", "here/d.bin":
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    for name, target in ("linked", "../elsewhere"), ("loop", "."), ("unmounted", "../missing"):
+        (tmp_path / "here" / name).symlink_to(target)
+    with caplog.at_level("INFO"):
+        assert [path.name for path in find_inputs(tmp_path / "here")] == ["b.PT", "a.npy", "unmounted"]
+    assert re.findall("such as (.*)", caplog.text) == [".c.pt", "d.bin", "loop"]
+    with pytest.raises(BadInput, match="broken link"):
+        read(tmp_path / "here/unmounted")
+
+
+def test_each_replay_of_a_flashinfer_graph_is_an_input(tmp_path):
+    graph = {"graph_capture": True, "tensor_details": {"arg_0": {"stride": [32, 1]}, "result": {"stride": [6, 1]}}}
+    tensors = {"arg_0": SCORES, "arg_1": STARTS}
+    for name in "replayed", "pending":
+        dump(tmp_path / name, "top_k_varlen", tensors, {"arg_2": 6}, "metadata.jsonl", **graph)
+    (tmp_path / "pending/inputs.pt").unlink()
+    for number, lengths in (9999, LENGTHS), (10000, STARTS):
+        snapshot = tmp_path / f"replayed/graph_flushes/flush_{number}"
+        snapshot.mkdir(parents=True)
+        torch.save({"arg_0": SCORES, "arg_1": lengths}, snapshot / "inputs.pt")
+    for folder in tmp_path, tmp_path / "replayed":
+        calls = [read(path) for path in find_inputs(folder)]
+        assert list(map(ends, calls)) == [LENGTHS.tolist(), STARTS.tolist()]
+        assert all(call.scores.stride() == (32, 1) for call in calls)
+    with pytest.raises(BadInput, match="never replayed"):
+        read(tmp_path / "pending")
+
+
+@pytest.mark.parametrize(("dim", "rows"), [(-1, SCORES), (0, SCORES.T)])
+def test_sglangs_fast_topk_is_torchs(tmp_path, dim, rows):
+    call = read(dump(tmp_path / "a", "sgl_kernel.fast_topk", {"arg_0": SCORES}, {"arg_1": 3, "kwarg_dim": dim}))
+    assert torch.equal(call.scores, rows) and (call.seq_lens, call.k) == (None, 3)
+
+
+def test_a_known_functions_new_argument_is_not_dropped(tmp_path):
+    with pytest.raises(BadInput, match="'row_limits' may bound"):
+        read(dump(tmp_path / "a", "top_k", {"arg_0": SCORES, "kwarg_row_limits": LENGTHS}, {"arg_1": 3}))
+
+
+def test_flashinfer_lengths_count_from_the_start(tmp_path):
     tensors = {"arg_0": SCORES, "arg_1": STARTS + 100, "arg_2": LENGTHS, "kwarg_row_starts": STARTS}
     others = {"arg_3": 6, "kwarg_tie_break": {"type": "enum", "value": 0}}
     details = {"arg_0": {"stride": [32, 1]}, "arg_2": {"stride": [1]}}
@@ -139,6 +235,8 @@ def test_sglang_dumps_are_found_among_those_of_other_functions(tmp_path):
         ({"scores": SCORES, "k": 5000}, "k must be from 1 to 4096"),
         ({"scores": SCORES, "seq_lens": "long", "k": 2}, "seq_lens must be integers"),
         ({"scores": SCORES, "seq_lens": 10**30, "k": 2}, "seq_lens must be integers"),
+        ({"scores": SCORES, "seq_lens": LENGTHS > 0, "k": 2}, "seq_lens must be integers"),
+        ({"scores": SCORES.to_sparse(), "k": 2}, "has no data"),
         ({"scores": SCORES, "k": 2, "deterministic": "no"}, "true or false"),
         ({"scores": SCORES.to("meta"), "k": 2}, "has no data"),
         ({"scores": torch.zeros(1).expand(2**30, 2**20), "k": 2}, "--max-gb"),

@@ -3,8 +3,8 @@
 import serving_example as example
 import torch
 
-from dsa_indexer import reference
-from dsa_indexer.call import Call
+from dsa_indexer.ops.top_k import reference
+from dsa_indexer.ops.top_k.call import Call
 
 K, CONTEXT = 48, 512
 

@@ -5,12 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsa_indexer import api, launch
-from dsa_indexer.call import Call
 from dsa_indexer.compat.cudnn.outputs import Outputs
 from dsa_indexer.compat.cudnn.streams import Stream, running_on
-from dsa_indexer.plan import SCRATCH_ALIGNMENT, SCRATCH_BYTES
-from dsa_indexer.validation import require_tensor, validate
+from dsa_indexer.ops.checks import require_tensor
+from dsa_indexer.ops.results import WORKSPACE_ALIGNMENT
+from dsa_indexer.ops.top_k import api, launch
+from dsa_indexer.ops.top_k.call import Call
+from dsa_indexer.ops.top_k.plan import SCRATCH_BYTES
+from dsa_indexer.ops.top_k.validation import validate
 
 
 def indexer_top_k_wrapper(
@@ -129,5 +131,5 @@ def _can_serve(workspace: Tensor | None, scores: Tensor) -> bool:
         and (workspace.dtype, workspace.device) == (torch.uint8, scores.device)
         and workspace.numel() >= SCRATCH_BYTES
         and workspace.is_contiguous()
-        and workspace.storage_offset() % SCRATCH_ALIGNMENT == 0
+        and workspace.storage_offset() % WORKSPACE_ALIGNMENT == 0
     )

@@ -5,11 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsa_indexer import launch, reference
-from dsa_indexer.call import Call, TopKResult, new_result
-from dsa_indexer.capture import recorder
-from dsa_indexer.ops.dispatch import fixes_order, is_watched, vmap_by_looping
-from dsa_indexer.plan import SCRATCH_ALIGNMENT
+from dsa_indexer.ops.dispatch import fixes_order, is_watched, recorders, vmap_by_looping
+from dsa_indexer.ops.results import TopKResult, new_result, require_aligned
+from dsa_indexer.ops.top_k import launch, reference
+from dsa_indexer.ops.top_k.call import Call
 
 
 def run(call: Call, result: TopKResult, workspace: Tensor | None = None) -> None:
@@ -32,9 +31,9 @@ def run_functional(call: Call, values: bool, counts: bool) -> TopKResult:
 
 def run_now(call: Call, result: TopKResult, workspace: Tensor | None = None) -> None:
     """Fill the buffers of `result` behind torch's back. `call.deterministic` is taken as it is."""
-    if workspace is not None and workspace.data_ptr() % SCRATCH_ALIGNMENT:
-        raise ValueError(f"workspace must start on {SCRATCH_ALIGNMENT} bytes, got address {workspace.data_ptr():#x}")
-    if recorder.active:
+    if workspace is not None:
+        require_aligned(workspace)
+    for recorder in recorders[-1:]:  # a copy, since another thread may just be leaving its block
         recorder.record(call, result)
     scores = call.scores
     if scores.is_cuda:
@@ -52,6 +51,10 @@ _INPUTS = (
     "bool? deterministic, str ties, Tensor? offsets, Tensor? page_table, SymInt? page_size"
 )
 _BUFFERS = "Tensor(a!) indices, Tensor(b!)? values, Tensor(c!)? counts"
+
+
+def _unwritten(call: Call, values: bool, counts: bool) -> TopKResult:
+    return new_result(call.scores, (call.scores.shape[0], call.k), call.scores.dtype, values, counts)
 
 
 def _resolved(inputs: tuple[Any, ...]) -> Call:
@@ -83,14 +86,14 @@ def _into(*arguments: Any) -> None:
 )
 def _functional(*arguments: Any) -> list[Tensor]:
     call = _resolved(arguments[:-2])
-    result = new_result(call, *arguments[-2:])
+    result = _unwritten(call, *arguments[-2:])
     run_now(call, result)
     return [output for output in result if output is not None]
 
 
 @_functional.register_fake
 def _(*arguments: Any) -> list[Tensor]:
-    return [output for output in new_result(Call(*arguments[:-2]), *arguments[-2:]) if output is not None]
+    return [output for output in _unwritten(Call(*arguments[:-2]), *arguments[-2:]) if output is not None]
 
 
 _functional.register_vmap(vmap_by_looping(_functional))

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dsa_indexer import reference
-from dsa_indexer.call import Call, TopKResult
+from dsa_indexer.ops.results import TopKResult
+from dsa_indexer.ops.top_k import reference
+from dsa_indexer.ops.top_k.call import Call
 
 _WRONG_VALUE = "a value is not its column's score"
 
@@ -26,10 +27,21 @@ def find_fault(call: Call, result: TopKResult, expected: TopKResult | None = Non
     Unless the call is deterministic, a kernel may choose among ties and order its slots as it likes.
     """
     expected = expected or reference.top_k(call)
-    assert expected.counts is not None
     for name, got, wanted in zip(TopKResult._fields, result, expected, strict=True):
         if got is not None and wanted is not None and got.shape != wanted.shape:
             return Fault(0, f"{name} has shape {list(got.shape)}, not {list(wanted.shape)}")
+    for rows, part in reference.row_chunks(call):
+        if fault := _find_in_chunk(part, _take(result, rows), _take(expected, rows)):
+            return fault._replace(row=rows.start + fault.row)
+    return None
+
+
+def _take(result: TopKResult, rows: slice) -> TopKResult:
+    return TopKResult._make(None if output is None else output[rows] for output in result)
+
+
+def _find_in_chunk(call: Call, result: TopKResult, expected: TopKResult) -> Fault | None:
+    assert expected.counts is not None
     valid = torch.arange(call.k, device=result.indices.device) < expected.counts[:, None]
     wrong = {"a slot past the window's length is not -1": ~valid & (result.indices != -1)}
     if call.offsets is None and call.page_table is None:
@@ -40,8 +52,10 @@ def find_fault(call: Call, result: TopKResult, expected: TopKResult | None = Non
         wrong["the slots differ from the deterministic answer"] = result.indices != expected.indices
     if result.counts is not None:
         wrong["the count is not the number of valid slots"] = (result.counts != expected.counts)[:, None]
+    if not torch.stack([slots.any() for slots in wrong.values()]).any():  # one wait for the GPU, not one for each
+        return None
     faults = [Fault(int(slots.any(1).nonzero()[0]), reason) for reason, slots in wrong.items() if slots.any()]
-    return min(faults, key=lambda fault: fault.row, default=None)
+    return min(faults, key=lambda fault: fault.row)
 
 
 def _judge_columns(call: Call, result: TopKResult, expected: TopKResult, valid: Tensor) -> dict[str, Tensor]:
@@ -73,36 +87,30 @@ def _judge_locations(call: Call, result: TopKResult, expected: TopKResult, valid
         wrong[_WRONG_VALUE] = ~other_set & _differ_as_sets(pairs, expected_pairs) | ~valid & ~result.values.isneginf()
     start, end = reference.windows(call)
     for row in other_set.flatten().nonzero().flatten().tolist():
-        if not _differs_only_in_ties(call, result, row, int(start[row]), int(end[row])):
+        if not _differs_only_in_ties(call, result, expected.values[row], row, int(start[row]), int(end[row])):
             break  # only the first wrong row is reported
         other_set[row] = False
     return wrong
 
 
-def _differs_only_in_ties(call: Call, result: TopKResult, row: int, start: int, end: int) -> bool:
+def _differs_only_in_ties(call: Call, result: TopKResult, best: Tensor, row: int, start: int, end: int) -> bool:
     """Whether the row holds all that lies above the cutoff, and otherwise only what lies at it."""
     count = min(call.k, end - start)
     if count == 0:
         return False
-    scores = call.scores[row, start:end].detach()
-    window = reference.locate(_only_row(call, row), torch.arange(start, end, device=scores.device)[None])[0]
     chosen = result.indices[row, :count]
     if result.values is not None:
-        window = _pair(window, reference.order_keys(scores))
         chosen = _pair(chosen, reference.order_keys(result.values[row, :count]))
-    keys = tie_keys(scores).int()
-    cutoff = keys.topk(count).values[-1]
-    required, allowed = Counter(window[keys > cutoff].tolist()), Counter(window[keys >= cutoff].tolist())
+    cutoff, placement = tie_keys(best[:count]).min(), reference.with_placement_of(call, slice(row, row + 1))
+    required: Counter[int] = Counter()
+    allowed: Counter[int] = Counter()
+    for column, scores in reference.column_chunks(call.scores[row, start:end].detach()):
+        window, keys = reference.locate(placement, start + column[None])[0], tie_keys(scores)
+        if result.values is not None:
+            window = _pair(window, reference.order_keys(scores))
+        required.update(window[keys > cutoff].tolist())
+        allowed.update(window[(keys >= cutoff) & torch.isin(window, chosen)].tolist())
     return required <= Counter(chosen.tolist()) <= allowed
-
-
-def _only_row(call: Call, row: int) -> Call:
-    """`call` with the offset and the pages of one row, for `reference.locate`."""
-    offsets, table = call.offsets, call.page_table
-    return call._replace(
-        offsets=None if offsets is None else offsets[row][None],
-        page_table=None if table is None else table[row * len(table) // len(call.scores)][None],
-    )
 
 
 def tie_keys(scores: Tensor) -> Tensor:

@@ -33,7 +33,7 @@ class Config:
     """Everything that a binary depends on. Any config is exact on any shape; they differ in speed alone."""
 
     entry: ClassVar[str] = "dsa_indexer.kernels.entry"
-    sources: ClassVar[tuple[str, ...]] = ("kernels/**/*.py", "plan.py")
+    sources: ClassVar[tuple[str, ...]] = ("kernels/**/*.py", "ops/top_k/plan.py")
 
     dtype: str
     max_k: int

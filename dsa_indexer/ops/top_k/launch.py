@@ -7,10 +7,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dsa_indexer import plan
-from dsa_indexer.call import Call, TopKResult
 from dsa_indexer.jit import cache
+from dsa_indexer.ops.results import TopKResult
 from dsa_indexer.ops.target import Target, stream_target, target_of
+from dsa_indexer.ops.top_k import plan
+from dsa_indexer.ops.top_k.call import Call
 
 _DTYPE_NAMES = {getattr(torch, name): name for name in plan.ITEM_BYTES}
 _TIE_FLIPS = {"first": 2**31 - 1, "last": 0}

@@ -5,10 +5,12 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from dsa_indexer import dispatch, reference
-from dsa_indexer.call import Call, TopKResult, new_result
 from dsa_indexer.ops.dispatch import carries_gradients, fixes_order, is_watched
-from dsa_indexer.validation import validate, validate_written
+from dsa_indexer.ops.placement import locate
+from dsa_indexer.ops.results import TopKResult, new_result, validate_written
+from dsa_indexer.ops.top_k import dispatch, reference
+from dsa_indexer.ops.top_k.call import Call
+from dsa_indexer.ops.top_k.validation import validate
 
 
 def top_k(
@@ -72,14 +74,15 @@ def top_k(
     call = Call(
         scores, seq_lens, k, starts, next_n, compress_ratio, deterministic, ties, offsets, page_table, page_size
     )
-    written = validate_written(call, validate(call), out, out_values, out_counts, workspace)
+    shape, buffers = (validate(call), k), (out, out_values, out_counts)
+    written = validate_written(buffers, workspace, shape, scores.dtype, scores)
     if (return_values or out_values is not None) and carries_gradients(scores):
         if out_values is not None:
             raise ValueError("out_values cannot carry gradients: pass return_values=True, or detach the scores")
         return _top_k_with_gradients(call, return_counts, out, out_counts, workspace)
     if watched and not written:
         return dispatch.run_functional(call, bool(return_values), bool(return_counts))
-    result = new_result(call, return_values, return_counts, (out, out_values, out_counts))
+    result = new_result(scores, shape, scores.dtype, return_values, return_counts, buffers)
     if watched:
         dispatch.run(call, result, workspace)
     else:
@@ -99,6 +102,6 @@ def _top_k_with_gradients(
     indices, _, counts = top_k(**plain._asdict(), **buffers, return_counts=return_counts)
     values = reference.gather_values(call.scores, indices)
     if call.offsets is not None or call.page_table is not None:
-        located = reference.locate(call, indices)
+        located = locate(call, indices)
         indices = located if out is None else out.copy_(located)
     return TopKResult(indices, values, counts)

@@ -1,0 +1,31 @@
+"""Refuses bad arguments before anything is launched. It looks at metadata only, never at a tensor's contents."""
+
+import torch
+
+from dsa_indexer.ops.checks import require_int, require_tensor
+from dsa_indexer.ops.placement import validate_placement
+from dsa_indexer.ops.top_k.call import Call
+from dsa_indexer.ops.top_k.plan import MAX_COLS, MAX_K, MAX_ROWS
+from dsa_indexer.ops.windows import validate_windows
+
+SCORE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def validate(call: Call) -> int:
+    """Raise TypeError or ValueError, naming the argument, unless `call` is within the contract.
+
+    Returns the number of rows, which is slow to read again.
+    """
+    scores = call.scores
+    require_tensor("scores", scores, SCORE_DTYPES, None)
+    shape, device = scores.shape, scores.device
+    if len(shape) != 2:
+        raise ValueError(f"scores must have shape [rows, cols], got {list(shape)}")
+    rows, cols = shape
+    if rows > MAX_ROWS or cols > MAX_COLS:
+        raise ValueError(f"scores may have at most {MAX_ROWS} rows and {MAX_COLS} columns, got {list(shape)}")
+    require_int("k", call.k, MAX_K)
+    if call.ties not in ("first", "last"):
+        raise ValueError(f"ties must be 'first' or 'last', got {call.ties!r}")
+    validate_placement(call, rows, validate_windows(call, rows, device), device)
+    return rows

@@ -1,0 +1,65 @@
+"""Which columns each row may use, from its length and start. docs/api.md has the rule; the kernels follow it too."""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from dsa_indexer.ops.checks import INDEX_DTYPES, INT32_MAX, require_int, require_row_vector, require_tensor
+
+
+class Windowed(Protocol):
+    """The part of any operator's call that gives its windows."""
+
+    @property
+    def seq_lens(self) -> Tensor | None: ...
+    @property
+    def starts(self) -> Tensor | None: ...
+    @property
+    def next_n(self) -> int: ...
+    @property
+    def compress_ratio(self) -> int: ...
+
+
+def validate_windows(call: Windowed, rows: int, device: torch.device) -> int:
+    """Raise TypeError or ValueError unless `call` describes `rows` windows. Returns the number of requests."""
+    next_n, compress_ratio = call.next_n, call.compress_ratio
+    if not (type(next_n) is type(compress_ratio) is int and next_n == compress_ratio == 1):  # spares the usual call
+        require_int("next_n", next_n, INT32_MAX)
+        require_int("compress_ratio", compress_ratio, INT32_MAX)
+    batch = _count_requests(call.seq_lens, rows, next_n, device)
+    if call.starts is not None:
+        require_row_vector("starts", call.starts, rows, device)
+    return batch
+
+
+def bounds(call: Windowed, rows: int, cols: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Each row's `[start, end)` as int64, with `0 <= start <= end <= cols`."""
+    end = torch.full((rows,), cols, device=device) if call.seq_lens is None else stated_ends(call).clamp(0, cols)
+    start = torch.zeros_like(end) if call.starts is None else call.starts.long().clamp(min=0)
+    return start.minimum(end), end
+
+
+def stated_ends(call: Windowed) -> Tensor:
+    """Where `seq_lens` says that each row ends, before clamping. A negative length gives some negative end."""
+    assert call.seq_lens is not None
+    length = call.seq_lens.long().clamp(min=-1)  # first, so that the stagger cannot wrap
+    if length.dim() == 1:
+        length = length[:, None] - torch.arange(call.next_n - 1, -1, -1, device=length.device)
+    return length.flatten() // call.compress_ratio
+
+
+def _count_requests(seq_lens: Tensor | None, rows: int, next_n: int, device: torch.device) -> int:
+    if seq_lens is None:
+        if rows % next_n:
+            raise ValueError(f"next_n must divide the {rows} rows, got {next_n}")
+        return rows // next_n
+    require_tensor("seq_lens", seq_lens, INDEX_DTYPES, device)
+    shape = seq_lens.shape
+    staggered = len(shape) == 1 and shape[0] * next_n == rows
+    if not staggered and not (len(shape) == 2 and shape[0] * shape[1] == rows and next_n in (1, shape[1])):
+        raise ValueError(
+            f"seq_lens must have shape [batch] or [batch, next_n] with batch * next_n == {rows} rows, "
+            f"got {list(shape)} with next_n={next_n}"
+        )
+    return shape[0]
