@@ -16,6 +16,9 @@ MODULES: dict[str, tuple[str, ...]] = {
     "reference": ("ops.top_k.reference", "ops.windows", "ops.placement"),
     "validation": ("ops.top_k.validation", "ops.checks"),
     "verify": ("ops.top_k.verify",),
+    "replay.child": ("child",),
+    "replay.guarded": ("harness.guarded",),
+    "replay.sanitizer": ("harness.sanitizer",),
     "jit.warm": ("jit.ahead", "warming"),
 }
 # An old module's name, and what its new module calls it.

@@ -1,4 +1,7 @@
-"""Tools around the exact top-k kernel. Exit codes: 0 success, 1 a wrong answer or a crash, 2 bad input."""
+"""Tools around the exact top-k kernel.
+
+Exit codes: 0 success, 1 a wrong answer or a crash, 2 bad input, 3 a failure of the tool itself.
+"""
 
 import argparse
 import importlib
@@ -6,9 +9,10 @@ import logging
 import signal
 import sys
 
+from dsa_indexer.harness.errors import BAD_INPUT_CODE, TOOL_ERROR_CODE, BadInput, printable
+
 # Each names a module here with `add_arguments(parser)` and `run(args) -> int`, whose docstring is its help.
 COMMANDS = ("replay", "check", "warm", "cache")
-BAD_INPUT = 2
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -20,9 +24,12 @@ def main(argv: list[str] | None = None) -> int:
     on_terminate = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that children die too
     try:
         return args.run(args)
-    except (ValueError, TypeError, OSError) as error:
-        print(f"dsa-indexer {args.command}: {' '.join(str(error).split())}", file=sys.stderr)
-        return BAD_INPUT
+    except Exception as error:
+        if isinstance(error, ChildProcessError) or not isinstance(error, BadInput | OSError):
+            log.exception("dsa-indexer %s failed by itself, which says nothing of the input:", args.command)
+            return TOOL_ERROR_CODE
+        print(printable(f"dsa-indexer {args.command}: {' '.join(str(error).split())}"), file=sys.stderr)
+        return BAD_INPUT_CODE
     finally:
         signal.signal(signal.SIGTERM, on_terminate)
         log.removeHandler(handler)

@@ -1,25 +1,28 @@
 """Run the hard inputs through every kernel variant on this GPU.
 
-Exit codes: 0 all passed, 1 a wrong answer, a crash, a sanitizer error or the wrong GPU, 2 bad input. With no GPU the
-cases are skipped, unless --require-arch or --sanitize is given.
+Exit codes: 0 all passed, 1 a wrong answer, a crash, a sanitizer error or the wrong GPU, 2 bad input, 3 a failure of the
+tool itself. With no GPU the cases are skipped, unless --require-arch or --sanitize is given.
 """
 
 import argparse
 import re
 from collections.abc import Iterator
-from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
 import torch
 from tqdm import tqdm
 
-from dsa_indexer import launch, plan
-from dsa_indexer.gate.cases import CASES, DTYPES
+from dsa_indexer.child import Child, share
 from dsa_indexer.gate.jobs import Job, run_job
 from dsa_indexer.gate.outcome import Outcome, count, write_junit
-from dsa_indexer.gate.runner import SAMPLE, Family, families
-from dsa_indexer.jit.warm import arch_name, checked_k, job_count, warm_configs
-from dsa_indexer.replay import Settings, replay
+from dsa_indexer.gate.suite import Case, Family
+from dsa_indexer.gate.suites import SUITES
+from dsa_indexer.harness.errors import TOOL_ERROR_CODE, BadInput, refusing
+from dsa_indexer.jit.ahead import job_count, warm_configs
+from dsa_indexer.kernels.archs import arch_name, check_can_imitate
+from dsa_indexer.ops.target import target_of
+from dsa_indexer.replay import Settings, Verdict, replay
+from dsa_indexer.warming import checked_k
 
 TOOLS = ("memcheck", "racecheck", "synccheck")
 _GPU_BYTES_PER_JOB = 3 * 2**30
@@ -28,14 +31,18 @@ _GPU_BYTES_PER_JOB = 3 * 2**30
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--require-arch", metavar="ARCH", help="fail, never skip, unless the GPU is this one, such as sm_100")
+    add("--as-arch", metavar="ARCH", help="build an older GPU's code path, such as sm_80's, for this one")
     add("--sanitize", nargs="*", choices=TOOLS, help="also run under these tools of compute-sanitizer, or all three")
     add("--captures", type=Path, metavar="FOLDER", help="also replay the inputs saved here")
+    add("--kernel", metavar="MODULE:FUNCTION", help="replay those inputs through another kernel, as replay does")
     add("--junit", type=Path, metavar="FILE", help="write the outcomes as JUnit XML")
-    add("--cases", default="", metavar="REGEX", help="only the cases whose name matches, such as founding")
-    add("--dtype", nargs="+", choices=DTYPES, help="only these dtypes")
+    add("--operator", nargs="+", choices=SUITES, default=list(SUITES), help="only these operators")
+    add("--cases", default="", metavar="REGEX", help="only the cases whose name matches, such as 'nans|zeros'")
+    dtypes = dict.fromkeys(family.dtype for suite in SUITES.values() for family in suite.families)
+    add("--dtype", nargs="+", choices=dtypes, default=list(dtypes), help="only these dtypes")
     add("--k", type=int, nargs="+", help="only the variants that serve these values of k")
     add("--quick", action="store_true", help="each dtype and each bucket of k, but not every pair of them")
-    add("--jobs", type=int, metavar="N", help="processes at once (one a core, up to 16)")
+    add("--jobs", type=int, metavar="N", help="processes at once (one per core, up to 16)")
     add("--timeout", type=float, default=600, metavar="S", help="seconds for a case or a sanitizer run (%(default)g)")
 
 
@@ -44,19 +51,35 @@ def run(args: argparse.Namespace) -> int:
     outcomes = list(_check(args))
     if args.junit:
         write_junit(outcomes, args.junit)
-    print(", ".join(f"{count(outcomes, status)} {status}" for status in ("passed", "failed", "skipped")))
-    return 1 if count(outcomes, "failed") else 0
+    errors = count(outcomes, "error")
+    totals = [f"{count(outcomes, status)} {status}" for status in ("passed", "failed", "skipped")]
+    print(", ".join([*totals, f"{errors} error(s)"] if errors else totals))
+    if count(outcomes, "failed"):
+        return 1
+    return TOOL_ERROR_CODE if errors else 0
 
 
 def _check_arguments(args: argparse.Namespace) -> None:
     """Before the run, which takes minutes."""
     if not 0 < args.timeout <= 1e6:
-        raise ValueError(f"--timeout must be a positive number of seconds, got {args.timeout}")
+        raise BadInput(f"--timeout must be a positive number of seconds, got {args.timeout}")
     for folder in filter(None, (args.captures, args.junit and args.junit.parent)):
         if not folder.is_dir():
-            raise ValueError(f"there is no folder {folder}")
-    if not any(_case_names(args, family) for family in _families(args)):
-        raise ValueError(f"no case matches these filters; the cases are {', '.join(case.name for case in CASES)}")
+            raise BadInput(f"there is no folder {folder}")
+    if args.junit and args.junit.is_dir():
+        raise BadInput(f"--junit must name a file, got the folder {args.junit}")
+    if args.kernel and not args.captures:
+        raise BadInput("--kernel goes with --captures")
+    with refusing():
+        for arch in filter(None, (args.require_arch, args.as_arch)):
+            arch_name(arch)
+        for k in args.k or ():
+            checked_k(k)
+        job_count(args.jobs)
+    if not any(_choose(args, operator) for operator in args.operator):
+        suites = [SUITES[operator] for operator in args.operator]
+        names = {case.name: None for suite in suites for family in suite.families for case in suite.cases(family)}
+        raise BadInput(f"no case matches these filters; the cases are {', '.join(names)}")
 
 
 def _check(args: argparse.Namespace) -> Iterator[Outcome]:
@@ -65,35 +88,47 @@ def _check(args: argparse.Namespace) -> Iterator[Outcome]:
         yield _shown(Outcome.of("gpu", "arch", f"{args.require_arch} is required, and there is {found}"))
         return
     tools = () if args.sanitize is None else tuple(args.sanitize or TOOLS)
-    settings = Settings(sanitizers=tools)  # refuses sanitizers without a GPU or without the toolkit
+    settings = Settings(kernel=args.kernel, sanitizers=tools)  # refuses sanitizers without a GPU or the toolkit
     if arch is None:
         yield _shown(Outcome("gpu", "cases", "skipped", f"there is {found}"))
     else:
-        print(f"checking on {found}", flush=True)
-        jobs = [Job(family, names, arch, "cuda") for family in _families(args) if (names := _case_names(args, family))]
-        warm_configs((config for job in jobs for config in job.family.configs(arch)), args.jobs)
-        processes = min(job_count(args.jobs), max(1, torch.cuda.mem_get_info()[0] // _GPU_BYTES_PER_JOB))
-        yield from run_jobs(jobs, processes, args.timeout)
-        if tools:  # afterwards: a sanitizer's long kernels would make every other process wait for its turn on the GPU
-            sampled = [job for job in jobs if job.family in SAMPLE] or jobs
-            yield from run_jobs([job._replace(tool=tool) for tool in tools for job in sampled], processes, args.timeout)
+        like = args.as_arch and arch_name(args.as_arch)
+        with refusing():
+            check_can_imitate(arch, like or arch)
+        print(f"checking on {found}" + (f", with the code of {like}" if like else ""), flush=True)
+        yield from _check_cases(args, arch, like, tools)
     if args.captures:
         for verdict in tqdm(replay([args.captures], settings), "captures", unit="input"):
-            yield _shown(Outcome.of("captures", str(verdict.path), None if verdict.status == "exact" else str(verdict)))
+            yield _shown(_outcome_of(verdict))
+
+
+def _check_cases(args: argparse.Namespace, arch: str, like: str | None, tools: tuple[str, ...]) -> Iterator[Outcome]:
+    jobs, sampled = [], []
+    for operator in dict.fromkeys(args.operator):
+        own = [Job(family, names, arch, "cuda", None, like, operator) for family, names in _choose(args, operator)]
+        jobs += own
+        sampled += [job for job in own if job.family in SUITES[operator].sample] or own
+    warm_configs((config for job in jobs for config in job.family.configs(arch, like)), args.jobs)
+    processes = min(job_count(args.jobs), max(1, torch.cuda.mem_get_info()[0] // _GPU_BYTES_PER_JOB))
+    yield from run_jobs(jobs, processes, args.timeout)
+    if tools:  # afterwards: a sanitizer's long kernels would make every other process wait for its turn on the GPU
+        slowest_first = sorted(tools, key=lambda tool: tool != "racecheck")
+        sanitized = [job._replace(tool=tool) for tool in slowest_first for job in sampled]
+        yield from run_jobs(sanitized, processes, args.timeout)
 
 
 def run_jobs(jobs: list[Job], processes: int, timeout: float) -> list[Outcome]:
-    with tqdm(desc="checking", total=sum(job.size for job in jobs), unit="case") as bar, ThreadPool(processes) as pool:
+    with tqdm(desc="checking", total=sum(job.size for job in jobs), unit="case") as bar:
 
-        def follow(job: Job) -> list[Outcome]:
+        def follow(child: Child, job: Job) -> list[Outcome]:
             outcomes = []
-            for outcome in run_job(job, timeout):
-                outcomes.append(_shown(outcome) if outcome.status == "failed" else outcome)
+            for outcome in run_job(child, job, timeout):
+                outcomes.append(outcome if outcome.status == "skipped" else _shown(outcome))
                 bar.set_postfix_str(f"{outcome.group} {outcome.name}", refresh=False)
                 bar.update()
             return outcomes
 
-        return [outcome for outcomes in pool.imap(follow, jobs) for outcome in outcomes]
+        return [outcome for outcomes in share(follow, jobs, processes) for outcome in outcomes]
 
 
 def _find_gpu() -> tuple[str | None, str]:
@@ -101,22 +136,34 @@ def _find_gpu() -> tuple[str | None, str]:
     if not torch.cuda.is_available():
         return None, "no CUDA GPU"
     try:
-        arch = launch.target_of(torch.cuda.current_device()).arch
+        arch = target_of(torch.cuda.current_device()).arch
     except RuntimeError as error:
         return None, f"no supported GPU: {error}"
     return arch, f"{torch.cuda.get_device_name()} ({arch})"
 
 
-def _families(args: argparse.Namespace) -> list[Family]:
-    chosen = families(args.dtype or DTYPES, map(checked_k, args.k or range(1, plan.MAX_K + 1)))
-    return [family for family in chosen if family in SAMPLE or not args.quick]
+def _choose(args: argparse.Namespace, operator: str) -> list[tuple[Family, list[str]]]:
+    """The families that the filters leave, each with the names of its cases."""
+    suite = SUITES[operator]
+    return [
+        (family, names)
+        for family in (suite.sample if args.quick else suite.families)
+        if family.dtype in args.dtype and (not args.k or any(map(family.serves, args.k)))
+        if (names := [case.name for case in suite.cases(family) if _matches(args.cases, case)])
+    ]
 
 
-def _case_names(args: argparse.Namespace, family: Family) -> list[str]:
+def _matches(pattern: str, case: Case) -> bool:
     try:
-        return [case.name for case in CASES if family.dtype in case.dtypes and re.search(args.cases, case.name)]
+        return any(re.search(pattern, name) for name in (case.name, *case.aliases))
     except re.error as error:
-        raise ValueError(f"--cases must be a regular expression, got {args.cases!r} ({error})") from error
+        raise BadInput(f"--cases must be a regular expression, got {pattern!r} ({error})") from error
+
+
+def _outcome_of(verdict: Verdict) -> Outcome:
+    if verdict.status == "error":
+        return Outcome("captures", str(verdict.path), "error", str(verdict))
+    return Outcome.of("captures", str(verdict.path), None if verdict.status == "exact" else str(verdict))
 
 
 def _shown(outcome: Outcome) -> Outcome:

@@ -1,7 +1,7 @@
 """Run saved inputs again, check every answer, and explain the input.
 
 Reads captures, .pt, .safetensors, .npy and .npz files, and FlashInfer's and SGLang's dump folders. With no path it
-runs a built-in example. Exit codes: 0 exact, 1 wrong or crashed, 2 bad input.
+runs a built-in example. Exit codes: 0 exact, 1 wrong or crashed, 2 bad input, 3 a failure of the tool itself.
 """
 
 import argparse
@@ -16,11 +16,13 @@ from typing import Any
 
 import torch
 
-from dsa_indexer.call import Call
 from dsa_indexer.capture import file
 from dsa_indexer.capture.recording import Recording
-from dsa_indexer.plan import ITEM_BYTES
-from dsa_indexer.replay import Hints, Settings, Verdict, examine, replay, sanitizer
+from dsa_indexer.harness import sanitizer
+from dsa_indexer.harness.errors import BAD_INPUT_CODE, TOOL_ERROR_CODE, BadInput
+from dsa_indexer.ops.top_k.call import Call
+from dsa_indexer.ops.top_k.plan import ITEM_BYTES
+from dsa_indexer.replay import Hints, Settings, Verdict, examine, replay
 from dsa_indexer.replay.containers import read_entries
 from dsa_indexer.replay.inputs import example, find_inputs, read_input
 from dsa_indexer.replay.shrink import shrink, take_rows
@@ -48,6 +50,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--compress-ratio", type=int, metavar="N", help="tokens per column")
     add("--lengths-are", choices=("ends", "counts"), help="whether lengths are end columns or count from the starts")
     add("--key", action="append", default=[], metavar="ARGUMENT=NAME", help="a file's name for one, as in seq_lens=ke")
+    add("--ignore", action="append", default=[], metavar="NAME", help="an entry, or a pattern, that bounds no row")
+    add("--deterministic", action="store_true", default=None, help="ask for ordered slots, as top_k does in training")
     add("--dtype", choices=ITEM_BYTES, help="convert the scores")
     add("--return-values", action="store_true", help="ask for the values too")
     add("--max-gb", type=float, default=Hints.max_gb, metavar="GB", help="refuse larger inputs (%(default)g)")
@@ -75,7 +79,9 @@ def run(args: argparse.Namespace) -> int:
         print(f"{sum(verdict.status == 'exact' for verdict in verdicts)} of {len(verdicts)} inputs exact")
     if any(verdict.failed for verdict in verdicts):
         return 1
-    return 2 if any(verdict.status == "refused" for verdict in verdicts) else 0
+    if any(verdict.status == "error" for verdict in verdicts):
+        return TOOL_ERROR_CODE
+    return BAD_INPUT_CODE if any(verdict.status == "refused" for verdict in verdicts) else 0
 
 
 def _settings(args: argparse.Namespace) -> Settings:
@@ -88,13 +94,18 @@ def _hints(args: argparse.Namespace) -> Hints:
     for pair in args.key:
         argument, _, name = pair.partition("=")
         if argument not in Call._fields or not name:
-            raise ValueError(f"--key must be ARGUMENT=NAME with one of {', '.join(Call._fields)}, got {pair!r}")
+            raise BadInput(f"--key must be ARGUMENT=NAME with one of {', '.join(Call._fields)}, got {pair!r}")
         keys[argument] = name
-    supplied = {"k": args.k, "next_n": args.next_n, "compress_ratio": args.compress_ratio}
+    supplied = {
+        "k": args.k,
+        "next_n": args.next_n,
+        "compress_ratio": args.compress_ratio,
+        "deterministic": args.deterministic,
+    }
     supplied |= {"seq_lens": _vector("--seq-lens", args.seq_lens), "starts": _vector("--starts", args.starts)}
     supplied = {name: value for name, value in supplied.items() if value is not None}
     dtype = getattr(torch, args.dtype) if args.dtype else None
-    return Hints(supplied, keys, args.lengths_are, dtype, args.return_values, args.max_gb)
+    return Hints(supplied, keys, args.lengths_are, dtype, args.return_values, args.max_gb, tuple(args.ignore))
 
 
 def _vector(flag: str, text: str | None) -> Any:
@@ -105,21 +116,21 @@ def _vector(flag: str, text: str | None) -> Any:
     try:
         (vector,) = read_entries(Path(text), Hints()).values()
     except (ValueError, OSError) as error:
-        raise ValueError(f"{flag} must be an integer or a file with one vector, got {text!r} ({error})") from error
+        raise BadInput(f"{flag} must be an integer or a file with one vector, got {text!r} ({error})") from error
     return vector
 
 
 def _check_reporting(args: argparse.Namespace) -> None:
     """Before the replay, which may take minutes."""
     if args.row is not None and not args.plot:
-        raise ValueError("--row goes with --plot")
+        raise BadInput("--row goes with --plot")
     if args.plot and not importlib.util.find_spec("matplotlib"):
-        raise ValueError("--plot needs matplotlib: pip install 'dsa-indexer[plot]'")
+        raise BadInput("--plot needs matplotlib: pip install 'dsa-indexer[plot]'")
     if args.shrink and (args.shrink.suffix != ".safetensors" or args.shrink.exists()):
-        raise ValueError(f"--shrink must name a new .safetensors file, got {args.shrink}")
+        raise BadInput(f"--shrink must name a new .safetensors file, got {args.shrink}")
     for output in filter(None, (args.plot, args.shrink)):
         if not output.parent.is_dir():
-            raise ValueError(f"there is no folder {output.parent} to write {output.name} in")
+            raise BadInput(f"there is no folder {output.parent} to write {output.name} in")
 
 
 def _investigate(args: argparse.Namespace, settings: Settings, hints: Hints) -> Iterator[Verdict]:
@@ -137,7 +148,7 @@ def _investigate(args: argparse.Namespace, settings: Settings, hints: Hints) -> 
 def _only_input(paths: list[Path], hints: Hints) -> tuple[str, Recording]:
     found = [each for path in paths for each in find_inputs(path)]
     if len(found) != 1:
-        raise ValueError(f"--plot and --shrink take one input, got {len(found)}")
+        raise BadInput(f"--plot and --shrink take one input, got {len(found)}")
     return str(found[0]), read_input(found[0], hints)
 
 

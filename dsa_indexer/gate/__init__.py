@@ -1,1 +1,1 @@
-"""The regression gate: the inputs that have broken top-k kernels, run through every variant of this one."""
+"""The regression gate: the inputs that have broken other kernels, run through every variant of ours."""

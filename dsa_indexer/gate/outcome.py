@@ -5,11 +5,16 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 from xml.etree import ElementTree
 
+from dsa_indexer.harness.errors import printable
+
+_JUNIT_TAGS = {"failed": "failure", "error": "error", "skipped": "skipped"}
+_JUNIT_TOTALS = {"failed": "failures", "error": "errors", "skipped": "skipped"}
+
 
 class Outcome(NamedTuple):
     group: str
     name: str
-    status: Literal["passed", "failed", "skipped"]
+    status: Literal["passed", "failed", "skipped", "error"]  # an error is the tool's own, and no verdict on a kernel
     detail: str = ""
     seconds: float = 0.0
 
@@ -18,7 +23,7 @@ class Outcome(NamedTuple):
         return Outcome(group, name, "failed" if problem else "passed", problem or "", seconds)
 
     def __str__(self) -> str:
-        return f"{self.status.upper()} {self.group} {self.name}: {self.detail}"
+        return printable(f"{self.status.upper()} {self.group} {self.name}: {self.detail}")
 
 
 def count(outcomes: Sequence[Outcome], status: str) -> int:
@@ -26,11 +31,11 @@ def count(outcomes: Sequence[Outcome], status: str) -> int:
 
 
 def write_junit(outcomes: Sequence[Outcome], path: Path) -> None:
-    totals = {"tests": len(outcomes), "failures": count(outcomes, "failed"), "skipped": count(outcomes, "skipped")}
-    suite = ElementTree.Element("testsuite", {key: str(total) for key, total in totals.items()}, name="dsa-indexer")
-    for group, name, status, detail, seconds in outcomes:
-        test = ElementTree.SubElement(suite, "testcase", classname=group, name=name, time=f"{seconds:.3f}")
-        if status != "passed":
-            tag = "failure" if status == "failed" else "skipped"
+    totals = {total: str(count(outcomes, status)) for status, total in _JUNIT_TOTALS.items()}
+    suite = ElementTree.Element("testsuite", totals, name="dsa-indexer", tests=str(len(outcomes)))
+    for outcome in outcomes:
+        group, name, detail = map(printable, (outcome.group, outcome.name, outcome.detail))
+        test = ElementTree.SubElement(suite, "testcase", classname=group, name=name, time=f"{outcome.seconds:.3f}")
+        if tag := _JUNIT_TAGS.get(outcome.status):
             ElementTree.SubElement(test, tag, message=detail.partition("\n")[0]).text = detail
     ElementTree.ElementTree(suite).write(path, encoding="utf-8", xml_declaration=True)

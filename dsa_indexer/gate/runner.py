@@ -7,16 +7,18 @@ from typing import NamedTuple
 
 import torch
 
-from dsa_indexer import dispatch, launch, plan, reference
-from dsa_indexer.call import Call, TopKResult
 from dsa_indexer.capture.layout import Layout, rebuild, surroundings
 from dsa_indexer.capture.recording import map_tensors
-from dsa_indexer.gate.cases import DTYPES, Case
+from dsa_indexer.gate.cases import CASES, DTYPES, Case
 from dsa_indexer.gate.draw import Draw
-from dsa_indexer.plan import Config
-from dsa_indexer.replay.guarded import Guard
-from dsa_indexer.validation import validate
-from dsa_indexer.verify import find_fault
+from dsa_indexer.gate.suite import Suite
+from dsa_indexer.harness.guarded import Guard
+from dsa_indexer.ops.results import TopKResult
+from dsa_indexer.ops.top_k import dispatch, launch, plan, reference
+from dsa_indexer.ops.top_k.call import Call
+from dsa_indexer.ops.top_k.plan import Config
+from dsa_indexer.ops.top_k.validation import validate
+from dsa_indexer.ops.top_k.verify import find_fault
 
 _SPARING_SCORES = 2**17
 
@@ -30,9 +32,12 @@ class Family(NamedTuple):
     def __str__(self) -> str:
         return f"{self.dtype}-k{self.max_k}"
 
-    def configs(self, arch: str) -> list[Config]:
+    def serves(self, k: int) -> bool:
+        return plan.bucket(k) == self.max_k
+
+    def configs(self, arch: str, like: str | None = None) -> list[Config]:
         """Each variant as it ships, and shrunken so that small rows take its rare paths."""
-        variants = plan.variants(self.dtype, self.max_k, arch)
+        variants = plan.variants(self.dtype, self.max_k, arch, like)
         return list(dict.fromkeys([*variants, *map(plan.shrunken, variants)]))
 
 
@@ -44,6 +49,10 @@ def families(dtypes: Iterable[str] = DTYPES, ks: Iterable[int] = range(1, plan.M
 
 # Every dtype and every bucket for a third of the compiles, with the founding faults at their own k.
 SAMPLE = (Family("float32", 512), Family("float16", 1024), Family("float32", 2048), Family("bfloat16", 4096))
+
+
+def cases(family: Family) -> list[Case]:
+    return [case for case in CASES if family.dtype in case.dtypes]
 
 
 def run_case(case: Case, configs: Sequence[Config], device: str) -> list[str]:
@@ -119,3 +128,6 @@ def _launch(call: Call, result: TopKResult, config: Config, sms: int | None = No
 def _moved(tensor: torch.Tensor, device: str) -> torch.Tensor:
     """It keeps its strides, its alignment and what lies around it."""
     return rebuild(*surroundings(tensor), Layout.of(tensor), torch.device(device))
+
+
+SUITE = Suite("cutlass_top_k", families(), SAMPLE, cases, run_case, launch_case)

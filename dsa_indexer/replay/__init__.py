@@ -1,19 +1,22 @@
 """Runs saved inputs again, in a child process, and says what happened."""
 
 import dataclasses
+import logging
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from dsa_indexer.capture.recording import Recording
+from dsa_indexer.child import one_line
+from dsa_indexer.harness.errors import BadInput
 from dsa_indexer.replay.explain import explain, summarize
 from dsa_indexer.replay.inputs import find_inputs, read_input
 from dsa_indexer.replay.settings import Hints, Settings
 from dsa_indexer.replay.supervisor import Supervisor
-from dsa_indexer.replay.verdict import Verdict, one_line
+from dsa_indexer.replay.verdict import Verdict
 
 __all__ = ["Hints", "Settings", "Verdict", "replay"]
 
-_BAD_INPUT = (ValueError, TypeError, OSError, RuntimeError)  # the last is torch's, for a tensor of an odd kind
+_log = logging.getLogger("dsa_indexer")
 
 
 def replay(paths: Iterable[Path], settings: Settings | None = None, hints: Hints | None = None) -> Iterator[Verdict]:
@@ -22,7 +25,7 @@ def replay(paths: Iterable[Path], settings: Settings | None = None, hints: Hints
         for given in paths:
             try:
                 found = find_inputs(given)
-            except _BAD_INPUT as error:
+            except (BadInput, OSError) as error:
                 yield Verdict("refused", one_line(error), path=str(given))
                 continue
             for path in found:
@@ -31,13 +34,15 @@ def replay(paths: Iterable[Path], settings: Settings | None = None, hints: Hints
 
 def examine(supervisor: Supervisor, recording: Recording, name: str) -> Verdict:
     """The kernel's verdict, with an account of the input."""
-    verdict = supervisor.judge(recording)
-    return dataclasses.replace(verdict, path=name, input=summarize(recording.call), findings=explain(recording.call))
+    account = {"input": summarize(recording.call), "findings": explain(recording.call)}
+    return dataclasses.replace(supervisor.judge(recording), path=name, ignored=list(recording.ignored), **account)
 
 
 def _replay_input(supervisor: Supervisor, path: Path, hints: Hints) -> Verdict:
     try:
-        recording = read_input(path, hints)
-    except _BAD_INPUT as error:
+        return examine(supervisor, read_input(path, hints), str(path))
+    except BadInput as error:
         return Verdict("refused", one_line(error), path=str(path))
-    return examine(supervisor, recording, str(path))
+    except Exception as error:
+        _log.exception("dsa-indexer failed on an input")
+        return Verdict("error", f"{type(error).__name__}: {one_line(error)}", path=str(path))

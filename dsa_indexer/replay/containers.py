@@ -10,28 +10,51 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors import safe_open
 
+from dsa_indexer.capture.file import HEADER_KEY, open_safetensors
+from dsa_indexer.child import one_line
+from dsa_indexer.harness.errors import BadInput
 from dsa_indexer.replay.settings import Hints
-from dsa_indexer.replay.verdict import one_line
 
 Entries = dict[str, Any]
 
 
+def kind_of(path: Path) -> str:
+    return path.suffix.lower()
+
+
 def read_entries(path: Path, hints: Hints) -> Entries:
     """A bare array is named "scores". A safetensors file's metadata counts as entries too."""
-    if path.suffix not in READERS:
-        raise ValueError(f"unknown kind of file: replay reads {', '.join(READERS)}")
+    kind = kind_of(path)
+    if not path.is_file():
+        raise BadInput("it is a broken link" if path.is_symlink() and not path.exists() else "it is no regular file")
+    if kind not in READERS:
+        raise BadInput(f"unknown kind of file: replay reads {', '.join(READERS)}")
     hints.require_fit("the file", path.stat().st_size)
     try:
-        if READERS[path.suffix] in (_read_torch, _read_npz) and zipfile.is_zipfile(path):
+        if READERS[kind] in (_read_torch, _read_npz) and zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:
                 hints.require_fit("unpacked, it", sum(member.file_size for member in archive.infolist()))
-        return READERS[path.suffix](path)
+        return flatten(READERS[kind](path))
     except pickle.UnpicklingError as error:
-        raise ValueError("it is no torch.save of plain tensors and numbers, and nothing else is unpickled") from error
+        raise BadInput("it is no torch.save of plain tensors and numbers, and nothing else is unpickled") from error
     except Exception as error:  # each of the parsers has many ways to fail on a damaged file
-        raise ValueError(f"cannot read it as {path.suffix}: {one_line(error) or type(error).__name__}") from error
+        raise BadInput(f"cannot read it as {kind}: {one_line(error) or type(error).__name__}") from error
+
+
+def flatten(entries: Mapping[Any, Any], prefix: str = "") -> Entries:
+    """What lies in an inner dict, or in a list of arrays, gets a name such as `meta.lengths` or `bounds.0`."""
+    flat: Entries = {}
+    for key, value in entries.items():
+        if isinstance(value, list | tuple) and any(map(_is_container, value)):
+            value = dict(enumerate(value))
+        is_inner = isinstance(value, Mapping) and key != HEADER_KEY
+        flat |= flatten(value, f"{prefix}{key}.") if is_inner else {f"{prefix}{key}": value}
+    return flat
+
+
+def _is_container(value: Any) -> bool:
+    return isinstance(value, Mapping) or (isinstance(value, torch.Tensor) and value.numel() > 1)
 
 
 def _read_torch(path: Path) -> Entries:
@@ -39,12 +62,12 @@ def _read_torch(path: Path) -> Entries:
     if isinstance(loaded, torch.Tensor):
         return {"scores": loaded}
     if not isinstance(loaded, Mapping):
-        raise ValueError(f"it holds a {type(loaded).__name__}, not a tensor or a dict")
-    return {str(name): value for name, value in loaded.items()}
+        raise BadInput(f"it holds a {type(loaded).__name__}, not a tensor or a dict")
+    return dict(loaded)
 
 
 def _read_safetensors(path: Path) -> Entries:
-    with safe_open(path, "pt") as file:
+    with open_safetensors(path) as file:
         entries: Entries = dict(file.metadata() or {})
         for name, text in entries.items():
             with contextlib.suppress(ValueError):

@@ -1,9 +1,11 @@
 """Reads the folders that FlashInfer's and SGLang's API logging writes, one a call.
 
 Tensors are in `inputs.pt`, keyed `arg_0` or `kwarg_NAME`. The function's name and its other arguments are in a
-metadata file. Only the selection is taken: the offsets and page tables that follow it differ by function.
+metadata file. Only the selection is taken: the offsets and page tables that follow it differ by function. A call
+that FlashInfer logged inside a CUDA graph has such a folder under `graph_flushes/` for each replay of the graph.
 """
 
+import dataclasses
 import json
 from pathlib import Path
 from typing import Any
@@ -12,27 +14,33 @@ import torch
 from torch import Tensor
 
 from dsa_indexer.capture.layout import Layout
-from dsa_indexer.replay.containers import Entries, read_entries
+from dsa_indexer.capture.recording import Recording
+from dsa_indexer.harness.errors import BadInput
+from dsa_indexer.replay.arguments import to_recording
+from dsa_indexer.replay.containers import Entries, flatten, read_entries
 from dsa_indexer.replay.settings import Hints
 
 INPUT_FILES = ("inputs.pt", "inputs.safetensors")
 _METADATA_FILES = ("metadata.jsonl", "metadata.json")  # FlashInfer's, SGLang's
 _MAX_METADATA_BYTES = 2**24
 
-# Each function's leading parameters. "_" is one that does not affect the selection.
+# Each function's parameters, in order.
 _PARAMETERS = {
     # FlashInfer
-    "top_k": "input k",
-    "top_k_varlen": "logits seq_lens top_k",
-    "top_k_ragged_transform": "input _ lengths k _ _ _ row_starts",
-    "top_k_page_table_transform": "input _ lengths k _ _ _ _ row_starts",
+    "top_k": "input k sorted deterministic tie_break dsa_graph_safe",
+    "top_k_varlen": "logits seq_lens top_k row_starts max_window_len absolute_indices page_table page_size "
+    "compress_ratio next_n pre_idx return_values out_indices out_values backend load_balance workspace",
+    "top_k_ragged_transform": "input offsets lengths k deterministic tie_break dsa_graph_safe row_starts",
+    "top_k_page_table_transform": "input src_page_table lengths k row_to_batch deterministic tie_break dsa_graph_safe "
+    "row_starts page_table_row_starts page_size out out_raw_indices",
     # SGLang
-    "fast_topk": "score lengths topk row_starts",
+    "fast_topk": "values topk dim",
     "fast_topk_v2": "score lengths topk row_starts",
-    "fast_topk_transform_fused": "score lengths _ _ topk row_starts",
-    "fast_topk_transform_ragged_fused": "score lengths _ topk row_starts",
+    "fast_topk_transform_fused": "score lengths page_table_size_1 cu_seqlens_q topk row_starts",
+    "fast_topk_transform_ragged_fused": "score lengths topk_indices_offset topk row_starts",
 }
-_KEYWORDS = ("row_starts", "next_n", "compress_ratio")
+# Those that decide the selection. One that is not listed above is judged like an entry of any other file.
+_SELECTING = "input logits score values k top_k topk seq_lens lengths row_starts next_n compress_ratio"
 
 
 def is_dump(folder: Path) -> bool:
@@ -40,30 +48,66 @@ def is_dump(folder: Path) -> bool:
     return _metadata(folder) is not None
 
 
-def is_top_k(folder: Path) -> bool:
-    return _function(_metadata(folder) or {}) in _PARAMETERS
+def snapshots(folder: Path) -> list[Path]:
+    """Each replay of a call in a graph. The folder's own tensors only repeat the last."""
+    return sorted(folder.glob("graph_flushes/flush_*"), key=lambda path: (len(path.name), path.name))
 
 
-def read_dump(folder: Path, hints: Hints) -> Entries:
-    """The call's arguments by name. Positional ones of an unknown function stay `arg_0`, `arg_1` and so on."""
+def why_not_replayed(folder: Path) -> str | None:
+    """What a search says of a dump that it leaves out."""
     metadata = _metadata(folder) or {}
-    inputs = next((folder / name for name in INPUT_FILES if (folder / name).is_file()), None)
-    if inputs is None:
-        raise ValueError(f"the dump has no {' or '.join(INPUT_FILES)}")
+    if _function(metadata) not in _PARAMETERS:
+        return "dump(s) of functions that are no known top-k"
+    if metadata.get("graph_capture") and not _inputs_file(folder) and not snapshots(folder):
+        return "dump(s) of graphs that were never replayed"
+    return None
+
+
+def read_dump(folder: Path, hints: Hints) -> Recording:
+    """Positional arguments of an unknown function stay `arg_0`, `arg_1` and so on."""
+    metadata = _metadata(folder) or {}
+    entries = _logged_arguments(folder, metadata, hints)
+    if not (parameters := _PARAMETERS.get(_function(metadata), "").split()):
+        return to_recording(flatten(entries), hints)
+    by_place = {f"arg_{place}": name for place, name in enumerate(parameters)}
+    entries = {by_place.get(name, name): value for name, value in entries.items()}
+    if "dim" in parameters:
+        entries["values"] = _as_rows(entries.get("values"), entries.pop("dim", None))
+    # FlashInfer names a tensor inside an argument after it, as in `workspace__value_0`.
+    others = [pattern for name in parameters if name not in _SELECTING.split() for pattern in (name, f"{name}__*")]
+    return to_recording(entries, dataclasses.replace(hints, lengths_are="counts", ignore=(*hints.ignore, *others)))
+
+
+def _logged_arguments(folder: Path, metadata: dict[str, Any], hints: Hints) -> Entries:
+    if not (inputs := _inputs_file(folder)):
+        cause = ": its graph was never replayed" if metadata.get("graph_capture") else ""
+        raise BadInput(f"the dump has no {' or '.join(INPUT_FILES)}{cause}")
     tensors = read_entries(inputs, hints)
     try:
         for key, details in metadata.get("tensor_details", {}).items():
-            tensors[key] = _with_row_stride(tensors[key], details["stride"][:1], hints)
-        entries = {key.removeprefix("kwarg_"): value for key, value in (metadata["input_metadata"] | tensors).items()}
-    except (KeyError, TypeError, AttributeError) as error:
-        raise ValueError(f"the dump's metadata does not match its tensors ({error!r})") from error
-    if not (parameters := _PARAMETERS.get(_function(metadata), "").split()):
-        return entries
-    entries |= {name: entries[f"arg_{place}"] for place, name in enumerate(parameters) if f"arg_{place}" in entries}
-    return {name: value for name, value in entries.items() if name != "_" and name in (*parameters, *_KEYWORDS)}
+            if key in tensors:  # a snapshot describes the outputs too
+                tensors[key] = _with_row_stride(tensors[key], details["stride"][:1], hints)
+        if lost := set(metadata.get("tensor_info", metadata).get("input_tensor_keys", ())) - set(tensors):
+            raise KeyError(*lost)
+        return {key.removeprefix("kwarg_"): value for key, value in (metadata["input_metadata"] | tensors).items()}
+    except (LookupError, TypeError, AttributeError) as error:
+        raise BadInput(f"the dump's metadata does not match its tensors ({error!r})") from error
+
+
+def _inputs_file(folder: Path) -> Path | None:
+    return next((folder / name for name in INPUT_FILES if (folder / name).is_file()), None)
+
+
+def _as_rows(values: Any, dim: Any) -> Tensor:
+    """SGLang's `fast_topk` is `torch.topk`, along any dimension."""
+    if not isinstance(values, Tensor) or type(dim) is not int or not -values.dim() <= dim < values.dim():
+        raise BadInput("the dump's arguments are not fast_topk's (values, topk, dim)")
+    return torch.atleast_2d(values.movedim(dim, -1)).flatten(end_dim=-2)
 
 
 def _metadata(folder: Path) -> dict[str, Any] | None:
+    if folder.absolute().parent.name == "graph_flushes":  # the call's, since a crash may have cost the snapshot's copy
+        folder = folder.absolute().parents[1] if is_dump(folder.absolute().parents[1]) else folder
     for path in (folder / name for name in _METADATA_FILES):
         if path.is_file():
             with path.open(errors="replace") as file:
@@ -82,7 +126,7 @@ def _function(metadata: dict[str, Any]) -> str:
 
 
 def _with_row_stride(tensor: Tensor, strides: list[int], hints: Hints) -> Tensor:
-    """FlashInfer's copy to the host drops the padding between rows, but its metadata keeps the stride."""
+    """The copy to the host drops the padding between rows. For a call in a graph, FlashInfer noted the stride first."""
     if tensor.dim() != 2 or strides[0] <= max(tensor.shape[1], tensor.stride(0)):
         return tensor
     layout = Layout(tuple(tensor.shape), (strides[0], 1))

@@ -5,13 +5,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dsa_indexer import reference
-from dsa_indexer.call import Call
 from dsa_indexer.capture.layout import ALIGNMENT, Layout
+from dsa_indexer.ops.top_k import reference
+from dsa_indexer.ops.top_k.call import Call
+from dsa_indexer.ops.top_k.verify import tie_keys
+from dsa_indexer.ops.windows import stated_ends
 from dsa_indexer.replay.verdict import Finding
-from dsa_indexer.verify import tie_keys
 
-_CHUNK_SCORES = 2**22
 _FP16_MAX = torch.finfo(torch.float16).max
 
 
@@ -41,7 +41,7 @@ def explain(call: Call) -> list[Finding]:
     if len(call.scores) == 0:
         return []
     start, end = reference.windows(call)
-    census = _take_census(call, start, end)
+    census = _take_census(call)
     short = end - start < call.k
     findings = [
         _rows_with("clamped", _is_clamped(call, start, end), "a length or start out of range, which is clamped"),
@@ -60,41 +60,29 @@ def coarse_bins(scores: Tensor) -> Tensor:
     return reference.order_keys(scores.half()) >> 8
 
 
-def _take_census(call: Call, start: Tensor, end: Tensor) -> Census:
-    rows, cols = call.scores.shape
-    if cols == 0:
-        return Census(*torch.zeros(len(Census._fields), rows, dtype=torch.int64))
-    step = max(1, _CHUNK_SCORES // cols)
-    chunks = zip(call.scores.split(step), start.split(step), end.split(step), strict=True)
-    return Census(*map(torch.cat, zip(*(_count(*chunk, call.k) for chunk in chunks), strict=True)))
+def _take_census(call: Call) -> Census:
+    return Census(*torch.cat([_count(part) for _, part in reference.row_chunks(call)], 1))
 
 
-def _count(scores: Tensor, start: Tensor, end: Tensor, k: int) -> Census:
-    column = torch.arange(scores.shape[1])
-    inside = (column >= start[:, None]) & (column < end[:, None])
-    keys = tie_keys(scores)
-    keys = keys.masked_fill(~inside, torch.iinfo(keys.dtype).min)
-    best = keys.topk(min(k, len(column)), sorted=False)
-    cutoff, slot = best.values.min(1, keepdim=True)
-    bins = coarse_bins(scores)
-    cutoff_bin = bins.gather(1, best.indices.gather(1, slot))
-
-    def count(condition: Tensor) -> Tensor:
-        return (condition & inside).sum(1)
-
-    finite = scores.isfinite()
-    return Census(
-        finite=count(finite),
-        nan=count(scores.isnan()),
-        beyond_fp16=count(finite & (scores.float().abs() > _FP16_MAX)),
-        tied=count(keys == cutoff) * (count(keys >= cutoff) > k),
-        in_cutoff_bin=count(bins == cutoff_bin) * (end - start > k),
-    )
+def _count(call: Call) -> Tensor:
+    """Census's fields, stacked."""
+    start, end = reference.windows(call)
+    best = reference.top_k(call).values
+    assert best is not None
+    cutoff = best.gather(1, reference.order_keys(best).argmin(1, keepdim=True))
+    counts = torch.zeros(6, len(best), dtype=torch.int64)
+    for column, scores in reference.column_chunks(call.scores):
+        inside, finite, keys = (column >= start[:, None]) & (column < end[:, None]), scores.isfinite(), tie_keys(scores)
+        traits = [finite, scores.isnan(), finite & (scores.float().abs() > _FP16_MAX)]
+        traits += [keys == tie_keys(cutoff), coarse_bins(scores) == coarse_bins(cutoff), keys >= tie_keys(cutoff)]
+        counts += (torch.stack(traits) & inside).sum(2, dtype=torch.int32)
+    *plain, tied, in_cutoff_bin, not_below = counts
+    return torch.stack([*plain, tied * (not_below > call.k), in_cutoff_bin * (end - start > call.k)])
 
 
 def _is_clamped(call: Call, start: Tensor, end: Tensor) -> Tensor:
     clamped = torch.zeros_like(start, dtype=torch.bool) if call.starts is None else call.starts != start
-    return clamped if call.seq_lens is None else clamped | (reference.stated_ends(call) != end)
+    return clamped if call.seq_lens is None else clamped | (stated_ends(call) != end)
 
 
 def _rows_with(kind: str, mask: Tensor, what: str) -> Finding | None:

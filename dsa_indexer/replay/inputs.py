@@ -1,33 +1,36 @@
 """Finds the inputs under a path, and reads any of them as a recording on the CPU."""
 
-import dataclasses
 import logging
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
 from dsa_indexer.capture import file
 from dsa_indexer.capture.recording import Recording
+from dsa_indexer.harness.errors import BadInput, printable, refusing
 from dsa_indexer.replay import dumps
-from dsa_indexer.replay.arguments import to_call
-from dsa_indexer.replay.containers import READERS, read_entries
+from dsa_indexer.replay.arguments import to_recording
+from dsa_indexer.replay.containers import READERS, kind_of, read_entries
 from dsa_indexer.replay.settings import Hints
 
 _log = logging.getLogger("dsa_indexer")
 
 
 def find_inputs(path: Path) -> list[Path]:
-    """The files and dump folders at or under `path`, sorted. Dumps of other functions are left out."""
+    """The files and dump folders at or under `path`, sorted. What is left out is logged."""
     if not path.exists():
-        raise ValueError("no such file or folder")
+        raise BadInput("no such file or folder")
     if not path.is_dir() or dumps.is_dump(path):
-        return [path]
-    found = _search(path)
-    inputs = [each for each in found if not each.is_dir() or dumps.is_top_k(each)]
-    if len(inputs) < len(found):
-        _log.info("%s: left out %d dump(s) of functions that are no known top-k", path, len(found) - len(inputs))
+        return dumps.snapshots(path) or [path]
+    found: dict[str | None, list[Path]] = {}
+    for each, why_not in _search(path, set()):
+        found.setdefault(why_not, []).append(each)
+    inputs = found.pop(None, [])
+    for why_not, paths in found.items():
+        _log.info("%s", printable(f"{path}: left out {len(paths)} {why_not}, such as {paths[0].relative_to(path)}"))
     if not inputs:
-        raise ValueError(f"the folder holds no top-k dump and no {', '.join(READERS)} file")
+        raise BadInput(f"the folder holds no top-k dump and no {', '.join(READERS)} file")
     return inputs
 
 
@@ -35,16 +38,15 @@ def read_input(path: Path, hints: Hints) -> Recording:
     if path.name in dumps.INPUT_FILES and dumps.is_dump(path.parent):
         path = path.parent
     if path.is_dir():
-        entries = dumps.read_dump(path, hints)
-        hints = dataclasses.replace(hints, lengths_are="counts") if dumps.is_top_k(path) else hints
-    else:
-        entries = read_entries(path, hints)
-    if path.suffix == ".safetensors" and file.HEADER_KEY in entries:
+        recording = dumps.read_dump(path, hints)
+    elif file.HEADER_KEY in (entries := read_entries(path, hints)):
+        del entries
         if hints != Hints(max_gb=hints.max_gb):
             _log.warning("%s is a capture, which has every argument: the flags that supply them are not used", path)
-        recording = file.read(path, torch.device("cpu"))
+        with refusing():
+            recording = file.read(path, torch.device("cpu"))
     else:
-        recording = Recording.with_dense_outputs(to_call(entries, hints), hints.return_values)
+        recording = to_recording(entries, hints)
     # A small file can describe a huge call, through a stride of 0 or a wide output.
     elements = recording.call.scores.numel() + sum(layout.extent for layout in recording.outputs.values())
     hints.require_fit("the call", elements * recording.call.scores.itemsize)
@@ -52,21 +54,24 @@ def read_input(path: Path, hints: Hints) -> Recording:
 
 
 def example() -> Recording:
-    """A causal prefill in a padded buffer. Its early rows have fewer than k finite scores."""
-    rows, cols, k = 633, 768, 512
-    scores = torch.randn(rows, cols, generator=torch.Generator().manual_seed(0))
-    scores.masked_fill_(torch.arange(cols) > torch.arange(rows)[:, None], -torch.inf)
-    lengths = torch.full((rows,), rows, dtype=torch.int32)
-    return Recording.with_dense_outputs(to_call({"scores": scores, "seq_lens": lengths, "k": k}, Hints()))
+    """Four requests of a decode step, in a buffer that is wider than they are long."""
+    scores = torch.randn(4, 32768, generator=torch.Generator().manual_seed(0))
+    return to_recording({"scores": scores, "seq_lens": [32768, 20000, 9000, 5000], "k": 2048}, Hints())
 
 
-def _search(folder: Path) -> list[Path]:
-    found = []
-    for path in sorted(folder.glob("[!.]*")):
-        if not path.is_dir():
-            found += [path] if path.suffix in READERS else []
-        elif dumps.is_dump(path):
-            found.append(path)
-        elif not path.is_symlink():
-            found += _search(path)
-    return found
+def _search(folder: Path, seen: set[Path]) -> Iterator[tuple[Path, str | None]]:
+    """All under `folder`, and why it is no input, or None. What cannot be opened is one, so that it gets refused."""
+    seen.add(folder.resolve())
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith("."):
+            yield path, "hidden file(s) or folder(s)"
+        elif not path.is_dir():
+            yield path, None if kind_of(path) in READERS or not path.exists() else "file(s) of another kind"
+        elif path.resolve() in seen:
+            yield path, "link(s) to a folder that was searched"
+        elif not dumps.is_dump(path):
+            yield from _search(path, seen)
+        elif why_not := dumps.why_not_replayed(path):
+            yield path, why_not
+        else:
+            yield from ((each, None) for each in dumps.snapshots(path) or [path])

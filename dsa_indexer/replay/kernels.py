@@ -1,26 +1,34 @@
 """The two kinds of kernel that a recording can go through."""
 
+import functools
+import os
 import pkgutil
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dsa_indexer import dispatch, launch, reference
-from dsa_indexer.call import Call, TopKResult
 from dsa_indexer.capture.recording import OUTPUTS, Recording
-from dsa_indexer.replay.guarded import Guard, GuardedAllocations
-from dsa_indexer.replay.verdict import one_line
+from dsa_indexer.child import one_line
+from dsa_indexer.harness.errors import BadInput
+from dsa_indexer.harness.guarded import Guard, GuardedAllocations
+from dsa_indexer.ops.results import TopKResult
+from dsa_indexer.ops.top_k import dispatch, launch, reference
+from dsa_indexer.ops.top_k.call import Call
 
 
 class OwnKernel:
     """`top_k`, into buffers that are laid out as the recorded ones."""
 
     def __init__(self, recording: Recording) -> None:
-        self.call, self._outputs = recording
-        arguments = recording.arguments()
-        self._plain_result = TopKResult(arguments["out"], *map(arguments.get, OUTPUTS[1:]))
+        self.call, self._recording = recording.call, recording
+
+    @functools.cached_property
+    def _plain_result(self) -> TopKResult:
+        arguments = self._recording.arguments()
+        return TopKResult(arguments["out"], *map(arguments.get, OUTPUTS[1:]))
 
     def describe(self) -> str:
         return launch.describe(self.call) if self.call.scores.is_cuda else "the torch reference on the CPU"
@@ -28,22 +36,23 @@ class OwnKernel:
     def run(self) -> None:
         dispatch.run(self.call, self._plain_result)
 
-    def run_guarded(self, guard: Guard) -> TopKResult:
-        result = guard.outputs_like(self._outputs)
-        dispatch.run(self.call, result)
-        return result
+    def guarded(self, guard: Guard) -> Callable[[], TopKResult]:
+        result = guard.outputs_like(self._recording.outputs)
+        return lambda: dispatch.run(self.call, result) or result
 
 
 class ForeignKernel:
     """A function with the signature of cuDNN's `indexer_top_k_wrapper`."""
 
     def __init__(self, recording: Recording, name: str) -> None:
+        if os.getcwd() not in sys.path:
+            sys.path.insert(0, os.getcwd())  # only now, or the folder could stand in for a package of ours
         try:
             self._function = pkgutil.resolve_name(name)
         except Exception as error:  # importing a module can raise anything
-            raise ImportError(f"cannot import --kernel {name}: {type(error).__name__}: {one_line(error)}") from error
+            raise BadInput(f"cannot import --kernel {name}: {type(error).__name__}: {one_line(error)}") from error
         if not callable(self._function):
-            raise ImportError(f"--kernel {name} is no function")
+            raise BadInput(f"--kernel {name} is no function")
         self._name, self.call = name, _in_cudnn_terms(recording.call)
         self._keywords: dict[str, Any] = {"next_n": self.call.next_n, "return_val": "out_values" in recording.outputs}
         # The rest only when they matter, since earlier releases of cuDNN lack them.
@@ -60,6 +69,9 @@ class ForeignKernel:
 
     def run(self) -> Any:
         return self._function(self.call.scores, self.call.seq_lens, self.call.k, **self._keywords)
+
+    def guarded(self, guard: Guard) -> Callable[[], TopKResult]:
+        return functools.partial(self.run_guarded, guard)
 
     def run_guarded(self, guard: Guard) -> TopKResult:
         with GuardedAllocations(guard):

@@ -7,8 +7,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from dsa_indexer import reference
-from dsa_indexer.call import Call
+from dsa_indexer.harness.errors import BadInput
+from dsa_indexer.ops.top_k import reference
+from dsa_indexer.ops.top_k.call import Call
 from dsa_indexer.replay.explain import coarse_bins
 
 
@@ -18,7 +19,7 @@ def plot_row(call: Call, row: int, path: Path) -> None:
 
 def draw_row(call: Call, row: int) -> Figure:
     if not 0 <= row < len(call.scores):
-        raise ValueError(f"--row must be one of the {len(call.scores)} rows, got {row}")
+        raise BadInput(f"--row must be one of the {len(call.scores)} rows, got {row}")
     start, end = (int(bound[row]) for bound in reference.windows(call))
     scores, columns = call.scores[row, start:end].float(), torch.arange(start, end)
     best = reference.order_keys(scores).argsort(descending=True, stable=True)[: call.k]

@@ -5,7 +5,8 @@ from typing import Any, Literal
 
 import torch
 
-from dsa_indexer.replay import sanitizer
+from dsa_indexer.harness import sanitizer
+from dsa_indexer.harness.errors import BadInput
 
 
 @dataclass(frozen=True)
@@ -18,14 +19,14 @@ class Settings:
 
     def __post_init__(self) -> None:
         if self.repeat < 1 or not 0 < self.timeout <= 1e6:
-            raise ValueError(f"--repeat and --timeout must be positive, got {self.repeat} and {self.timeout}")
+            raise BadInput(f"--repeat and --timeout must be positive, got {self.repeat} and {self.timeout}")
         if self.kernel is not None and not (self.kernel.count(":") == 1 and all(self.kernel.split(":"))):
-            raise ValueError(f"--kernel must be MODULE:FUNCTION, got {self.kernel!r}")
+            raise BadInput(f"--kernel must be MODULE:FUNCTION, got {self.kernel!r}")
         if self.device == "cuda" and not torch.cuda.is_available():
-            raise ValueError("--device cuda needs a GPU, and torch finds none")
+            raise BadInput("--device cuda needs a GPU, and torch finds none")
         if self.sanitizers:
             if self.device != "cuda":
-                raise ValueError("--sanitize needs a GPU, and this replay runs on the CPU")
+                raise BadInput("--sanitize needs a GPU, and this replay runs on the CPU")
             sanitizer.executable()
 
 
@@ -37,7 +38,8 @@ class Hints:
     dtype: torch.dtype | None = None
     return_values: bool = False
     max_gb: float = 16.0
+    ignore: tuple[str, ...] = ()  # patterns of a file's entries that are no arguments
 
     def require_fit(self, what: str, nbytes: int) -> None:
         if not nbytes <= self.max_gb * 1e9:
-            raise ValueError(f"{what} takes {nbytes / 1e9:.3g} GB, over the limit of {self.max_gb:g}: see --max-gb")
+            raise BadInput(f"{what} takes {nbytes / 1e9:.3g} GB, over the limit of {self.max_gb:g}: see --max-gb")

@@ -1,86 +1,76 @@
-"""Sends recordings to a worker process, and outlives its crashes and hangs."""
+"""Sends recordings to a child process, and outlives its crashes and hangs."""
 
-import contextlib
 import dataclasses
-import json
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Self
 
 from dsa_indexer.capture import file
 from dsa_indexer.capture.recording import Recording
-from dsa_indexer.replay import child, sanitizer
+from dsa_indexer.child import Child, ChildDied
+from dsa_indexer.harness import sanitizer
+from dsa_indexer.harness.errors import explain_error, is_out_of_memory
+from dsa_indexer.replay import worker
 from dsa_indexer.replay.settings import Settings
-from dsa_indexer.replay.verdict import Verdict
+from dsa_indexer.replay.verdict import Status, Verdict
+from dsa_indexer.replay.worker import Job, Step
 
-_WORKER = ("-m", "dsa_indexer.replay.worker")
-_SETUP_SECONDS = 600.0  # for the imports and the reference, which are not the kernel's fault
-
-
-class Job(NamedTuple):
-    capture: str
-    device: str
-    kernel: str | None
-    repeat: int
+_CHECKER_SECONDS = 600.0  # for the imports, the reference and each check, which are not the kernel's time
 
 
 class Supervisor:
-    """One worker serves job after job, because starting one takes seconds. A crash or hang gets it replaced."""
+    """One child serves job after job, because starting one takes seconds. A crash or hang gets it replaced."""
 
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._worker: subprocess.Popen[bytes] | None = None
-        self._lifetime = contextlib.ExitStack()
+        self._settings, self._child = settings, Child()
 
     def __enter__(self) -> Self:
+        self._child.__enter__()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._stop_worker()
+        self._child.__exit__()
 
     def judge(self, recording: Recording) -> Verdict:
         with tempfile.TemporaryDirectory(prefix="dsa-indexer-") as folder:
-            path = Path(folder, "job.safetensors")
-            file.write(path, recording)
-            job = json.dumps(Job(str(path), self._settings.device, self._settings.kernel, self._settings.repeat))
+            job = Job(
+                Path(folder, "job.safetensors"), self._settings.device, self._settings.kernel, self._settings.repeat
+            )
+            file.write(job.capture, recording)
             verdict = self._follow(job)
             if verdict.status not in ("exact", "wrong"):
-                self._stop_worker()
-            if verdict.status not in ("hung", "refused"):
+                self._child.stop()
+            if verdict.status in ("exact", "wrong", "crashed"):
                 self._sanitize(job, verdict)
         return verdict
 
-    def _follow(self, job: str) -> Verdict:
-        worker = self._worker = self._worker or self._start_worker()
-        assert worker.stdin is not None
-        worker.stdin.write(f"{job}\n".encode())
-        verdict, patience = Verdict("exact"), max(_SETUP_SECONDS, self._settings.timeout)
-        while verdict.status == "exact" and verdict.microseconds is None:
-            step = f"run {verdict.runs + 1}" if verdict.ran_on else "set-up"
+    def _follow(self, job: Job) -> Verdict:
+        self._child.send(worker.judge, job)
+        step, timeout = Step("set-up", False, Verdict("exact")), self._settings.timeout
+        while True:
             try:
-                verdict, patience = Verdict(**child.read_reply(worker, patience)), self._settings.timeout
-            except TimeoutError as error:
-                return dataclasses.replace(verdict, status="hung", reason=f"{step}: {error}")
-            except ChildProcessError as error:
-                return dataclasses.replace(verdict, status="crashed", reason=f"{step}: {error}")
-        return verdict
+                answer = self._child.receive(timeout if step.is_the_kernels else max(_CHECKER_SECONDS, timeout))
+            except (TimeoutError, ChildProcessError) as error:
+                reason = f"{step.name}: {explain_error(error)}"
+                return dataclasses.replace(step.so_far, status=_blame(step, error), reason=reason)
+            if isinstance(answer, Verdict):
+                return answer
+            step = answer
 
-    def _sanitize(self, job: str, verdict: Verdict) -> None:
-        timeout = _SETUP_SECONDS + self._settings.repeat * self._settings.timeout
+    def _sanitize(self, job: Job, verdict: Verdict) -> None:
+        timeout = _CHECKER_SECONDS + job.repeat * self._settings.timeout
         for tool in self._settings.sanitizers:
-            report = sanitizer.run(tool, [*_WORKER, job], timeout)
+            report = sanitizer.run(tool, worker.launch_only, job, timeout=timeout)
             verdict.sanitizers[tool] = report.problem or "clean"
             if report.problem:
                 print(report.log, file=sys.stderr)
                 if verdict.status == "exact":
                     verdict.status, verdict.reason = "unsafe", f"the answers are right, but {tool} is not clean"
 
-    def _start_worker(self) -> subprocess.Popen[bytes]:
-        command = [sys.executable, "-X", "faulthandler", *_WORKER]
-        return self._lifetime.enter_context(child.spawn(command, {}, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
 
-    def _stop_worker(self) -> None:
-        self._lifetime.close()
-        self._worker = None
+def _blame(step: Step, error: Exception) -> Status:
+    """Once a kernel has run, it may have damaged the heap: a death in the check is its crash too."""
+    if isinstance(error, TimeoutError):
+        return "hung" if step.is_the_kernels else "error"
+    return "crashed" if isinstance(error, ChildDied) and step.so_far.ran_on and not is_out_of_memory(error) else "error"

@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-Status = Literal["exact", "wrong", "crashed", "hung", "unsafe", "refused"]
+from dsa_indexer.harness.errors import printable
+
+Status = Literal["exact", "wrong", "crashed", "hung", "unsafe", "refused", "error"]
 
 
 class Finding(NamedTuple):
@@ -17,7 +19,7 @@ class Finding(NamedTuple):
 
 @dataclass
 class Verdict:
-    """`unsafe` is a right answer with sanitizer errors. `refused` is bad input: no kernel ran."""
+    """`unsafe` is a right answer with sanitizer errors. `refused` is bad input, and `error` the tool's own failure."""
 
     status: Status
     reason: str | None = None
@@ -29,22 +31,20 @@ class Verdict:
     input: str | None = None
     findings: list[Finding] = field(default_factory=list)
     sanitizers: dict[str, str] = field(default_factory=dict)  # each tool's problem, or "clean"
+    ignored: list[str] = field(default_factory=list)  # the file's entries that were not used
 
     @property
     def failed(self) -> bool:
-        return self.status not in ("exact", "refused")
+        return self.status not in ("exact", "refused", "error")
 
     def __str__(self) -> str:
         if self.status == "refused":
-            return f"{self.path}: REFUSED: {self.reason}"
+            return printable(f"{self.path}: REFUSED: {self.reason}")
         headline = self.reason or f"{self.runs} run(s) match the reference"
         time = None if self.microseconds is None else f"{self.microseconds:,.0f} us a call, launch and wait included"
         details = [("ran on", self.ran_on), ("time", time), *self.sanitizers.items(), ("input", self.input)]
-        details += [("note", finding.text) for finding in self.findings]
+        details += [("ignored", ", ".join(self.ignored))]
+        # Under a right answer they are no warnings: they say how hard a test the input was.
+        details += [("covers" if self.status == "exact" else "note", finding.text) for finding in self.findings]
         lines = (f"  {label:<10}{text}" for label, text in details if text)
-        return "\n".join([f"{self.path}: {self.status.upper()}: {headline}", *lines])
-
-
-def one_line(error: BaseException) -> str:
-    """Only the first line: the rest of a CUDA or unpickling error is generic advice."""
-    return str(error).strip().partition("\n")[0]
+        return printable("\n".join([f"{self.path}: {self.status.upper()}: {headline}", *lines]))

@@ -1,94 +1,105 @@
-"""The child process in which kernels run, and may die.
+"""What runs in the child process, where kernels may die."""
 
-Each line of stdin is a job. For each it writes the verdict so far after every step, one JSON line each, so that the
-parent knows how far a job got. With a job as its argument it only launches the kernel, for a sanitizer to watch.
-"""
-
-import ctypes
-import dataclasses
-import json
 import logging
-import signal
-import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from dsa_indexer import reference
-from dsa_indexer.call import TopKResult
 from dsa_indexer.capture import file
-from dsa_indexer.replay import child
-from dsa_indexer.replay.guarded import Guard
+from dsa_indexer.child import one_line
+from dsa_indexer.harness.errors import BadInput, is_out_of_memory
+from dsa_indexer.harness.guarded import Guard
+from dsa_indexer.ops.checks import INDEX_DTYPES
+from dsa_indexer.ops.results import TopKResult
+from dsa_indexer.ops.top_k import reference
+from dsa_indexer.ops.top_k.verify import find_fault
 from dsa_indexer.replay.kernels import ForeignKernel, OwnKernel
-from dsa_indexer.replay.supervisor import Job
-from dsa_indexer.replay.verdict import Verdict, one_line
-from dsa_indexer.validation import INDEX_DTYPES
-from dsa_indexer.verify import find_fault
+from dsa_indexer.replay.verdict import Status, Verdict
 
 Kernel = OwnKernel | ForeignKernel
 
 _TIMED_CALLS = 3
-_PR_SET_PDEATHSIG = 1
 
 
-def serve() -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # a hung kernel must not hold the GPU as an orphan
-    replies = child.take_stdout()
+class Job(NamedTuple):
+    capture: Path
+    device: str
+    kernel: str | None
+    repeat: int
+
+
+class Step(NamedTuple):
+    """Announced before it is taken, so that the parent knows whom to blame if nothing follows."""
+
+    name: str
+    is_the_kernels: bool  # and not the checker's
+    so_far: Verdict
+
+
+def judge(job: Job) -> Iterator[Step | Verdict]:
+    """Each step, and at last the verdict."""
     logging.basicConfig(format="%(message)s")
     logging.getLogger("dsa_indexer").setLevel(logging.INFO)
-    for line in sys.stdin:
-        for verdict in _steps(Job(*json.loads(line))):
-            print(json.dumps(dataclasses.asdict(verdict)), file=replies)
+    verdict = Verdict("exact")
+    step = Step("set-up", False, verdict)
+    try:
+        for step in _steps(job, verdict):
+            yield step
+    except BadInput as error:
+        verdict = Verdict("refused", str(error))
+    except Exception as error:
+        # On the CPU our own kernel is the checker's reference, and on a GPU it may lack its toolchain.
+        cannot_run = job.kernel is None and (is_out_of_memory(error) or isinstance(error, ImportError))
+        status: Status = "crashed" if step.is_the_kernels and not cannot_run else "error"
+        if status == "error":
+            logging.exception("dsa-indexer failed in the %s", step.name)
+        verdict.status, verdict.reason = status, f"{step.name}: {type(error).__name__}: {one_line(error)}"
+    yield verdict
 
 
 def launch_only(job: Job) -> None:
+    """For a sanitizer to watch."""
     kernel = _load(job)
     for _ in range(job.repeat):
         kernel.run()
         _wait(kernel)
 
 
-def _steps(job: Job) -> Iterator[Verdict]:
-    """The last verdict is the first that is not exact, or that has the time."""
-    verdict = Verdict("exact")
-    try:
-        kernel = _load(job)
-        verdict.ran_on = kernel.describe()
-        expected = reference.top_k(kernel.call)
-        yield verdict
-        while verdict.runs < job.repeat:
-            problem, verdict.row = _run_and_check(kernel, expected)
-            if problem:
-                yield dataclasses.replace(verdict, status="wrong", reason=f"run {verdict.runs + 1}: {problem}")
-                return
-            verdict.runs += 1
-            yield verdict
-        yield dataclasses.replace(verdict, microseconds=min(_time(kernel) for _ in range(_TIMED_CALLS)))
-    except Exception as error:
-        if verdict.ran_on is None:
-            yield Verdict("refused", one_line(error))
-        else:
-            reason = f"run {verdict.runs + 1}: {type(error).__name__}: {one_line(error)}"
-            yield dataclasses.replace(verdict, status="crashed", reason=reason)
+def _steps(job: Job, verdict: Verdict) -> Iterator[Step]:
+    """Fills in `verdict` on the way."""
+    kernel = _load(job)
+    verdict.ran_on = kernel.describe()
+    expected = reference.top_k(kernel.call)
+    for run in (f"run {number + 1}" for number in range(job.repeat)):
+        guard = Guard(kernel.call)
+        launch = kernel.guarded(guard)
+        yield Step(run, True, verdict)
+        result = launch()
+        _wait(kernel)
+        yield Step(f"check of {run}", False, verdict)
+        problem = guard.find_damage() or _find_malformed(result, expected)
+        if not problem and (fault := find_fault(kernel.call, result, expected)):
+            problem, verdict.row = str(fault), fault.row
+        if problem:
+            verdict.status, verdict.reason = "wrong", f"{run}: {problem}"
+            return
+        verdict.runs += 1
+        del guard, launch, result  # before the next run's are allocated
+    del expected
+    times = []
+    for _ in range(_TIMED_CALLS):
+        yield Step("timing", True, verdict)
+        times.append(_time(kernel))
+    verdict.microseconds = min(times)  # never the first, which allocates
 
 
 def _load(job: Job) -> Kernel:
-    recording = file.read(Path(job.capture), torch.device(job.device))
+    recording = file.read(job.capture, torch.device(job.device))
     return ForeignKernel(recording, job.kernel) if job.kernel else OwnKernel(recording)
-
-
-def _run_and_check(kernel: Kernel, expected: TopKResult) -> tuple[str | None, int | None]:
-    """What went wrong, and in which row."""
-    guard = Guard(kernel.call)
-    result = kernel.run_guarded(guard)
-    _wait(kernel)
-    if problem := guard.find_damage() or _find_malformed(result, expected):
-        return problem, None
-    fault = find_fault(kernel.call, result, expected)
-    return (str(fault), fault.row) if fault else (None, None)
 
 
 def _find_malformed(result: TopKResult, expected: TopKResult) -> str | None:
@@ -117,10 +128,3 @@ def _time(kernel: Kernel) -> float:
 def _wait(kernel: Kernel) -> None:
     if kernel.call.scores.is_cuda:
         torch.cuda.synchronize()
-
-
-if __name__ == "__main__":
-    if len(sys.argv) > 1:
-        launch_only(Job(*json.loads(sys.argv[1])))
-    else:
-        serve()

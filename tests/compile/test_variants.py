@@ -12,7 +12,7 @@ import subprocess
 
 import pytest
 
-from dsa_indexer.gate.jobs import KERNEL_NAME
+from dsa_indexer.gate.suites import SUITES
 from dsa_indexer.jit import cache, key, store
 from dsa_indexer.jit.ahead import warm_configs
 from dsa_indexer.kernels.archs import ARCHS, DRIVER_SHARED_BYTES
@@ -104,7 +104,7 @@ def test_a_warmed_binary_loads_without_a_compile(config):
 
 
 def test_the_gate_points_the_sanitizers_at_this_kernel():
-    assert f"kernel_{KERNEL_NAME}".encode() in store.read(key.entry_name(CONFIGS[0]))
+    assert f"kernel_{SUITES["top_k"].kernel_name}".encode() in store.read(key.entry_name(CONFIGS[0]))
 
 
 @pytest.mark.skipif(not shutil.which("objdump"), reason="needs objdump")

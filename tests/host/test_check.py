@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
-from dsa_indexer import cli
+from dsa_indexer import capture, cli
 from dsa_indexer.child import Child, ChildDied
 from dsa_indexer.cli import check
 from dsa_indexer.gate import runner
@@ -156,7 +156,7 @@ def test_a_slow_sanitizer_sees_small_calls_on_every_variant_and_large_ones_on_on
 def test_a_stopped_check_leaves_no_child(name):
     program = f"""
 import os, signal, time
-from dsa_indexer import cli
+from dsa_indexer import capture, cli
 from dsa_indexer.cli import check
 from dsa_indexer.gate.jobs import Job
 def hang(child, job, timeout):

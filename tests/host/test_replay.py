@@ -32,7 +32,7 @@ def test_the_built_in_example(capsys):
     assert main(["replay", "--device", "cpu"]) == 0
     report = capsys.readouterr().out
     assert re.match(r"built-in example: EXACT: 3 run.*\n  ran on +the torch reference on the CPU\n  time +\d", report)
-    assert "511 row(s) with k columns but fewer than k finite scores" in report
+    assert re.findall(r"^  (\w+)", report, re.MULTILINE) == ["ran", "time", "input", "covers"]
 
 
 def test_a_bad_file_does_not_stop_the_others_and_nothing_is_captured(tmp_path, monkeypatch, replay):
@@ -90,3 +90,23 @@ def test_a_failure_is_plotted_and_cut_down_to_its_row(tmp_path, replay):
 def test_a_kernel_that_cannot_be_imported_is_bad_input(replay):
     code, (verdict,) = replay("--kernel", "faulty_kernels:absent", "--device", "cpu")
     assert code == 2 and verdict["reason"].startswith("cannot import --kernel faulty_kernels:absent: AttributeError")
+
+
+def test_a_lack_of_memory_is_not_the_kernels_crash(tmp_path, replay):
+    for k in K.STARVES_THE_CHECKER, K.IS_KILLED:
+        capture.Recorder(tmp_path).save(torch.randn(4, 50), None, int(k))
+    code, (starved, killed) = replay(tmp_path, "--kernel", "faulty_kernels:top_k", "--device", "cpu")
+    assert (code, starved["status"], killed["status"]) == (3, "error", "error")
+    assert re.match("check of run 1: .*can't allocate memory", starved["reason"])
+    assert killed["reason"].endswith("probably for lack of memory")
+
+
+@pytest.mark.parametrize("bug", [ValueError, TypeError, RuntimeError])
+@pytest.mark.parametrize("paths", [[], [str(DATA / "capture-v1.safetensors")]])
+def test_the_librarys_own_error_is_not_bad_input(monkeypatch, capsys, bug, paths):
+    def fail(*_):
+        raise bug("ours")
+
+    monkeypatch.setattr(torch, "stack", fail)
+    assert main(["replay", *paths]) == 3
+    assert "Traceback" in capsys.readouterr().err

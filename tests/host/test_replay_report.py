@@ -3,17 +3,17 @@
 import pytest
 import torch
 
-from dsa_indexer import dispatch, reference
-from dsa_indexer.call import Call
 from dsa_indexer.capture.layout import Layout
 from dsa_indexer.capture.recording import Recording
-from dsa_indexer.replay import sanitizer
+from dsa_indexer.harness import sanitizer
+from dsa_indexer.harness.guarded import Guard
+from dsa_indexer.ops.top_k import dispatch, reference
+from dsa_indexer.ops.top_k.call import Call
+from dsa_indexer.ops.top_k.verify import find_fault
 from dsa_indexer.replay.explain import explain
-from dsa_indexer.replay.guarded import Guard
 from dsa_indexer.replay.kernels import ForeignKernel
 from dsa_indexer.replay.plot import draw_row
 from dsa_indexer.replay.shrink import shrink, take_rows
-from dsa_indexer.verify import find_fault
 
 
 def poke(tensor, place):
@@ -152,4 +152,4 @@ def test_the_sanitizers_log_is_read(tmp_path, monkeypatch, log, code, problem):
     stand_in.write_text(f"#!/bin/sh\nprintf '{text}' > \"$4\"\nexit {code}\n")
     stand_in.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    assert sanitizer.run("memcheck", ["-c", "pass"]).problem == problem
+    assert sanitizer.run("memcheck", print).problem == problem

@@ -5,9 +5,10 @@ import math
 import pytest
 import torch
 
-from dsa_indexer import reference
-from dsa_indexer.call import Call, TopKResult
-from dsa_indexer.verify import find_fault
+from dsa_indexer.ops.results import TopKResult
+from dsa_indexer.ops.top_k import reference
+from dsa_indexer.ops.top_k.call import Call
+from dsa_indexer.ops.top_k.verify import find_fault
 
 INF, NAN = math.inf, math.nan
 SCORES = torch.tensor(
@@ -123,3 +124,13 @@ def test_a_wrong_shape_is_caught():
 def test_empty_scores_pass(shape):
     call = Call(torch.zeros(shape), None, 2)
     assert find_fault(call, reference.top_k(call)) is None
+
+
+@every_output
+@pytest.mark.parametrize("chunk", [3, 16], ids=["part of a row", "two rows"])
+def test_chunks_change_no_answer_and_no_fault(call, chunk, monkeypatch):
+    results = [answer(call, change[:2]) for change in (*LEGAL.values(), *WRONG.values())]
+    expected, faults = reference.top_k(call), [find_fault(call, result) for result in results]
+    monkeypatch.setattr(reference, "_CHUNK_SCORES", chunk)
+    torch.testing.assert_close(reference.top_k(call), expected, rtol=0, atol=0, equal_nan=True)
+    assert [find_fault(call, result) for result in results] == faults

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from dsa_indexer.call import Call, TopKResult
 from dsa_indexer.capture.layout import Layout, aligned_bytes, surroundings
 from dsa_indexer.capture.recording import OUTPUTS, Recording, output_dtype
+from dsa_indexer.ops.results import TopKResult
+from dsa_indexer.ops.top_k.call import Call
 
 POISON = 0xA5  # repeated, it is neither a column, nor -1, nor -inf
 BAND = 2**16  # bytes on either side of a buffer: four rows of the largest output
@@ -55,10 +56,13 @@ class Guard:
 
     def find_damage(self) -> str | None:
         """What was written that should not have been, or None."""
-        for name, (tensor, before) in self._inputs.items():
-            if not torch.equal(_bytes_around(tensor), before):
-                return f"the input {name} was written to"
-        return next(filter(None, map(_find_stray_store, self._buffers)), None)
+        changed = {name: (_bytes_around(tensor) != before).any() for name, (tensor, before) in self._inputs.items()}
+        strays = [_stray_bytes(buffer) for buffer in self._buffers]
+        if not torch.stack([*changed.values(), *(stray.any() for stray in strays)]).any():  # one wait for the GPU
+            return None
+        damage = [f"the input {name} was written to" for name, written in changed.items() if written]
+        damage += [_place(stray, buffer) for stray, buffer in zip(strays, self._buffers, strict=True) if stray.any()]
+        return damage[0]
 
 
 class GuardedAllocations(TorchFunctionMode):
@@ -85,14 +89,17 @@ def _bytes_around(tensor: Tensor) -> Tensor:
     return surroundings(tensor)[0].view(torch.uint8)
 
 
-def _find_stray_store(buffer: _Buffer) -> str | None:
+def _stray_bytes(buffer: _Buffer) -> Tensor:
+    """Which bytes of the buffer's memory were written, and are not the tensor's."""
     tensor, size = buffer.tensor, buffer.tensor.itemsize
-    first = int(tensor.storage_offset()) * size
-    stray = buffer.memory != POISON
+    stray, first = buffer.memory != POISON, int(tensor.storage_offset()) * size
     stray.as_strided((*tensor.shape, size), (*(stride * size for stride in tensor.stride()), 1), first).fill_(False)
-    if not stray.any():
-        return None
-    byte = int(stray.view(torch.uint8).argmax()) - first
+    return stray
+
+
+def _place(stray: Tensor, buffer: _Buffer) -> str:
+    tensor, size = buffer.tensor, buffer.tensor.itemsize
+    byte = int(stray.view(torch.uint8).argmax()) - int(tensor.storage_offset()) * size
     past_end = byte - Layout.of(tensor).extent * size
     if byte < 0:
         return f"a store landed {-byte} bytes before {buffer.name}"

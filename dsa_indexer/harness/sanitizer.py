@@ -1,16 +1,15 @@
-"""Runs a Python command line under compute-sanitizer, since a wrong store often leaves the output right."""
+"""Calls a function under compute-sanitizer, since a wrong store often leaves the output right."""
 
 import os
 import re
 import shutil
-import subprocess
-import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from dsa_indexer.replay import child
+from dsa_indexer.child import Child, describe_exit
 
 TOOLS = ("memcheck", "racecheck", "synccheck", "initcheck")
 
@@ -34,10 +33,10 @@ def executable() -> str:
     raise FileNotFoundError(f"compute-sanitizer is neither on PATH nor in {toolkit}: install the CUDA toolkit")
 
 
-def run(tool: str, python_arguments: Sequence[str], timeout: float | None = None, kernels: str = "") -> Report:
-    """Run `python *python_arguments` under `tool`, which watches the kernels whose name contains `kernels`.
-
-    What the command prints goes to stderr.
+def run(
+    tool: str, function: Callable[..., None], *arguments: Any, timeout: float | None = None, kernels: str = ""
+) -> Report:
+    """Call `function` in a child process under `tool`, which watches the kernels whose name contains `kernels`.
 
     Under memcheck every tensor is an allocation of its own, or an overrun would land unseen in torch's cache.
     CUDA graphs cannot allocate in that mode.
@@ -47,13 +46,9 @@ def run(tool: str, python_arguments: Sequence[str], timeout: float | None = None
         command = [executable(), "--tool", tool, "--log-file", log.name, *_OPTIONS]
         command += ["--padding", "1024"] if exact else []
         command += ["--kernel-name", f"kns={kernels}"] if kernels else []
-        variables = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if exact else {}
-        command += [sys.executable, *python_arguments]
-        with child.spawn(command, variables, stdin=subprocess.DEVNULL, stdout=2) as process:
-            try:
-                code = process.wait(timeout)
-            except subprocess.TimeoutExpired:
-                code = None
+        with Child(command, {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if exact else {}) as child:
+            child.send(function, *arguments)
+            code = child.finish(timeout)
         text = _PREFIX.sub("", Path(log.name).read_text(errors="replace"))
     return Report(tool, _problem(text, code), text)
 
@@ -65,8 +60,8 @@ def _problem(log: str, code: int | None) -> str | None:
     if code is None:
         return "timed out"
     if not counts:  # silence is not a clean run
-        return f"did not finish: {_first_message(log) or child.describe_exit(code)}"
-    return f"the command {child.describe_exit(code)}" if code else None
+        return f"did not finish: {_first_message(log) or describe_exit(code)}"
+    return f"the command {describe_exit(code)}" if code else None
 
 
 def _first_message(log: str) -> str:
