@@ -86,9 +86,7 @@ def choose_tasks(suites: list[str], pattern: str, kernels: list[str] | None, pee
     for suite in dict.fromkeys(suites):
         cases, default, clock = SUITES[suite]
         names = [name for each in kernels or default for name in (find_peers(peers_file) if each == PEERS else [each])]
-        tasks += [
-            Task(suite, case, names, clock, "cuda", peers_file) for case in cases if re.search(pattern, case.name)
-        ]
+        tasks += [Task(suite, case, names, clock, "cuda", peers_file) for case in cases if case.matches(pattern)]
     if not tasks:
         raise ValueError(f"no case of {', '.join(suites)} matches {pattern!r}")
     return tasks

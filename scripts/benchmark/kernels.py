@@ -1,7 +1,7 @@
 """The kernels at hand: this project's, torch's and the peers'."""
 
 import functools
-import importlib.metadata
+import importlib.util
 import runpy
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from torch import Tensor
 
 import dsa_indexer
 
-from .peers import PACKAGES, Adapter, Launchers
+from .peers import MODULES, Adapter, Launchers
 
 PAGE_SIZE = 64
 
@@ -44,9 +44,9 @@ def all_kernels(peers_file: Path | None) -> dict[str, Adapter]:
 
 @functools.cache
 def find_peers(peers_file: Path | None) -> dict[str, Adapter]:
-    """The `PEERS` of the file, or else those whose packages are installed."""
+    """The `PEERS` of the file, or else those that are on the path."""
     if peers_file is None:
-        return {adapter.__name__: adapter for adapter, package in PACKAGES.items() if _version(package)}
+        return {adapter.__name__: adapter for adapter, module in MODULES.items() if importlib.util.find_spec(module)}
     peers = runpy.run_path(str(peers_file)).get("PEERS")
     if not isinstance(peers, dict):
         raise ValueError(f"{peers_file} must define PEERS, a dict from names to adapters")
@@ -56,14 +56,7 @@ def find_peers(peers_file: Path | None) -> dict[str, Adapter]:
 def describe_peers(peers_file: Path | None) -> str:
     if peers_file is not None:
         return f"Peers: {', '.join(find_peers(peers_file))}, through adapters from a file."
-    found, skipped = [], []
-    for adapter, package in PACKAGES.items():
-        if version := _version(package):
-            found.append(f"{adapter.__name__} ({package} {version})")
-        else:
-            skipped.append(f"{adapter.__name__} ({package})")
-    return f"Peers: {', '.join(found) or 'none'}. Skipped, since not installed: {', '.join(skipped) or 'none'}."
-
-
-def _version(package: str) -> str | None:
-    return next((found.version for found in importlib.metadata.distributions(name=package)), None)
+    found = find_peers(None)
+    skipped = [adapter.__name__ for adapter in MODULES if adapter.__name__ not in found]
+    remedy = f" Skipped: {', '.join(skipped)}, which `python -m scripts.benchmark.build_peers` builds."
+    return f"Peers: {', '.join(found) or 'none'}.{remedy if skipped else ''}"

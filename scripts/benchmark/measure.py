@@ -39,9 +39,15 @@ class _Inputs(NamedTuple):
     last_answer: TopKResult
 
 
-def prepare(task: Task) -> None:
+def prepare(tasks: list[Task]) -> None:
     """Launch each kernel once, so that the workers compile side by side before anything is timed."""
     warnings.simplefilter("ignore")  # the peers' compile warnings would bury the table
+    for task in tasks:
+        _launch_once(task)
+        release()
+
+
+def _launch_once(task: Task) -> None:
     scores, lengths = make_scores(task.case, task.device), make_lengths(task.case, task.device)
     out = lengths.new_empty(task.case.rows, task.case.k)
     for name in task.kernels:

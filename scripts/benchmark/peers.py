@@ -1,11 +1,13 @@
-"""Adapters for the public top-k kernels, from their PyPI packages.
+"""Adapters for the public top-k kernels, as build_peers.py lays them out.
 
 An adapter takes (scores, lengths, k, out) and returns the ways in which its kernel can run that call, or none. Each way
 writes indices into `out`, with its planning and allocations done beforehand, so that a peer is timed at its best.
 """
 
 import functools
+import importlib.resources
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,7 +27,7 @@ def cudnn(scores: Tensor, lengths: Tensor, k: int, out: Tensor) -> Launchers:
 
 def gvr2(scores: Tensor, lengths: Tensor, k: int, out: Tensor) -> Launchers:
     """GVR V2. Its makers tune and support it on Blackwell only."""
-    from flashinfer.topk_varlen.kernels import gvr2_topk_host as host
+    import gvr2_topk_host as host
 
     if scores.dtype != torch.float32 or not _aligned(scores, 16):
         return []
@@ -41,24 +43,23 @@ def gvr2(scores: Tensor, lengths: Tensor, k: int, out: Tensor) -> Launchers:
 
 def sglang(scores: Tensor, lengths: Tensor, k: int, out: Tensor) -> Launchers:
     """Top-k v2, or the bf16 kernel for short rows."""
-    from sglang.kernels.ops.attention.dsv4 import topk
-
     rows, cols = scores.shape
     if scores.dtype == torch.bfloat16 and cols <= 16384:
         one_page = lengths.new_zeros(rows, 1)
-        return [lambda: topk.topk_transform_bf16_small(scores, lengths, one_page, out, 16384)]
+        return [lambda: _library("sglang_bf16_small").transform(scores, lengths, one_page, out, 16384)]
     if scores.dtype != torch.float32 or not _aligned(scores, 16):
         return []
-    plan, zeros = topk.plan_topk_v2(lengths), torch.zeros_like(lengths)
+    v2, plan, zeros = _library("sglang_v2"), lengths.new_zeros(rows + 1, 2), torch.zeros_like(lengths)
+    v2.plan(lengths, plan, -1)
     return [
-        lambda: topk.topk_transform_paged_v2(scores, lengths, None, out, 64, plan),
-        lambda: topk.topk_transform_ragged_v2(scores, lengths, out_offsets=zeros, out_indices=out),
+        lambda: v2.transform_paged(scores, lengths, None, out, 64, plan, None),
+        lambda: v2.transform_ragged(scores, lengths, None, zeros, out),
     ]
 
 
 def deepselect(scores: Tensor, lengths: Tensor, k: int, out: Tensor) -> Launchers:
     """TokenSpeed's port of DeepSeek's DeepSelect."""
-    from tokenspeed_kernel.ops.attention.dsa._cute_dsl import deep_select as port
+    import tokenspeed_select as port
 
     if scores.dtype != torch.float32 or not _aligned(scores, 256):
         return []
@@ -70,11 +71,20 @@ def deepselect(scores: Tensor, lengths: Tensor, k: int, out: Tensor) -> Launcher
 
 def deepselect16(scores: Tensor, lengths: Tensor, k: int, out: Tensor) -> Launchers:
     """SGLang's build of DeepSelect, for bf16."""
-    from sglang.kernels.ops.attention import deep_select
-
-    if scores.dtype != torch.bfloat16 or not _aligned(scores, deep_select.get_input_stride_alignment_bytes()):
+    if scores.dtype != torch.bfloat16 or not _aligned(scores, 128):
         return []
-    return [lambda: deep_select.topk(scores, k, end=lengths, output_idx=out, idx_oob_fill_value=-1)]
+    (rows, cols), builds = scores.shape, ["k512" if k <= 512 else "k4096"]
+    if k <= 1024 and cols > 16384 and rows <= 66:  # where every row gets a cluster on an H100
+        builds.append("cluster8" if rows <= 15 else "cluster2")
+    arguments = scores, None, out, None, lengths, None, None, 0, k, scores.nbytes, -1, 0.0, False
+    return [functools.partial(_library(f"deep_select_{build}").topk, *arguments) for build in builds]
+
+
+@functools.cache
+def _library(name: str) -> Any:
+    import tvm_ffi
+
+    return tvm_ffi.load_module(str(importlib.resources.files("peer_libs") / f"{name}.so"))
 
 
 def _aligned(scores: Tensor, size: int) -> bool:
@@ -87,10 +97,11 @@ def _scratch(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return torch.zeros(shape, dtype=dtype, device="cuda")
 
 
-PACKAGES: dict[Adapter, str] = {
-    cudnn: "nvidia-cudnn-frontend",
-    gvr2: "flashinfer-python",
-    sglang: "sglang",
-    deepselect: "tokenspeed-kernel",
-    deepselect16: "sglang",
+# Each adapter, and the module that it needs.
+MODULES: dict[Adapter, str] = {
+    cudnn: "cudnn",
+    gvr2: "gvr2_topk_host",
+    sglang: "peer_libs",
+    deepselect: "tokenspeed_select",
+    deepselect16: "peer_libs",
 }

@@ -1,4 +1,4 @@
-"""One line a case, with each kernel's time as a multiple of ours."""
+"""One line per case, with each kernel's time as a multiple of ours."""
 
 import itertools
 from pathlib import Path

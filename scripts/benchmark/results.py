@@ -2,9 +2,9 @@
 
 import json
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from .suites import Case
+from .suites import RENAMED_GROUPS, Case
 
 Time = float | str  # microseconds, or else NO_KERNEL, "WRONG", "ERROR" or "CRASH"
 NO_KERNEL = "-"
@@ -60,7 +60,12 @@ class Results(NamedTuple):
     def load(path: Path) -> "Results":
         try:
             saved = json.loads(path.read_text())
-            rows = [Row(**row | {"case": Case(**row["case"])}) for row in saved["rows"]]
+            rows = [Row(**row | {"case": _load_case(row["case"])}) for row in saved["rows"]]
             return Results(**saved | {"rows": rows})
         except (ValueError, KeyError, TypeError) as error:
             raise ValueError(f"{path} was not written by --json ({error!r})") from error
+
+
+def _load_case(saved: dict[str, Any]) -> Case:
+    case = Case(**saved)
+    return case._replace(group=RENAMED_GROUPS.get(case.group, case.group))

@@ -1,9 +1,11 @@
 """What is measured."""
 
+import re
 from typing import NamedTuple
 
 K = 1024
 PEERS = "peers"  # stands for every peer at hand in a suite's list of kernels
+RENAMED_GROUPS = {"seed": "small"}  # old names still select cases, and name them in saved runs
 
 
 class Case(NamedTuple):
@@ -21,6 +23,10 @@ class Case(NamedTuple):
         layout = "" if self.layout == "aligned" else f" {self.layout}"
         return f"{self.group} {self.rows}x{self.cols} k{self.k} {self.lengths} {self.scores}{layout}"
 
+    def matches(self, pattern: str) -> bool:
+        groups = [self.group, *(old for old, new in RENAMED_GROUPS.items() if new == self.group)]
+        return any(re.search(pattern, self._replace(group=group).name) for group in groups)
+
 
 class Suite(NamedTuple):
     cases: list[Case]
@@ -29,8 +35,9 @@ class Suite(NamedTuple):
 
 
 _MAIN = [
-    Case("seed", 633, 768, 512, "causal"),
-    Case("seed", 862, 4310, 2048, "causal"),
+    # Prefills of odd sizes, so small that fixed costs decide.
+    Case("small", 633, 768, 512, "causal"),
+    Case("small", 862, 4310, 2048, "causal"),
     *(Case("decode", rows, cols, 2048) for rows in (1, 16, 64, 256) for cols in (8 * K, 128 * K)),
     Case("decode", 64, 32 * K, 2048),
     Case("decode", 1, 1024 * K, 2048),

@@ -7,8 +7,8 @@ from .summary import summarize
 def to_markdown(results: Results) -> str:
     parts = [
         f"{results.gpu}; {results.software}. {results.peers}",
-        f"Microseconds a launch. The floor is one read of the live scores and one write of the indices at the measured "
-        f"{results.bytes_per_us / 1e6:.2f} TB/s. A dash: no kernel for that case.",
+        f"Microseconds per launch. The floor is one read of the live scores and one write of the indices at the "
+        f"measured {results.bytes_per_us / 1e6:.2f} TB/s. A dash: no kernel for that case.",
         "`ours` and `paged` have `deterministic=False`, and `ordered` has `deterministic=True`.",
     ]
     for suite, rows in results.by_suite().items():

@@ -49,7 +49,19 @@ def test_every_kind_of_input_can_be_made():
 def test_the_main_suite_has_30_cases_and_names_the_peers_that_it_skips():
     assert len({task.case.name for task in choose_tasks(["main"], "", None, None)}) == 30
     described = kernels.describe_peers(None)
-    assert all(package in described for package in kernels.PACKAGES.values())
+    assert all(adapter.__name__ in described for adapter in kernels.MODULES)
+
+
+def test_peers_are_found_on_the_path(tmp_path, monkeypatch):
+    (tmp_path / "peer_libs").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    assert {"sglang", "deepselect16"} <= set(kernels.find_peers.__wrapped__(None))
+
+
+def test_a_run_saved_under_a_groups_old_name_still_compares(tmp_path):
+    saved_run().save(path := tmp_path / "run.json")
+    path.write_text(path.read_text().replace('"hard"', '"seed"'))
+    assert Results.load(path).rows[1].case.group == "small"
 
 
 def test_only_right_answers_are_timed_and_a_crash_stops_nothing(tmp_path):

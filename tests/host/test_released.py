@@ -13,10 +13,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from benchmark import command as benchmark
 
 import dsa_indexer
 from dsa_indexer import cli
+from scripts.benchmark import command as benchmark
 
 ROOT = Path(__file__).parents[2]
 NAMES = re.findall(r"^([\w.]+):([\w.]+)(\(.*\))?$", (ROOT / "tests/data/released-names.txt").read_text(), re.MULTILINE)
