@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--k", type=int, nargs="+", action="extend", required=True, help="the values of k that will be used")
     add("--dtype", nargs="+", action="extend", choices=plan.ITEM_BYTES, help="the scores' dtypes (float32)")
     add("--arch", nargs="+", action="extend", help=f"any of {', '.join(plan.ARCHS)} (the current GPU's)")
-    add("--jobs", type=int, metavar="N", help="compiles at once (one a core, up to 16)")
+    add("--jobs", type=int, metavar="N", help="compiles at once (one per core, up to 16)")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -34,7 +34,7 @@ def local_to_global_wrapper(
 ) -> Outputs:
     """Add the position of its request's first key to each index. Returns int32 `indices`, with -1 for padding.
 
-    `local_indices` is `[batch, seq, k]` with `seqlen_k` keys a request, or packed `[rows, k]` with both `cu_seqlens`.
+    `local_indices` is `[batch, seq, k]` with `seqlen_k` keys per request, or packed `[rows, k]` with both `cu_seqlens`.
     """
     require_tensor("local_indices", local_indices, INDEX_DTYPES, None)
     with running_on(stream, local_indices, cu_seqlens_q, cu_seqlens_k):
