@@ -13,10 +13,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from dsa_indexer.capture.layout import ALIGNMENT, Layout, rebuild, surroundings
-from dsa_indexer.capture.recording import OUTPUTS, Recording, output_dtype, output_shape
+from dsa_indexer.capture.recording import Recording
 from dsa_indexer.ops.checks import validate_buffer
-from dsa_indexer.ops.top_k.call import Call
-from dsa_indexer.ops.top_k.validation import validate
+from dsa_indexer.ops.operator import Output
+from dsa_indexer.ops.top_k.operator import TOP_K
 
 HEADER_KEY = "dsa_indexer.capture"
 VERSION = 1
@@ -83,9 +83,9 @@ def read(path: Path, device: torch.device) -> Recording:
             header = _header(file.metadata() or {})
             tensors = {name: _input(file.get_tensor(name), entry, device) for name, entry in header["inputs"].items()}
         arguments: dict[str, Any] = {"seq_lens": None, **header["scalars"], **tensors}
-        call = Call(**arguments)
-        validate(call)
-        return Recording(call, _outputs(header["outputs"], call))
+        call = TOP_K.call_type(**arguments)  # the only operator of version 1
+        TOP_K.validate(call)
+        return Recording(call, _outputs(header["outputs"], TOP_K.outputs(call)))
     except (SafetensorError, json.JSONDecodeError, KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"damaged capture ({type(error).__name__}: {error})") from error
 
@@ -113,13 +113,13 @@ def _input(memory: Tensor, entry: dict[str, Any], device: torch.device) -> Tenso
     return rebuild(memory, offset, layout, device)
 
 
-def _outputs(entries: dict[str, Any], call: Call) -> dict[str, Layout]:
+def _outputs(entries: dict[str, Any], outputs: dict[str, Output]) -> dict[str, Layout]:
     layouts = {}
-    for name in (name for name in OUTPUTS if name == "out" or name in entries):
-        dtype = output_dtype(name, call)
+    for name in (name for name in outputs if name == "out" or name in entries):
+        shape, dtype = outputs[name]
         layout = layouts[name] = _layout(entries[name], dtype)
         buffer = torch.empty_strided(layout.shape, layout.strides, dtype=dtype, device="meta")
-        validate_buffer(name, buffer, output_shape(name, call), dtype, buffer)
+        validate_buffer(name, buffer, shape, dtype, buffer)
     return layouts
 
 

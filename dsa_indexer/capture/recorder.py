@@ -15,9 +15,9 @@ from torch import Tensor
 
 from dsa_indexer.capture import file
 from dsa_indexer.capture.layout import Layout
-from dsa_indexer.capture.recording import OUTPUTS, Recording
+from dsa_indexer.capture.recording import Recording, operator_of
 from dsa_indexer.ops.dispatch import fixes_order, recorders
-from dsa_indexer.ops.results import TopKResult
+from dsa_indexer.ops.operator import AnyCall, device_of
 from dsa_indexer.ops.top_k.call import Call
 from dsa_indexer.ops.top_k.validation import validate
 
@@ -65,24 +65,22 @@ class Recorder:
         It is another kernel's call, so `deterministic` is False unless given. None is decided as `top_k` decides it.
         """
         options.pop("workspace", None)  # scratch, which no answer depends on
-        call = Call(scores, seq_lens, k, **options)
-        call = call._replace(
-            deterministic=fixes_order(None) if call.deterministic is None else bool(call.deterministic)
-        )
+        mode = options.pop("deterministic", False)
+        call = Call(scores, seq_lens, k, deterministic=fixes_order(None) if mode is None else bool(mode), **options)
         validate(call)
         return self._save(Recording.with_dense_outputs(call, return_values, return_counts))
 
-    def record(self, call: Call, result: TopKResult) -> None:
+    def record(self, call: AnyCall, result: tuple[Tensor | None, ...]) -> None:
         """Save a call that an operator is about to launch."""
-        outputs = {name: Layout.of(buffer) for name, buffer in zip(OUTPUTS, result, strict=True) if buffer is not None}
-        self._save(Recording(call, outputs))
+        buffers = zip(operator_of(call).outputs(call), result, strict=True)
+        self._save(Recording(call, {name: Layout.of(buffer) for name, buffer in buffers if buffer is not None}))
 
     def _save(self, recording: Recording) -> Path | None:
-        scores, number = recording.call.scores, next(_call_numbers)
-        if scores.is_meta:
+        device, number = device_of(recording.call), next(_call_numbers)
+        if device.type == "meta":
             return None
         try:
-            if _in_graph_capture(scores):
+            if _in_graph_capture(device):
                 self._warn("graph", "calls in a CUDA graph are not saved: run the job eagerly to capture them")
                 return None
             contents = file.pack(recording)
@@ -117,10 +115,10 @@ class Recorder:
             _log.warning("dsa_indexer capture to %s (said once): %s", self._folder, message)
 
 
-def _in_graph_capture(scores: Tensor) -> bool:
-    if not scores.is_cuda:
+def _in_graph_capture(device: torch.device) -> bool:
+    if device.type != "cuda":
         return False
-    with torch.cuda.device(scores.device):
+    with torch.cuda.device(device):
         return torch.cuda.is_current_stream_capturing()
 
 

@@ -1,4 +1,4 @@
-"""Tools around the exact top-k kernel.
+"""Tools around the indexer's kernels.
 
 Exit codes: 0 success, 1 a wrong answer or a crash, 2 bad input, 3 a failure of the tool itself.
 """
@@ -9,6 +9,7 @@ import logging
 import signal
 import sys
 
+from dsa_indexer import __version__
 from dsa_indexer.harness.errors import BAD_INPUT_CODE, TOOL_ERROR_CODE, BadInput, printable
 
 # Each names a module here with `add_arguments(parser)` and `run(args) -> int`, whose docstring is its help.
@@ -38,6 +39,7 @@ def main(argv: list[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="dsa-indexer", description=__doc__)
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name in COMMANDS:
         module = importlib.import_module(f"{__name__}.{name}")

@@ -2,7 +2,7 @@
 
 import argparse
 
-from dsa_indexer.gate.runner import families
+from dsa_indexer.gate.top_k.runner import families
 from dsa_indexer.jit import key, store
 from dsa_indexer.ops.top_k import plan
 

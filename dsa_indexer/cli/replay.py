@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--repeat", type=int, default=Settings.repeat, metavar="N", help="checked runs of each input (%(default)s)")
     add("--kernel", metavar="MODULE:FUNCTION", help="another kernel, with the signature of cuDNN's")
     add("--device", choices=("cuda", "cpu"), help="the default is the GPU, if there is one")
-    add("--timeout", type=float, default=Settings.timeout, metavar="S", help="seconds to a hang (%(default)g a run)")
+    add("--timeout", type=float, default=Settings.timeout, metavar="S", help="seconds to a hang (%(default)g per run)")
     add("--sanitize", action="store_true", help="also run under compute-sanitizer")
     add("--tool", action="append", choices=sanitizer.TOOLS, help="a tool for --sanitize (memcheck); may be repeated")
 
@@ -57,7 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-gb", type=float, default=Hints.max_gb, metavar="GB", help="refuse larger inputs (%(default)g)")
 
     add = parser.add_argument_group("reporting").add_argument
-    add("--json", action="store_true", help="print one JSON object a line")
+    add("--json", action="store_true", help="print one JSON object per line")
     add("--plot", type=Path, metavar="IMAGE", help="draw a row's scores with the cutoff")
     add("--row", type=int, help="the row for --plot; the default is the first wrong one, or has the fullest bin")
     add("--shrink", type=Path, metavar="FILE.safetensors", help="save the rows that a failure needs as a capture")
@@ -153,7 +153,7 @@ def _only_input(paths: list[Path], hints: Hints) -> tuple[str, Recording]:
 
 
 def _plot(call: Call, verdict: Verdict, row: int | None, path: Path) -> None:
-    from dsa_indexer.replay.plot import plot_row  # matplotlib is optional
+    from dsa_indexer.replay.top_k.plot import plot_row  # matplotlib is optional
 
     fullest = [finding.row for finding in verdict.findings if finding.kind == "cutoff_bin"]
     row = next(choice for choice in (row, verdict.row, *fullest, 0) if choice is not None)
@@ -167,4 +167,4 @@ def _shrink(supervisor: Supervisor, recording: Recording, verdict: Verdict, path
         return
     rows = shrink(recording, lambda part: supervisor.judge(part).status == verdict.status, verdict.row)
     file.write(path, take_rows(recording, rows))
-    _log.info("saved rows %d to %d of %d in %s", rows.start, rows.stop - 1, len(recording.call.scores), path)
+    _log.info("saved rows %d to %d of %d in %s", rows.start, rows.stop - 1, recording.rows, path)

@@ -1,5 +1,5 @@
 """The operators that the gate checks."""
 
-from dsa_indexer.gate import runner
+from dsa_indexer.gate.top_k import runner
 
 SUITES = {"top_k": runner.SUITE}

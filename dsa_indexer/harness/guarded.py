@@ -8,11 +8,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from dsa_indexer.capture.layout import Layout, aligned_bytes, surroundings
-from dsa_indexer.capture.recording import OUTPUTS, Recording, output_dtype
-from dsa_indexer.ops.results import TopKResult
-from dsa_indexer.ops.top_k.call import Call
+from dsa_indexer.capture.recording import operator_of
+from dsa_indexer.ops.operator import AnyCall, Operator, device_of, tensors_of
 
-POISON = 0xA5  # repeated, it is neither a column, nor -1, nor -inf
+POISON = 0xA5  # repeated, it is neither a column, nor -1, nor -inf, nor a likely score
 BAND = 2**16  # bytes on either side of a buffer: four rows of the largest output
 
 
@@ -25,27 +24,29 @@ class _Buffer(NamedTuple):
 class Guard:
     """Hands out poisoned buffers between guard bands, and remembers the call's inputs. Make it before the launch.
 
-    guard = Guard(call)
+    guard = Guard(call, operator)
     result = guard.outputs()
-    dispatch.run(call, result)
-    problem = guard.find_damage() or find_fault(call, result)
+    operator.run(call, result, None)
+    problem = guard.find_damage() or operator.find_fault(call, result, expected)
     """
 
-    def __init__(self, call: Call) -> None:
-        self.device = call.scores.device
-        self._call = call
+    def __init__(self, call: AnyCall, operator: Operator | None = None) -> None:
+        self.device = device_of(call)
+        self._call, self._operator = call, operator or operator_of(call)
+        self._outputs = self._operator.outputs(call)
         self._buffers: list[_Buffer] = []
-        inputs = {name: value for name, value in call._asdict().items() if isinstance(value, Tensor)}
-        self._inputs = {name: (tensor, _bytes_around(tensor).clone()) for name, tensor in inputs.items()}
+        self._inputs = {name: (tensor, _bytes_around(tensor).clone()) for name, tensor in tensors_of(call).items()}
 
-    def outputs(self, values: bool = True, counts: bool = True) -> TopKResult:
-        """Contiguous buffers for the call's indices, and for its values and counts if wanted."""
-        return self.outputs_like(Recording.with_dense_outputs(self._call, values, counts).outputs)
+    def outputs(self, **wanted: bool) -> Any:
+        """A result of contiguous buffers, but for the fields that are switched off, as in `values=False`."""
+        fields = zip(self._outputs, self._operator.result_type._fields, strict=True)
+        names = [name for name, field in fields if wanted.get(field, True)]
+        return self.outputs_like({name: Layout.dense(self._outputs[name].shape) for name in names})
 
-    def outputs_like(self, layouts: dict[str, Layout]) -> TopKResult:
-        """Buffers with the given layouts, which are keyed "out", "out_values" and "out_counts"."""
-        made = {name: self.allocate(name, layout, output_dtype(name, self._call)) for name, layout in layouts.items()}
-        return TopKResult(made["out"], *(made.get(name) for name in OUTPUTS[1:]))
+    def outputs_like(self, layouts: dict[str, Layout]) -> Any:
+        """A result of buffers with the given layouts, which are under the outputs' keywords."""
+        made = {name: self.allocate(name, layout, self._outputs[name].dtype) for name, layout in layouts.items()}
+        return self._operator.result(self._call, made)
 
     def allocate(self, name: str, layout: Layout, dtype: torch.dtype) -> Tensor:
         lead = BAND + layout.alignment

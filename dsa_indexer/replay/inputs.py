@@ -9,10 +9,10 @@ import torch
 from dsa_indexer.capture import file
 from dsa_indexer.capture.recording import Recording
 from dsa_indexer.harness.errors import BadInput, printable, refusing
-from dsa_indexer.replay import dumps
-from dsa_indexer.replay.arguments import to_recording
 from dsa_indexer.replay.containers import READERS, kind_of, read_entries
 from dsa_indexer.replay.settings import Hints
+from dsa_indexer.replay.top_k import dumps
+from dsa_indexer.replay.top_k.arguments import to_recording
 
 _log = logging.getLogger("dsa_indexer")
 
@@ -48,8 +48,7 @@ def read_input(path: Path, hints: Hints) -> Recording:
     else:
         recording = to_recording(entries, hints)
     # A small file can describe a huge call, through a stride of 0 or a wide output.
-    elements = recording.call.scores.numel() + sum(layout.extent for layout in recording.outputs.values())
-    hints.require_fit("the call", elements * recording.call.scores.itemsize)
+    hints.require_fit("the call", recording.nbytes)
     return recording
 
 

@@ -15,7 +15,7 @@ class Settings:
     repeat: int = 3
     kernel: str | None = None  # MODULE:FUNCTION with cuDNN's signature, or None for `top_k`
     sanitizers: tuple[str, ...] = ()
-    timeout: float = 120.0  # seconds a run
+    timeout: float = 120.0  # seconds per run
 
     def __post_init__(self) -> None:
         if self.repeat < 1 or not 0 < self.timeout <= 1e6:

@@ -6,8 +6,9 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from dsa_indexer.capture.recording import Recording, map_tensors, output_shape
-from dsa_indexer.ops.top_k.call import Call
+from dsa_indexer.capture.recording import Recording
+from dsa_indexer.ops.operator import tensors_of
+from dsa_indexer.ops.windows import Windowed
 
 _log = logging.getLogger("dsa_indexer")
 
@@ -17,7 +18,7 @@ def shrink(recording: Recording, fails: Callable[[Recording], bool], suspect: in
 
     Consecutive rows keep their stride, addresses and neighbours, and some faults need many rows. Requests stay whole.
     """
-    rows, group = len(recording.call.scores), _rows_per_request(recording.call)
+    rows, group = recording.rows, _rows_per_request(recording.call)
 
     def still_fails(first: int, end: int) -> bool:
         failed = fails(take_rows(recording, range(first, end)))
@@ -35,15 +36,17 @@ def shrink(recording: Recording, fails: Callable[[Recording], bool], suspect: in
 
 def take_rows(recording: Recording, rows: range) -> Recording:
     """Views of the given rows, which must be whole requests."""
-    total = max(len(recording.call.scores), 1)
+    total = max(recording.rows, 1)
 
     def cut(tensor: Tensor) -> Tensor:  # it has an entry for each row, or for each request
         return tensor[rows.start * len(tensor) // total : rows.stop * len(tensor) // total]
 
-    call = map_tensors(recording.call, cut)
-    outputs = {name: layout._replace(shape=output_shape(name, call)) for name, layout in recording.outputs.items()}
+    operator, tensors = recording.operator, tensors_of(recording.call)
+    call = recording.call._replace(**{name: cut(tensors[name]) for name in operator.row_inputs if name in tensors})
+    shapes = operator.outputs(call)
+    outputs = {name: layout._replace(shape=shapes[name].shape) for name, layout in recording.outputs.items()}
     return Recording(call, outputs)
 
 
-def _rows_per_request(call: Call) -> int:
+def _rows_per_request(call: Windowed) -> int:
     return max(call.seq_lens.shape[1], 1) if call.seq_lens is not None and call.seq_lens.dim() == 2 else call.next_n

@@ -41,7 +41,7 @@ class Verdict:
         if self.status == "refused":
             return printable(f"{self.path}: REFUSED: {self.reason}")
         headline = self.reason or f"{self.runs} run(s) match the reference"
-        time = None if self.microseconds is None else f"{self.microseconds:,.0f} us a call, launch and wait included"
+        time = None if self.microseconds is None else f"{self.microseconds:,.0f} us per call, launch and wait included"
         details = [("ran on", self.ran_on), ("time", time), *self.sanitizers.items(), ("input", self.input)]
         details += [("ignored", ", ".join(self.ignored))]
         # Under a right answer they are no warnings: they say how hard a test the input was.

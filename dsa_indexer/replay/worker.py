@@ -1,26 +1,22 @@
 """What runs in the child process, where kernels may die."""
 
+import functools
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from dsa_indexer.capture import file
+from dsa_indexer.capture.recording import Recording, operator_of
 from dsa_indexer.child import one_line
 from dsa_indexer.harness.errors import BadInput, is_out_of_memory
 from dsa_indexer.harness.guarded import Guard
-from dsa_indexer.ops.checks import INDEX_DTYPES
-from dsa_indexer.ops.results import TopKResult
-from dsa_indexer.ops.top_k import reference
-from dsa_indexer.ops.top_k.verify import find_fault
-from dsa_indexer.replay.kernels import ForeignKernel, OwnKernel
+from dsa_indexer.ops.operator import device_of
+from dsa_indexer.replay.top_k.foreign import ForeignKernel, find_malformed
 from dsa_indexer.replay.verdict import Status, Verdict
-
-Kernel = OwnKernel | ForeignKernel
 
 _TIMED_CALLS = 3
 
@@ -40,6 +36,35 @@ class Step(NamedTuple):
     so_far: Verdict
 
 
+class OwnKernel:
+    """The recorded operator, into buffers that are laid out as the recorded ones."""
+
+    def __init__(self, recording: Recording) -> None:
+        self.call, self._operator, self._recording = recording.call, recording.operator, recording
+
+    def describe(self) -> str:
+        on_gpu = device_of(self.call).type == "cuda"
+        return self._operator.describe(self.call) if on_gpu else "the torch reference on the CPU"
+
+    def run(self) -> None:
+        self._fill(self._plain_result)
+
+    def guarded(self, guard: Guard) -> Callable[[], Any]:
+        """A launch whose buffers are already allocated, which is the checker's work."""
+        return functools.partial(self._fill, guard.outputs_like(self._recording.outputs))
+
+    def _fill(self, result: Any) -> Any:
+        self._operator.run(self.call, result, None)
+        return result
+
+    @functools.cached_property
+    def _plain_result(self) -> Any:
+        return self._operator.result(self.call, self._recording.new_buffers())
+
+
+Kernel = OwnKernel | ForeignKernel
+
+
 def judge(job: Job) -> Iterator[Step | Verdict]:
     """Each step, and at last the verdict."""
     logging.basicConfig(format="%(message)s")
@@ -52,8 +77,8 @@ def judge(job: Job) -> Iterator[Step | Verdict]:
     except BadInput as error:
         verdict = Verdict("refused", str(error))
     except Exception as error:
-        # On the CPU our own kernel is the checker's reference, and on a GPU it may lack its toolchain.
-        cannot_run = job.kernel is None and (is_out_of_memory(error) or isinstance(error, ImportError))
+        # A kernel shares the memory with the checker, and ours may lack its toolchain. Neither is a crash.
+        cannot_run = is_out_of_memory(error) or (isinstance(error, ImportError) and not job.kernel)
         status: Status = "crashed" if step.is_the_kernels and not cannot_run else "error"
         if status == "error":
             logging.exception("dsa-indexer failed in the %s", step.name)
@@ -73,7 +98,8 @@ def _steps(job: Job, verdict: Verdict) -> Iterator[Step]:
     """Fills in `verdict` on the way."""
     kernel = _load(job)
     verdict.ran_on = kernel.describe()
-    expected = reference.top_k(kernel.call)
+    operator = operator_of(kernel.call)
+    expected = operator.reference(kernel.call)
     for run in (f"run {number + 1}" for number in range(job.repeat)):
         guard = Guard(kernel.call)
         launch = kernel.guarded(guard)
@@ -81,8 +107,8 @@ def _steps(job: Job, verdict: Verdict) -> Iterator[Step]:
         result = launch()
         _wait(kernel)
         yield Step(f"check of {run}", False, verdict)
-        problem = guard.find_damage() or _find_malformed(result, expected)
-        if not problem and (fault := find_fault(kernel.call, result, expected)):
+        problem = guard.find_damage() or (job.kernel and find_malformed(result, expected))
+        if not problem and (fault := operator.find_fault(kernel.call, result, expected)):
             problem, verdict.row = str(fault), fault.row
         if problem:
             verdict.status, verdict.reason = "wrong", f"{run}: {problem}"
@@ -102,22 +128,6 @@ def _load(job: Job) -> Kernel:
     return ForeignKernel(recording, job.kernel) if job.kernel else OwnKernel(recording)
 
 
-def _find_malformed(result: TopKResult, expected: TopKResult) -> str | None:
-    for name, got, want in zip(TopKResult._fields, result, expected, strict=True):
-        if want is None or (got is None and name != "indices"):
-            continue
-        if not isinstance(got, Tensor):
-            return f"the {name} are a {type(got).__name__}, not a tensor"
-        dtypes = (want.dtype,) if name == "values" else INDEX_DTYPES
-        if got.shape != want.shape or got.device != want.device or got.dtype not in dtypes:
-            return f"the {name} are {_signature(got)}, not {_signature(want)}"
-    return None
-
-
-def _signature(tensor: Tensor) -> str:
-    return f"{tensor.dtype} {list(tensor.shape)} on {tensor.device}"
-
-
 def _time(kernel: Kernel) -> float:
     began = time.perf_counter()
     kernel.run()
@@ -126,5 +136,5 @@ def _time(kernel: Kernel) -> float:
 
 
 def _wait(kernel: Kernel) -> None:
-    if kernel.call.scores.is_cuda:
+    if device_of(kernel.call).type == "cuda":
         torch.cuda.synchronize()

@@ -104,7 +104,7 @@ def test_a_warmed_binary_loads_without_a_compile(config):
 
 
 def test_the_gate_points_the_sanitizers_at_this_kernel():
-    assert f"kernel_{SUITES["top_k"].kernel_name}".encode() in store.read(key.entry_name(CONFIGS[0]))
+    assert f"kernel_{SUITES['top_k'].kernel_name}".encode() in store.read(key.entry_name(CONFIGS[0]))
 
 
 @pytest.mark.skipif(not shutil.which("objdump"), reason="needs objdump")

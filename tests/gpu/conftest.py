@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from dsa_indexer.gate.runner import SAMPLE
+from dsa_indexer.gate.top_k.runner import SAMPLE
 from dsa_indexer.jit import cache
 from dsa_indexer.ops.top_k import launch
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from dsa_indexer.gate.cases import CASES
-from dsa_indexer.gate.runner import SAMPLE, run_case
+from dsa_indexer.gate.top_k.cases import CASES
+from dsa_indexer.gate.top_k.runner import SAMPLE, run_case
 
 PAIRS = [(family, case) for family in SAMPLE for case in CASES if family.dtype in case.dtypes]
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from dsa_indexer.gate.cases import CASES
-from dsa_indexer.gate.draw import Draw
+from dsa_indexer.gate.top_k.cases import CASES
+from dsa_indexer.gate.top_k.draw import Draw
 from dsa_indexer.ops.results import TopKResult
 from dsa_indexer.ops.top_k import launch, plan, reference
 from dsa_indexer.ops.top_k.call import Call

@@ -11,9 +11,9 @@ import torch
 import dsa_indexer
 from dsa_indexer import capture
 from dsa_indexer.capture.layout import Layout
-from dsa_indexer.gate import founding
-from dsa_indexer.gate.draw import Draw
-from dsa_indexer.gate.runner import families
+from dsa_indexer.gate.top_k import founding
+from dsa_indexer.gate.top_k.draw import Draw
+from dsa_indexer.gate.top_k.runner import families
 
 ROOT = Path(__file__).parents[2]
 FAULTY = runpy.run_path(str(ROOT / "tests/data/faulty_kernels.py"))

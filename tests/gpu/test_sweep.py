@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from dsa_indexer import TopKResult, top_k
-from dsa_indexer.gate.cases import Case
-from dsa_indexer.gate.draw import Draw
-from dsa_indexer.gate.runner import SAMPLE, describe, run_call, run_case
-from dsa_indexer.gate.sweep import random_calls
+from dsa_indexer.gate.top_k.cases import Case
+from dsa_indexer.gate.top_k.draw import Draw
+from dsa_indexer.gate.top_k.runner import SAMPLE, describe, run_call, run_case
+from dsa_indexer.gate.top_k.sweep import random_calls
 from dsa_indexer.ops.top_k import launch
 from dsa_indexer.ops.top_k.call import Call
 from dsa_indexer.ops.top_k.verify import find_fault

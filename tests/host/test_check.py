@@ -4,20 +4,22 @@ import os
 import signal
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 import torch
 
-from dsa_indexer import capture, cli
+from dsa_indexer import __version__, capture, cli
 from dsa_indexer.child import Child, ChildDied
 from dsa_indexer.cli import check
-from dsa_indexer.gate import runner
-from dsa_indexer.gate.cases import CASES
 from dsa_indexer.gate.jobs import Job, run_job
 from dsa_indexer.gate.outcome import Outcome, write_junit
-from dsa_indexer.gate.runner import SAMPLE, launch_case
+from dsa_indexer.gate.suites import SUITES
+from dsa_indexer.gate.top_k import runner
+from dsa_indexer.gate.top_k.cases import CASES
+from dsa_indexer.gate.top_k.runner import SAMPLE, launch_case
 from dsa_indexer.ops.top_k import dispatch
 
 
@@ -52,6 +54,21 @@ def test_require_arch_fails_without_a_gpu(no_gpu, tmp_path):
 def test_require_arch_fails_on_another_gpu(hopper):
     assert cli.main(["check", "--require-arch", "sm_100"]) == 1 and not hopper
     assert cli.main(["check", "--require-arch", "sm_90"]) == 0 and len(hopper) == 12
+
+
+def test_the_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(["--version"])
+    assert capsys.readouterr().out == f"dsa-indexer {__version__}\n"
+
+
+def test_operators_are_chosen_and_each_is_sanitized(hopper, monkeypatch):
+    monkeypatch.setitem(SUITES, "other", SUITES["top_k"]._replace(families=SAMPLE[:2], sample=SAMPLE[:1]))
+    assert cli.main(["check", "--operator", "other", "--sanitize", "memcheck"]) == 0
+    assert Counter((job.operator, job.tool) for job in hopper) == {("other", None): 2, ("other", "memcheck"): 1}
+    hopper.clear()
+    assert cli.main(["check", "--quick"]) == 0
+    assert Counter(job.operator for job in hopper) == {"top_k": 4, "other": 1}
 
 
 def test_filters_and_sanitizers_choose_the_jobs(hopper):
@@ -156,7 +173,8 @@ def test_a_slow_sanitizer_sees_small_calls_on_every_variant_and_large_ones_on_on
 def test_a_stopped_check_leaves_no_child(name):
     program = f"""
 import os, signal, time
-from dsa_indexer import capture, cli
+from dsa_indexer import __version__, capture, cli
+from dsa_indexer.gate.suites import SUITES
 from dsa_indexer.cli import check
 from dsa_indexer.gate.jobs import Job
 def hang(child, job, timeout):

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from dsa_indexer import top_k
-from dsa_indexer.gate.cases import CASES
-from dsa_indexer.gate.draw import Draw
-from dsa_indexer.gate.runner import describe, families, run_case
+from dsa_indexer.gate.top_k.cases import CASES
+from dsa_indexer.gate.top_k.draw import Draw
+from dsa_indexer.gate.top_k.runner import describe, families, run_case
 from dsa_indexer.ops.top_k import dispatch, plan
 
 BY_NAME = {case.name: case for case in CASES}

@@ -10,10 +10,10 @@ from dsa_indexer.harness.guarded import Guard
 from dsa_indexer.ops.top_k import dispatch, reference
 from dsa_indexer.ops.top_k.call import Call
 from dsa_indexer.ops.top_k.verify import find_fault
-from dsa_indexer.replay.explain import explain
-from dsa_indexer.replay.kernels import ForeignKernel
-from dsa_indexer.replay.plot import draw_row
 from dsa_indexer.replay.shrink import shrink, take_rows
+from dsa_indexer.replay.top_k.explain import explain
+from dsa_indexer.replay.top_k.foreign import ForeignKernel
+from dsa_indexer.replay.top_k.plot import draw_row
 
 
 def poke(tensor, place):

@@ -1,24 +1,16 @@
 """Decides whether a result is one that the contract allows, and says what is wrong with it if not."""
 
 from collections import Counter
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from dsa_indexer.ops.operator import Fault
 from dsa_indexer.ops.results import TopKResult
 from dsa_indexer.ops.top_k import reference
 from dsa_indexer.ops.top_k.call import Call
 
 _WRONG_VALUE = "a value is not its column's score"
-
-
-class Fault(NamedTuple):
-    row: int
-    reason: str
-
-    def __str__(self) -> str:
-        return f"row {self.row}: {self.reason}"
 
 
 def find_fault(call: Call, result: TopKResult, expected: TopKResult | None = None) -> Fault | None:

@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 
 from dsa_indexer.capture.layout import ALIGNMENT, Layout, rebuild, surroundings
-from dsa_indexer.capture.recording import Recording, map_tensors
+from dsa_indexer.capture.recording import Recording
 from dsa_indexer.harness.errors import BadInput, refusing
 from dsa_indexer.ops.checks import INDEX_DTYPES, INT32_MAX
+from dsa_indexer.ops.operator import map_tensors
 from dsa_indexer.ops.top_k.call import Call
 from dsa_indexer.ops.top_k.validation import SCORE_DTYPES, validate
-from dsa_indexer.replay.bounds import might_be_bound
 from dsa_indexer.replay.containers import Entries
 from dsa_indexer.replay.settings import Hints
+from dsa_indexer.replay.top_k.bounds import might_be_bound
 
 _END_NAMES = ("cu_seqlen_ke", "row_ends")  # vLLM's, which leave no doubt that they are ends
 _NAMES = {argument: (argument,) for argument in Call._fields} | {

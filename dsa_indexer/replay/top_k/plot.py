@@ -10,7 +10,7 @@ from torch import Tensor
 from dsa_indexer.harness.errors import BadInput
 from dsa_indexer.ops.top_k import reference
 from dsa_indexer.ops.top_k.call import Call
-from dsa_indexer.replay.explain import coarse_bins
+from dsa_indexer.replay.top_k.explain import coarse_bins
 
 
 def plot_row(call: Call, row: int, path: Path) -> None:

@@ -16,9 +16,9 @@ from torch import Tensor
 from dsa_indexer.capture.layout import Layout
 from dsa_indexer.capture.recording import Recording
 from dsa_indexer.harness.errors import BadInput
-from dsa_indexer.replay.arguments import to_recording
 from dsa_indexer.replay.containers import Entries, flatten, read_entries
 from dsa_indexer.replay.settings import Hints
+from dsa_indexer.replay.top_k.arguments import to_recording
 
 INPUT_FILES = ("inputs.pt", "inputs.safetensors")
 _METADATA_FILES = ("metadata.jsonl", "metadata.json")  # FlashInfer's, SGLang's

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dsa_indexer.gate.draw import Draw
+from dsa_indexer.gate.top_k.draw import Draw
 from dsa_indexer.ops.top_k import reference
 from dsa_indexer.ops.top_k.call import Call
 

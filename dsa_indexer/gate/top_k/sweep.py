@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import torch
 
-from dsa_indexer.gate.distributions import DISTRIBUTIONS
-from dsa_indexer.gate.draw import Draw
-from dsa_indexer.gate.styles import Style, pack
+from dsa_indexer.gate.top_k.distributions import DISTRIBUTIONS
+from dsa_indexer.gate.top_k.draw import Draw
+from dsa_indexer.gate.top_k.styles import Style, pack
 from dsa_indexer.ops.top_k.call import Call
 
 

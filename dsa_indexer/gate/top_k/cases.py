@@ -4,10 +4,10 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from dsa_indexer.gate import founding, geometry, sweep
-from dsa_indexer.gate.distributions import DISTRIBUTIONS, Distribution
-from dsa_indexer.gate.draw import Draw
-from dsa_indexer.gate.styles import pack, tour
+from dsa_indexer.gate.top_k import founding, geometry, sweep
+from dsa_indexer.gate.top_k.distributions import DISTRIBUTIONS, Distribution
+from dsa_indexer.gate.top_k.draw import Draw
+from dsa_indexer.gate.top_k.styles import pack, tour
 from dsa_indexer.ops.top_k.call import Call
 from dsa_indexer.ops.top_k.plan import ITEM_BYTES
 

@@ -1,4 +1,4 @@
-"""The two kinds of kernel that a recording can go through."""
+"""Another library's top-k kernel, as `--kernel` names it."""
 
 import functools
 import os
@@ -10,35 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsa_indexer.capture.recording import OUTPUTS, Recording
+from dsa_indexer.capture.recording import Recording
 from dsa_indexer.child import one_line
 from dsa_indexer.harness.errors import BadInput
 from dsa_indexer.harness.guarded import Guard, GuardedAllocations
+from dsa_indexer.ops.checks import INDEX_DTYPES
 from dsa_indexer.ops.results import TopKResult
-from dsa_indexer.ops.top_k import dispatch, launch, reference
+from dsa_indexer.ops.top_k import reference
 from dsa_indexer.ops.top_k.call import Call
-
-
-class OwnKernel:
-    """`top_k`, into buffers that are laid out as the recorded ones."""
-
-    def __init__(self, recording: Recording) -> None:
-        self.call, self._recording = recording.call, recording
-
-    @functools.cached_property
-    def _plain_result(self) -> TopKResult:
-        arguments = self._recording.arguments()
-        return TopKResult(arguments["out"], *map(arguments.get, OUTPUTS[1:]))
-
-    def describe(self) -> str:
-        return launch.describe(self.call) if self.call.scores.is_cuda else "the torch reference on the CPU"
-
-    def run(self) -> None:
-        dispatch.run(self.call, self._plain_result)
-
-    def guarded(self, guard: Guard) -> Callable[[], TopKResult]:
-        result = guard.outputs_like(self._recording.outputs)
-        return lambda: dispatch.run(self.call, result) or result
 
 
 class ForeignKernel:
@@ -74,12 +53,30 @@ class ForeignKernel:
         return functools.partial(self.run_guarded, guard)
 
     def run_guarded(self, guard: Guard) -> TopKResult:
+        """It allocates its own outputs."""
         with GuardedAllocations(guard):
             returned = self.run()
         if isinstance(returned, Mapping):
             return TopKResult(returned["indices"], returned.get("values"))
         parts: Any = [returned] if isinstance(returned, Tensor | None) else returned
         return TopKResult(*parts)
+
+
+def find_malformed(result: TopKResult, expected: TopKResult) -> str | None:
+    """Such a kernel may return anything."""
+    for name, got, want in zip(TopKResult._fields, result, expected, strict=True):
+        if want is None or (got is None and name != "indices"):
+            continue
+        if not isinstance(got, Tensor):
+            return f"the {name} are a {type(got).__name__}, not a tensor"
+        dtypes = (want.dtype,) if name == "values" else INDEX_DTYPES
+        if got.shape != want.shape or got.device != want.device or got.dtype not in dtypes:
+            return f"the {name} are {_signature(got)}, not {_signature(want)}"
+    return None
+
+
+def _signature(tensor: Tensor) -> str:
+    return f"{tensor.dtype} {list(tensor.shape)} on {tensor.device}"
 
 
 def _in_cudnn_terms(call: Call) -> Call:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from dsa_indexer.gate.draw import Draw
+from dsa_indexer.gate.top_k.draw import Draw
 
 Distribution = Callable[[Draw, int, int], list[Tensor]]
 INF = torch.inf

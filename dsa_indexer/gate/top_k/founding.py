@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import torch
 
-from dsa_indexer.gate.draw import Draw
-from dsa_indexer.gate.styles import PLAIN, WINDOWED, pack, surround
+from dsa_indexer.gate.top_k.draw import Draw
+from dsa_indexer.gate.top_k.styles import PLAIN, WINDOWED, pack, surround
 from dsa_indexer.ops.top_k.call import Call
 
 

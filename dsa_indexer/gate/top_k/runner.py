@@ -1,24 +1,19 @@
-"""Runs a case through kernel variants and judges every launch."""
+"""Runs a case through `top_k`'s variants."""
 
 import itertools
 import random
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-import torch
-
-from dsa_indexer.capture.layout import Layout, rebuild, surroundings
-from dsa_indexer.capture.recording import map_tensors
-from dsa_indexer.gate.cases import CASES, DTYPES, Case
-from dsa_indexer.gate.draw import Draw
+from dsa_indexer.gate.launches import bare_outputs, describe, judge_variants, moved
 from dsa_indexer.gate.suite import Suite
-from dsa_indexer.harness.guarded import Guard
+from dsa_indexer.gate.top_k.cases import CASES, DTYPES, Case
+from dsa_indexer.gate.top_k.draw import Draw
 from dsa_indexer.ops.results import TopKResult
-from dsa_indexer.ops.top_k import dispatch, launch, plan, reference
+from dsa_indexer.ops.top_k import dispatch, launch, plan
 from dsa_indexer.ops.top_k.call import Call
+from dsa_indexer.ops.top_k.operator import TOP_K
 from dsa_indexer.ops.top_k.plan import Config
-from dsa_indexer.ops.top_k.validation import validate
-from dsa_indexer.ops.top_k.verify import find_fault
 
 _SPARING_SCORES = 2**17
 
@@ -68,39 +63,24 @@ def run_case(case: Case, configs: Sequence[Config], device: str) -> list[str]:
 def launch_case(case: Case, configs: Sequence[Config], device: str, sparingly: bool = False) -> None:
     """The part of a case that a sanitizer watches: its first calls, sized for the shrunken configs.
 
-    The inputs are built on the host, or most of the time would go to torch's kernels. The outputs have no guard bands,
-    which would hide a stray store from memcheck. `sparingly` is for a tool whose time grows with every score.
+    The inputs are built on the host, or most of the time would go to torch's kernels. `sparingly` is for a tool whose
+    time grows with every score.
     """
     draw = Draw(list(map(plan.shrunken, configs)), "cpu", seed=case.name)
     for on_host in itertools.islice(case.build(draw), case.sanitized_calls):
-        call = map_tensors(on_host, lambda tensor: _moved(tensor, device))
-        rows, new = len(call.scores), call.scores.new_empty
-        result = TopKResult(new((rows, call.k), dtype=torch.int32), new((rows, call.k)), new(rows, dtype=torch.int32))
+        call = moved(on_host, device)
+        result = bare_outputs(TOP_K, call)
         for config in _affordable(configs, call.scores.numel(), draw.random) if sparingly else configs:
             # A shrunken cluster re-reads, and then each block reads every other's histogram. It gets three blocks.
-            sms = 4 * rows if sparingly and config == plan.shrunken(config) else None
+            sms = 4 * len(call.scores) if sparingly and config == plan.shrunken(config) else None
             _launch(call, result if draw.random.random() < 0.5 else TopKResult(result.indices), config, sms)
         result.indices.cpu()  # waits, and raises if a launch has died
 
 
 def run_call(call: Call, configs: Sequence[Config], chance: random.Random, repeats: int = 1) -> Iterator[str]:
     """The first fault of each config. `chance` decides which launches also write values and counts."""
-    validate(call)
-    expected = reference.top_k(call)
-    for config in configs:
-        launches = (_judge(call, config, expected, chance) for _ in range(repeats))
-        if fault := next(filter(None, launches), None):
-            yield f"{config.label}{' (shrunken)' if config == plan.shrunken(config) else ''}: {fault}"
-
-
-def describe(call: Call) -> str:
-    rows, cols = call.scores.shape
-    options = (
-        name if isinstance(value, torch.Tensor) else f"{name}={value}"
-        for name, default in Call._field_defaults.items()
-        if (value := getattr(call, name)) is not None and (default is None or value != default)
-    )
-    return ", ".join([f"{rows}x{cols}", f"k={call.k}", *options])
+    for config, fault in judge_variants(TOP_K, call, configs, chance, repeats):
+        yield f"{config.label}{' (shrunken)' if config == plan.shrunken(config) else ''}: {fault}"
 
 
 def _affordable(configs: Sequence[Config], scores: int, chance: random.Random) -> Sequence[Config]:
@@ -110,24 +90,11 @@ def _affordable(configs: Sequence[Config], scores: int, chance: random.Random) -
     return chance.sample(configs, min(len(configs), max(1, _SPARING_SCORES // max(scores, 1))))
 
 
-def _judge(call: Call, config: Config, expected: TopKResult, chance: random.Random) -> str | None:
-    guard = Guard(call)
-    result = guard.outputs(values=chance.random() < 0.5, counts=chance.random() < 0.5)
-    _launch(call, result, config)
-    fault = guard.find_damage() or find_fault(call, result, expected)
-    return str(fault) if fault else None
-
-
-def _launch(call: Call, result: TopKResult, config: Config, sms: int | None = None) -> None:
+def _launch(call: Call, result: TopKResult, config: Config, sms: int | None) -> None:
     if call.scores.is_cuda:
         launch.launch(call, result, config, sms)
     else:
         dispatch.run(call, result)
-
-
-def _moved(tensor: torch.Tensor, device: str) -> torch.Tensor:
-    """It keeps its strides, its alignment and what lies around it."""
-    return rebuild(*surroundings(tensor), Layout.of(tensor), torch.device(device))
 
 
 SUITE = Suite("cutlass_top_k", families(), SAMPLE, cases, run_case, launch_case)
