@@ -126,6 +126,11 @@ def _check_reporting(args: argparse.Namespace) -> None:
         raise BadInput("--row goes with --plot")
     if args.plot and not importlib.util.find_spec("matplotlib"):
         raise BadInput("--plot needs matplotlib: pip install 'dsa-indexer[plot]'")
+    if args.plot:
+        from dsa_indexer.replay.top_k.plot import FORMATS
+
+        if args.plot.suffix.lower().removeprefix(".") not in ("", *FORMATS):
+            raise BadInput(f"--plot must end in one of {', '.join(FORMATS)}, got {args.plot}")
     if args.shrink and (args.shrink.suffix != ".safetensors" or args.shrink.exists()):
         raise BadInput(f"--shrink must name a new .safetensors file, got {args.shrink}")
     for output in filter(None, (args.plot, args.shrink)):

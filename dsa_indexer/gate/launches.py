@@ -35,7 +35,9 @@ def judge_variants(
             result = guard.outputs(**{name: chance.random() < 0.5 for name in operator.result_type._fields[1:]})
             operator.run(call, result, config)
             fault = guard.find_damage() or operator.find_fault(call, result, expected)
-            if fault := fault or (same_bits and _find_other_bits(result, first_bits)):
+            if same_bits and not fault:
+                fault = _find_other_bits(result, first_bits)
+            if fault:
                 yield config, str(fault)
                 break
 

@@ -163,7 +163,8 @@ def test_sanitized_calls_keep_their_layout(case, monkeypatch):
 def test_a_slow_sanitizer_sees_small_calls_on_every_variant_and_large_ones_on_one(monkeypatch):
     configs, by_name, seen = SAMPLE[0].configs("sm_90a"), {case.name: case for case in CASES}, []
     monkeypatch.setattr(runner, "_launch", lambda call, result, config, sms: seen.append(config))
-    launch_case(by_name["founding_2_fp16_overflow"], configs, "cpu", sparingly=True)
+    (largest,) = (case for case in CASES if case.name.endswith("fp16_overflow"))
+    launch_case(largest, configs, "cpu", sparingly=True)
     assert seen == configs[:1]
     launch_case(by_name["unaligned_windows"], configs, "cpu", sparingly=True)
     assert set(seen) == set(configs)

@@ -296,6 +296,7 @@ def test_size_is_checked_before_reading(tmp_path, refusal):
         ("--seq-lens notes.txt", "an integer or a file"),
         ("--row 3", "goes with --plot"),
         ("--plot missing/row.png", "no folder"),
+        ("--plot row.xyz", "must end in"),
         ("--shrink kept.safetensors", "a new .safetensors file"),
         ("notes.txt kept.safetensors --plot row.png", "take one input"),
     ],

@@ -41,8 +41,8 @@ def row_chunks(call: Call) -> Iterator[tuple[slice, Call]]:
     start, end = windows(call)
     for first in range(0, rows, step):
         chunk = slice(first, min(first + step, rows))
-        bounds = {"starts": start[chunk], "seq_lens": end[chunk], "next_n": 1, "compress_ratio": 1}
-        yield chunk, with_placement_of(call, chunk)._replace(scores=call.scores[chunk], **bounds)
+        part = with_placement_of(call, chunk)._replace(next_n=1, compress_ratio=1)
+        yield chunk, part._replace(scores=call.scores[chunk], starts=start[chunk], seq_lens=end[chunk])
 
 
 def column_chunks(scores: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 _BOUND_WORDS = re.compile(
-    r"lens?(?![a-z])|length|start|begin|stop|bound|window|valid|context|causal|mask|compress|draft|next"
+    r"lens?(?![a-z])|length|start|begin|stop|bound|limit|window|valid|context|causal|mask|compress|draft|next"
     r"|(?<![a-z])(ends?|k[se]|n|ctx|pos|positions?|cols|lo|hi)(?![a-z])"
 )
 _RESULT_NAMES = re.compile(r"(\w+_)?(indices|values|counts)|out|output|expected")

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import torch
 from matplotlib.axes import Axes
+from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from torch import Tensor
 
@@ -11,6 +12,8 @@ from dsa_indexer.harness.errors import BadInput
 from dsa_indexer.ops.top_k import reference
 from dsa_indexer.ops.top_k.call import Call
 from dsa_indexer.replay.top_k.explain import coarse_bins
+
+FORMATS = tuple(FigureCanvasBase.get_supported_filetypes())
 
 
 def plot_row(call: Call, row: int, path: Path) -> None:
