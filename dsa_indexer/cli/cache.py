@@ -1,9 +1,12 @@
 """List or clear the compiled binaries in DSA_INDEXER_CACHE_DIR or the user's cache."""
 
 import argparse
+import contextlib
+import itertools
 
-from dsa_indexer.gate.top_k.runner import families
+from dsa_indexer.gate.suites import SUITES
 from dsa_indexer.jit import key, store
+from dsa_indexer.kernels.archs import ARCHS
 from dsa_indexer.ops.top_k import plan
 
 
@@ -17,15 +20,22 @@ def run(args: argparse.Namespace) -> int:
         store.clear()
         print(f"removed {len(names)} binaries from {store.folder()}")
         return 0
-    known = {
-        key.entry_name(config): "for the gate" if config == plan.shrunken(config) else "current"
-        for arch in plan.ARCHS
-        for family in families()
-        for config in family.configs(arch)
-    }
+    known = _current_entries()
     for name in names:
         binary = store.read(name)
         state = known.get(name, "from another version or toolchain") if binary else "damaged"
         print(f"{name:52}{len(binary or b'') // 1024:6} KiB  {state}")
     print(f"{len(names)} binaries in {store.folder()}; this is {key.toolchain()}")
     return 0
+
+
+def _current_entries() -> dict[str, str]:
+    """Each name that this version and toolchain can give a binary, with its state."""
+    families = [family for suite in SUITES.values() for family in suite.families]
+    entries = {}
+    for family, arch, like in itertools.product(families, ARCHS, ARCHS):
+        with contextlib.suppress(ValueError):  # `arch` cannot run the code of `like`
+            for config in family.configs(arch, like):
+                shrunken = isinstance(config, plan.Config) and config == plan.shrunken(config)
+                entries[key.entry_name(config)] = "for the gate" if shrunken or like != arch else "current"
+    return entries

@@ -11,12 +11,10 @@ from torch.compiler import is_compiling
 # Those of capture/ that are active, innermost last. An operator calls the last one's `record` before each launch.
 recorders: list[Any] = []
 
-_PLAIN_TYPES = frozenset((Tensor, type(None)))
 _included_keys = torch._C._dispatch_tls_local_include_set
-# A dispatch mode, a functorch transform or a tracer switches a further dispatch key on for its thread.
-_UNUSUAL_KEYS = ~(
-    torch.DispatchKeySet(torch.DispatchKey.BackendSelect) | torch.DispatchKeySet(torch.DispatchKey.ADInplaceOrView)
-).raw_repr()
+# A thread's dispatch keys in and out of inference mode. A dispatch mode, a functorch transform or a tracer adds one.
+_INFERENCE_KEYS = torch.DispatchKeySet(torch.DispatchKey.BackendSelect)
+_USUAL_KEYS = _INFERENCE_KEYS.raw_repr(), _INFERENCE_KEYS.add(torch.DispatchKey.ADInplaceOrView).raw_repr()
 
 
 def is_watched(*tensors: Tensor | None) -> bool:
@@ -24,9 +22,10 @@ def is_watched(*tensors: Tensor | None) -> bool:
 
     Other calls launch directly, because the dispatcher alone costs more host time than all the rest of a call.
     """
-    if is_compiling():
-        return True
-    return bool(_included_keys().raw_repr() & _UNUSUAL_KEYS) or not _PLAIN_TYPES.issuperset(map(type, tensors))
+    for tensor in tensors:
+        if tensor is not None and type(tensor) is not Tensor:
+            return True
+    return is_compiling() or _included_keys().raw_repr() not in _USUAL_KEYS
 
 
 def fixes_order(deterministic: bool | None) -> bool:

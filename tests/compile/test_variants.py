@@ -9,6 +9,7 @@ import os
 import re
 import shutil
 import subprocess
+from collections import Counter, defaultdict
 
 import pytest
 
@@ -32,13 +33,21 @@ def every_variant(arch):
     return [config for k in KS for dtype in plan.ITEM_BYTES for config in plan.variants(dtype, k, arch)]
 
 
-def each_kind(arch):
-    """One variant for each size of block, and a cluster. Strides of 5 and 7 reach every dtype and k over the archs."""
-    kinds = {}
-    for config in every_variant(arch):
-        kinds.setdefault((config.threads, config.clustered), []).append(config)
-    turns = itertools.count(5 * list(ARCHS).index(arch), 7)
-    return [configs[next(turns) % len(configs)] for configs in kinds.values()]
+def each_kind(archs):
+    """For each arch, every size of block and a cluster, each with the dtype and the k that have come least often."""
+    seen, chosen = Counter(), []
+
+    def traits(config):
+        return [(config.threads, config.clustered, config.dtype, config.max_k), (config.dtype, config.max_k)]
+
+    for arch in archs:
+        kinds = defaultdict(list)
+        for config in every_variant(arch):
+            kinds[config.threads, config.clustered].append(config)
+        for configs in kinds.values():
+            chosen.append(min(configs, key=lambda config: [seen[trait] for trait in traits(config)]))
+            seen.update(traits(chosen[-1]))
+    return chosen
 
 
 SAMPLE = [
@@ -48,7 +57,7 @@ SAMPLE = [
     plan.variants("float16", 4096, "sm_120a")[0],
     plan.variants("bfloat16", 1024, "sm_80")[0],
 ]
-SPREAD = [config for arch in archs_in("COMPILE_ARCHS") for config in each_kind(arch)]
+SPREAD = each_kind(archs_in("COMPILE_ARCHS"))
 EVERYTHING = [config for arch in archs_in("COMPILE_ALL") for config in every_variant(arch)]
 CONFIGS = list(dict.fromkeys(SAMPLE + SPREAD + EVERYTHING))
 SHRUNKEN = plan.shrunken(SAMPLE[-1])
@@ -86,7 +95,7 @@ def test_the_machine_code_has_no_known_miscompile(binary):
 
 
 def test_the_spread_reaches_every_dtype_and_bucket():
-    spread = {(config.dtype, config.max_k) for arch in ARCHS for config in each_kind(arch)}
+    spread = {(config.dtype, config.max_k) for config in each_kind(ARCHS)}
     assert spread == set(itertools.product(plan.ITEM_BYTES, KS))
 
 

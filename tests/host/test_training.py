@@ -8,7 +8,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from dsa_indexer import capture, top_k
+from dsa_indexer import capture, distributed, top_k
 from dsa_indexer.compat import cudnn
 
 ROWS, COLS, K = 4, 32768, 2048  # rows so long that the kernel's free order changes from launch to launch
@@ -71,6 +71,17 @@ def test_the_default_is_none_in_the_function_and_the_drop_in(orders):
     for select in (top_k, cudnn.indexer_top_k_wrapper, lambda *arguments: plan(*arguments[:2], out_indices=out)):
         run_in_each_mode(select, scores, lengths, 4)
     assert orders() == FIXED_IN_EACH_MODE[None] * 3
+
+
+def test_the_default_is_none_for_a_shards_own_selection(orders, monkeypatch):
+    """The second selection, among all shards' candidates, is always deterministic."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        run_in_each_mode(lambda: distributed.top_k(torch.randn(1, 30), None, 4, sharding=distributed.Contiguous(0)))
+    finally:
+        torch.distributed.destroy_process_group()
+    assert (orders()[::2], orders()[1::2]) == (FIXED_IN_EACH_MODE[None], [True] * 4)
 
 
 @pytest.mark.parametrize("prepare", [as_it_is, compiled])

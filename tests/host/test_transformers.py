@@ -8,6 +8,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import dsa_indexer
+from dsa_indexer import capture
 from dsa_indexer.integrations import transformers as integration
 from dsa_indexer.integrations.transformers import patch, unpatch
 
@@ -140,6 +141,15 @@ def test_training_gradients_match(family):
     expected = gradient()
     patch(model)
     assert_close(gradient(), expected)
+
+
+@pytest.mark.parametrize(("mode", "fixed"), [(torch.no_grad, True), (torch.inference_mode, False)])
+def test_the_order_is_fixed_by_default_except_for_inference(mode, fixed, tmp_path):
+    model = build("deepseek_v32", num_hidden_layers=1)
+    patch(model)
+    with mode(), capture.Recorder(tmp_path):
+        model(prompts())
+    assert [capture.load(path)["deterministic"] for path in tmp_path.iterdir()] == [fixed]
 
 
 def test_one_unpatch_undoes_any_number_of_patches(selections):
