@@ -12,11 +12,12 @@ MODULES: dict[str, tuple[str, ...]] = {
     "call": ("ops.top_k.call", "ops.results"),
     "dispatch": ("ops.top_k.dispatch",),
     "launch": ("ops.top_k.launch", "ops.target"),
-    "plan": ("ops.top_k.plan", "kernels.archs", "ops.target"),
+    "plan": ("ops.top_k.plan", "kernels.top_k.config", "kernels.select.sizes", "kernels.archs", "ops.target"),
     "reference": ("ops.top_k.reference", "ops.windows", "ops.placement"),
     "validation": ("ops.top_k.validation", "ops.checks"),
     "verify": ("ops.top_k.verify",),
-    **{f"gate.{name}": (f"gate.top_k.{name}",) for name in ("cases", "distributions", "draw", "founding", "geometry")},
+    **{f"gate.{name}": (f"gate.top_k.{name}",) for name in ("cases", "distributions", "draw", "geometry")},
+    "gate.founding": ("gate.top_k.known_faults",),
     **{f"gate.{name}": (f"gate.top_k.{name}",) for name in ("runner", "styles", "sweep")},
     **{f"replay.{name}": (f"replay.top_k.{name}",) for name in ("arguments", "dumps", "explain", "plot")},
     "replay.kernels": ("replay.top_k.foreign", "replay.worker"),
@@ -26,7 +27,7 @@ MODULES: dict[str, tuple[str, ...]] = {
     "jit.warm": ("jit.ahead", "warming"),
 }
 # An old module's name, and what its new module calls it.
-RENAMED: dict[str, str] = {}
+RENAMED: dict[str, str] = {"plan.STEP": "ITEMS_PER_BATCH"}
 
 _PREFIX = f"{__package__}."
 

@@ -1,5 +1,6 @@
-"""The CuTe DSL kernel. Start reading at kernel.py; docs/kernel.md has the overview. No torch in here.
+"""The kernels, in CuTe DSL. No torch in here. Imports run from top_k/ and indexer/ to select/, then to primitives/.
 
-The classes are frozen dataclasses that exist while the kernel is traced: their DSL fields become registers, and
-their plain Python fields become constants. Integers are Int32 unless they say otherwise.
+The classes are frozen dataclasses that exist while a kernel is traced: their DSL fields become registers, and
+their plain Python fields become constants. Integers are Int32 unless they say otherwise. CONTRIBUTING.md has the
+glossary and the DSL's traps.
 """

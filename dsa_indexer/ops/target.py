@@ -1,6 +1,7 @@
 """The GPU that a launch is planned for: the whole of it, or the part that the current stream can use."""
 
 import functools
+import logging
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,10 @@ class Target(NamedTuple):
     arch: str
     sms: int
     max_cluster: int = 16  # the arch's own limit holds as well
+
+
+log = logging.getLogger("dsa_indexer")
+_stream_targets: dict[tuple[int, int | None, int, int], Target] = {}
 
 
 @functools.cache
@@ -38,14 +43,18 @@ def stream_target(device: int, threads: int, shared_bytes: int) -> Target:
     """
     driver = _driver()
     failed, context = driver.cuStreamGetCtx(torch.accelerator.current_stream(device).native_handle)
-    # The default stream stands for the thread's context, and a new thread has none. An id is never reused.
-    key = (device, None if failed else driver.cuCtxGetId(context)[1], threads, shared_bytes)
-    if key not in _stream_targets:
-        _stream_targets[key] = _ask_driver(device, None if failed else context, threads, shared_bytes)
-    return _stream_targets[key]
-
-
-_stream_targets: dict[tuple[int, int | None, int, int], Target] = {}
+    if failed or not int(context):  # the default stream stands for the thread's context, and a new thread has none
+        context = None
+    key = (device, context and driver.cuCtxGetId(context)[1], threads, shared_bytes)  # a handle may be reused
+    target = _stream_targets.get(key)
+    if target is None:
+        try:
+            target = _ask_driver(device, context, threads, shared_bytes)
+        except RuntimeError as error:
+            log.warning("dsa_indexer: the driver did not say which clusters fit (%s), so none are used.", error)
+            target = target_of(device)._replace(max_cluster=1)
+        _stream_targets[key] = target
+    return target
 
 
 def _ask_driver(device: int, context: Any, threads: int, shared_bytes: int) -> Target:
@@ -85,7 +94,7 @@ def _empty_kernel(shared_bytes: int) -> Any:
 def _call(function: Any, *arguments: Any) -> Any:
     error, *results = function(*arguments)
     if error:
-        raise RuntimeError(f"dsa_indexer could not learn which clusters fit: {function.__name__} gave {error.name}")
+        raise RuntimeError(f"{function.__name__} gave {error.name}")
     return results[0] if results else None
 
 

@@ -6,7 +6,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Int32, Int64
 
-from dsa_indexer.kernels.memory import Array
+from dsa_indexer.kernels.primitives.memory import Array
 
 
 @cute.kernel

@@ -48,7 +48,7 @@ class SpillingJob(Job):
 
     def __init__(self, rows, workspace=None):
         self.workspace = workspace
-        super().__init__(torch.randn(rows, 2**18, device="cuda"), None, plan.MAX_K)
+        super().__init__(torch.randn(rows, 2**18, device="cuda").bfloat16(), None, plan.MAX_K)
 
     def run(self):
         launch.launch(self.call, self.result, workspace=self.workspace)

@@ -8,6 +8,7 @@ import torch
 
 from dsa_indexer.gate.top_k.cases import CASES
 from dsa_indexer.gate.top_k.draw import Draw
+from dsa_indexer.kernels.top_k.config import PATHS
 from dsa_indexer.ops.results import TopKResult
 from dsa_indexer.ops.top_k import launch, plan, reference
 from dsa_indexer.ops.top_k.call import Call
@@ -19,40 +20,39 @@ def run_counting(call, config):
     workspace = torch.zeros(plan.SCRATCH_BYTES // 4, dtype=torch.int32, device="cuda")
     result = TopKResult(torch.full((len(call.scores), call.k), -7, dtype=torch.int32, device="cuda"))
     launch.launch(call, result, replace(config, counts_paths=True), workspace=workspace.view(torch.uint8))
-    return result, Counter(dict(zip(plan.PATHS, workspace[: len(plan.PATHS)].tolist(), strict=True)))
+    return result, Counter(dict(zip(PATHS, workspace[: len(PATHS)].tolist(), strict=True)))
 
 
-@pytest.mark.parametrize("variant", range(4))
-def test_the_gate_takes_every_path_of_a_shrunken_variant(variant, arch):
-    configs = [plan.shrunken(config) for config in plan.variants("float32", 512, arch)]
-    if variant >= len(configs):
-        pytest.skip(f"{arch} has no clusters")
-    config, taken = configs[variant], Counter()
+def variant(dtype, k, arch, threads, clustered):
+    configs = [c for c in plan.variants(dtype, k, arch) if (c.threads, c.clustered) == (threads, clustered)]
+    return configs[0] if configs else pytest.skip(f"{arch} has no clusters")
+
+
+@pytest.mark.parametrize(("threads", "clustered"), [(256, False), (512, True)])
+def test_the_gate_takes_every_path_of_a_shrunken_variant(threads, clustered, arch):
+    config, taken = plan.shrunken(variant("float32", 512, arch, threads, clustered)), Counter()
     for case in (case for case in CASES if case.name in ("ordinary", "periodic", "few_levels")):
-        for call in case.build(Draw(configs, "cuda", case.name)):
+        for call in case.build(Draw([config], "cuda", case.name)):
             result, counts = run_counting(call, config)
             assert find_fault(call, result) is None
             taken += counts
-    assert set(taken) == set(plan.PATHS) - (set() if config.guesses_twice else {"second_guess"})
+    assert set(taken) == set(PATHS) - (set() if config.guesses_twice else {"second_guess"})
 
 
 @pytest.mark.parametrize("clustered", [False, True])
 def test_runs_of_equal_scores_take_every_path_of_a_shipped_variant(clustered, arch):
     """Each row samples other chunks of the same scores. A replay samples the same ones."""
-    configs = [c for c in plan.variants("bfloat16", 2048, arch) if (c.threads, c.clustered) == (512, clustered)]
-    if not configs:
-        pytest.skip(f"{arch} has no clusters")
+    config = variant("bfloat16", 2048, arch, 512, clustered)
     row = torch.randn(1, 2**12, device="cuda").bfloat16().repeat_interleave(32, dim=1)
     call = Call(row.expand(16384, -1), None, 2048, deterministic=True)
-    result, taken = run_counting(call, configs[0])
+    result, taken = run_counting(call, config)
     assert (result.indices == reference.top_k(call._replace(scores=row)).indices).all()
     assert taken["first_guess"] == 16384 > taken["second_guess"] > taken["reread"] > 0 and taken["spill"] > 0
-    assert run_counting(call, configs[0])[1] == taken
+    assert run_counting(call, config)[1] == taken
 
 
 def test_ordinary_rows_need_one_guess(arch):
     call = Call(torch.randn(256, 2**17, device="cuda").bfloat16(), None, 2048)
-    config = next(config for config in plan.variants("bfloat16", 2048, arch) if config.threads == 512)
-    result, taken = run_counting(call, config)
+    result, taken = run_counting(call, variant("bfloat16", 2048, arch, 512, False))
     assert find_fault(call, result) is None
     assert taken["first_guess"] == 256 and taken["second_guess"] <= 1 and taken["reread"] == 0

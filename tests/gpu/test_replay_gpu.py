@@ -11,7 +11,7 @@ import torch
 import dsa_indexer
 from dsa_indexer import capture
 from dsa_indexer.capture.layout import Layout
-from dsa_indexer.gate.top_k import founding
+from dsa_indexer.gate.top_k import known_faults
 from dsa_indexer.gate.top_k.draw import Draw
 from dsa_indexer.gate.top_k.runner import families
 
@@ -67,11 +67,11 @@ def test_a_padded_offset_view_round_trips_bit_for_bit(tmp_path):
 @pytest.mark.parametrize(
     ("case", "shape", "cause"),
     [
-        (founding.padding_lanes, "633 x 768, k 512", "few_finite"),
-        (founding.fp16_overflow, "862 x 4310, k 2048", "beyond_fp16"),
+        (known_faults.padding_lanes, "633 x 768, k 512", "few_finite"),
+        (known_faults.fp16_overflow, "862 x 4310, k 2048", "beyond_fp16"),
     ],
 )
-def test_the_founding_inputs_replay_100_times_clean(tmp_path, case, shape, cause):
+def test_the_known_faults_replay_100_times_clean(tmp_path, case, shape, cause):
     (family,) = families(["float32"], [2048])
     call = next(case(Draw(family.configs("sm_90a"), "cuda", seed="replay")))
     code, (verdict,) = replay(capture.Recorder(tmp_path).save(**call._asdict()), "--repeat", 100)

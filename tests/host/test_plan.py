@@ -1,4 +1,4 @@
-"""The planner's arithmetic, and the sizes on which the kernel's memory safety rests."""
+"""The planner's arithmetic, and the preconditions on which the kernel's memory safety rests."""
 
 import itertools
 from dataclasses import replace
@@ -11,12 +11,6 @@ from dsa_indexer.kernels.archs import arch_name
 from dsa_indexer.ops.top_k import plan
 
 H100 = plan.Target("sm_90a", 132)
-SHIPPED = [
-    config
-    for dtype, k, arch in itertools.product(plan.ITEM_BYTES, (512, 1024, 2048, 4096), plan.ARCHS)
-    for config in plan.variants(dtype, k, arch)
-]
-MAX_EDGES = 70
 
 
 def sizes(limit):
@@ -25,25 +19,46 @@ def sizes(limit):
 
 
 @pytest.mark.parametrize("arch", plan.ARCHS)
-@pytest.mark.parametrize("shrink", [False, True])
-def test_every_buffer_holds_what_the_kernel_puts_in_it(arch, shrink):
-    for shipped in (config for config in SHIPPED if config.arch == arch):
-        c = plan.shrunken(shipped) if shrink else shipped
-        winners, candidates = 4 * c.max_k, c.candidate_capacity + c.spill_capacity
-        assert (c.shared_bytes + 1024) * c.blocks_per_sm <= plan.ARCHS[arch].shared_per_sm
-        assert all(size % 16 == 0 for size in c.regions.values())
-        # The parts of the arena that are live together do not overlap.
-        assert c.resident_capacity * c.item_bytes + winners <= c.arena_bytes
-        assert c.candidate_capacity * plan.CANDIDATE_BYTES + max(c.ring_bytes, winners) <= c.arena_bytes
-        assert c.sample_capacity * c.item_bytes + c.ring_bytes <= c.arena_bytes
-        assert 64 * c.threads + winners <= c.arena_bytes, "the bitmap of the sort"
-        # A thread has one bit for each of its entries, and the swizzle stays within whole lines.
-        assert max(c.resident_capacity, c.sample_capacity, candidates) <= 32 * c.threads
-        assert c.resident_capacity % 64 == c.sample_capacity % 64 == c.candidate_capacity % c.threads == 0
-        # A streamed row's body has k scores, and the re-read's last resort, a tile of ties beyond them, fits.
-        assert c.resident_capacity - 7 - MAX_EDGES >= c.max_k
-        assert candidates >= c.max_k + plan.TILE_BYTES // c.item_bytes + MAX_EDGES
-        assert min(c.threads, c.candidate_capacity) >= MAX_EDGES
+def test_every_shipped_and_shrunken_config_meets_the_preconditions_and_uses_its_sm(arch):
+    """`Config` checks them as it is made."""
+    for dtype, k in itertools.product(plan.ITEM_BYTES, (512, 1024, 2048, 4096)):
+        for config in plan.variants(dtype, k, arch):
+            assert plan.shrunken(config).shared_bytes == config.shared_bytes
+            spare = plan.ARCHS[arch].shared_per_sm // config.blocks_per_sm - 1024 - config.shared_bytes
+            assert 0 <= spare < 128
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"finalist_capacity": 256}, "holds from 1 to 64 finalists"),
+        ({"finalist_capacity": 0}, "holds from 1 to 64 finalists"),
+        ({"threads": 384}, "bins are dealt out evenly"),
+        ({"threads": 1024}, "bins are dealt out evenly"),
+        ({"stages": 0}, "needs a tile"),
+        ({"stages": 3}, "the sample and the ring"),
+        ({"arena_bytes": 109_888}, "start on a line"),
+        ({"arena_bytes": 65_536}, "a whole row and the winners"),
+        ({"candidate_capacity": 8192}, "the candidates and the ring"),
+        ({"candidate_capacity": 5000}, "each thread must own as many"),
+        ({"spill_capacity": 16_384}, "has 32 bits"),
+        ({"spill_capacity": 4095}, "two at a time"),
+        ({"resident_capacity": 16_448}, "has 32 bits"),
+        ({"resident_capacity": 8200}, "whole lines"),
+        ({"resident_capacity": 2048}, "must hold max_k scores"),
+        ({"sample_capacity": 0}, "whole lines"),
+        ({"sample_sparsity": 0}, "a divisor"),
+        ({"candidate_capacity": 512, "spill_capacity": 2048}, "down to 2630 only"),
+        ({"max_k": 2046}, "vectors of four"),
+        ({"blocks_per_sm": 3}, "an SM has"),
+        ({"clustered": True, "like": "sm_80"}, "clusters on sm_80"),
+    ],
+    ids=str,
+)
+def test_a_config_that_the_kernel_cannot_run_is_refused(change, reason):
+    config = plan.variants("float32", 2048, "sm_90a")[1]
+    with pytest.raises(ValueError, match=reason):
+        replace(config, **change)
 
 
 @settings(max_examples=500, derandomize=True, deadline=None)

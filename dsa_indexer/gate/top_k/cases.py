@@ -2,9 +2,9 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from dsa_indexer.gate.top_k import founding, geometry, sweep
+from dsa_indexer.gate.top_k import geometry, known_faults, sweep
 from dsa_indexer.gate.top_k.distributions import DISTRIBUTIONS, Distribution
 from dsa_indexer.gate.top_k.draw import Draw
 from dsa_indexer.gate.top_k.styles import pack, tour
@@ -30,12 +30,16 @@ def _at_every_length(distribution: Distribution, draw: Draw) -> Iterator[Call]:
         yield pack(draw, [row for n in draw.row_lengths(k)[::-step] for row in distribution(draw, n, k)], k, style)
 
 
+def _known_fault(number: int, build: Callable[[Draw], Iterator[Call]], **options: Any) -> Case:
+    return Case(build.__name__, build, aliases=(f"founding_{number}_{build.__name__}",), **options)
+
+
 CASES = (
-    Case("founding_1_padding_lanes", founding.padding_lanes, dtypes=("float32",), repeats=100),
-    Case("founding_2_fp16_overflow", founding.fp16_overflow, dtypes=("float32", "bfloat16"), sanitized_calls=1),
-    Case("founding_3_nothing_found", founding.nothing_found, sanitized_calls=4),
-    Case("founding_4_packed_batch", founding.packed_batch, dtypes=("float32",)),
-    Case("founding_5_wrapped_grid", founding.wrapped_grid),
+    _known_fault(1, known_faults.padding_lanes, dtypes=("float32",), repeats=100),
+    _known_fault(2, known_faults.fp16_overflow, dtypes=("float32", "bfloat16"), sanitized_calls=1),
+    _known_fault(3, known_faults.nothing_found, sanitized_calls=4),
+    _known_fault(4, known_faults.packed_batch, dtypes=("float32",)),
+    _known_fault(5, known_faults.wrapped_grid),
     *(Case(scores.__name__, functools.partial(_at_every_length, scores)) for scores in DISTRIBUTIONS),
     Case("bins_at_capacity", geometry.bins_at_capacity),
     Case("lengths_at_capacity", geometry.lengths_at_capacity),

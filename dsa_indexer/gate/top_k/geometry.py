@@ -7,8 +7,8 @@ import torch
 
 from dsa_indexer.gate.top_k.draw import Draw
 from dsa_indexer.gate.top_k.styles import PAGED, PLAIN, WINDOWED, pack, surround, tour, with_outputs
+from dsa_indexer.kernels.select.sizes import ITEMS_PER_BATCH
 from dsa_indexer.ops.top_k.call import Call
-from dsa_indexer.ops.top_k.plan import STEP
 
 INT32, INT64 = torch.iinfo(torch.int32), torch.iinfo(torch.int64)
 
@@ -77,10 +77,10 @@ def unaligned_windows(draw: Draw) -> Iterator[Call]:
 
 
 def windows_at_a_step(draw: Draw) -> Iterator[Call]:
-    """Windows from several places in a cache line, which end at or just past what whole steps of a block can hold."""
+    """Windows from several places in a cache line, which end at or just past what whole batches of a block can hold."""
     k, places = draw.max_k // 4, draw.indices([0, 1, 3, 4, 7, 8, 31, 33, 63])
     for threads in sorted({config.threads for config in draw.configs}):
-        bounds = [steps * STEP * threads + over for steps in (1, 2, 3) for over in (0, 1)]
+        bounds = [batches * ITEMS_PER_BATCH * threads + over for batches in (1, 2, 3) for over in (0, 1)]
         starts, ends = torch.cartesian_prod(places, draw.indices(bounds)).unbind(1)
         yield surround(draw, Call(draw.bell(len(ends), bounds[-1] + 63), ends, k, starts, deterministic=True))
 

@@ -42,7 +42,7 @@ def families(dtypes: Iterable[str] = DTYPES, ks: Iterable[int] = range(1, plan.M
     return [Family(dtype, max_k) for dtype in dtypes for max_k in buckets]
 
 
-# Every dtype and every bucket for a third of the compiles, with the founding faults at their own k.
+# Every dtype and every bucket for a third of the compiles, with the known faults at their own k.
 SAMPLE = (Family("float32", 512), Family("float16", 1024), Family("float32", 2048), Family("bfloat16", 4096))
 
 

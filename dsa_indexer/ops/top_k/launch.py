@@ -9,13 +9,14 @@ from torch import Tensor
 
 from dsa_indexer.jit import cache
 from dsa_indexer.ops.results import TopKResult
+from dsa_indexer.ops.tables import NO_LENGTHS, NO_TABLE, pack_lengths, pack_table
 from dsa_indexer.ops.target import Target, stream_target, target_of
 from dsa_indexer.ops.top_k import plan
 from dsa_indexer.ops.top_k.call import Call
 
 _DTYPE_NAMES = {getattr(torch, name): name for name in plan.ITEM_BYTES}
 _TIE_FLIPS = {"first": 2**31 - 1, "last": 0}
-_NO_LENGTHS, _NO_EXTRAS, _NO_PAGING = (0, 0, 0, 0, 1, 0), (0,) * 9, (0, 0, 0, 1, 0, 0)
+_NO_PAGING = (*NO_TABLE, 1, 0, 0)
 
 
 def launch(
@@ -27,10 +28,11 @@ def launch(
 ) -> None:
     """Fill the buffers of `result` on the current stream. The gate picks the config, and plans for fewer SMs.
 
-    A `workspace` serves as the scratch. It has at least `workspace_bytes`, aligned to `plan.SCRATCH_ALIGNMENT`.
+    A `workspace` serves as the scratch. It has at least `workspace_bytes`, aligned to `WORKSPACE_ALIGNMENT`.
     """
-    scores, seq_lens, k, starts, next_n, compress_ratio, deterministic, ties, offsets, page_table, page_size = call
-    indices, values, counts = result
+    (scores, seq_lens, k, start_table, next_n, compress_ratio, deterministic, ties, offset_table, page_table,
+     page_size) = call  # fmt: skip
+    index_buffer, value_buffer, count_buffer = result
     (rows, cols), device = scores.shape, scores.get_device()
     if not rows:
         return
@@ -40,22 +42,36 @@ def launch(
         page_table = page_table.contiguous()
     planned = _planner(rows, cols, scores.dtype, k, device, config, sms)()
     teams, team_size, scratch_bytes = planned.grid
-    scratch: Tensor | torch.UntypedStorage | None = workspace
-    if workspace is None and scratch_bytes:
+    scratch = 0
+    if workspace is not None:
+        if workspace.nbytes < scratch_bytes:
+            raise ValueError(f"workspace must have {scratch_bytes} bytes, got {workspace.nbytes}")
+        scratch = workspace.data_ptr()
+    elif scratch_bytes:
         # Anew for every call, so that streams share nothing. Once it is dropped, torch hands it out again on this
         # stream only, so behind the kernel. A tensor would cost more, and be filled in torch's deterministic mode.
-        scratch = torch.UntypedStorage(scratch_bytes, device=scores.device)
-    elif workspace is not None and workspace.nbytes < scratch_bytes:
-        raise ValueError(f"workspace must have {scratch_bytes} bytes, got {workspace.nbytes}")
-    bare = values is counts is starts is offsets is None
-    planned.kernel(
+        storage = torch.UntypedStorage(scratch_bytes, device=scores.device)
+        scratch = storage.data_ptr()
+    lengths, lengths_stride, lengths_bytes, draft_stride, rows_per_length, staggered = (
+        NO_LENGTHS if seq_lens is None else pack_lengths(seq_lens, next_n)
+    )
+    starts, starts_stride, starts_bytes = NO_TABLE if start_table is None else pack_table(start_table)
+    offsets, offsets_stride, offsets_bytes = NO_TABLE if offset_table is None else pack_table(offset_table)
+    pages, pages_stride, pages_bytes, rows_per_request, page_size, covered = (
+        _NO_PAGING if page_table is None else _pack_paging(page_table, page_size or 0, rows)
+    )
+    indices, indices_stride = index_buffer.data_ptr(), index_buffer.stride()[0]
+    values, values_stride = (0, 0) if value_buffer is None else (value_buffer.data_ptr(), value_buffer.stride()[0])
+    counts, tie_flip = 0 if count_buffer is None else count_buffer.data_ptr(), _TIE_FLIPS[ties]
+    planned.kernel(  # the parameters of kernels/top_k/entry.py, by position since keywords cost host time
         scores.detach() if scores.requires_grad else scores,
-        teams, team_size, 0 if scratch is None else scratch.data_ptr(),
-        k, compress_ratio, _TIE_FLIPS[ties], deterministic,
-        indices.data_ptr(), indices.stride()[0],
-        *(_NO_LENGTHS if seq_lens is None else _lengths(seq_lens, next_n)),
-        *(_NO_EXTRAS if bare else _extras(values, counts, starts, offsets)),
-        *(_NO_PAGING if page_table is None else _paging(page_table, page_size or 0, rows)),
+        teams, team_size, scratch,
+        k, compress_ratio, tie_flip, deterministic,
+        lengths, lengths_stride, lengths_bytes, draft_stride, rows_per_length, staggered,
+        starts, starts_stride, starts_bytes,
+        indices, indices_stride, values, values_stride, counts,
+        offsets, offsets_stride, offsets_bytes,
+        pages, pages_stride, pages_bytes, rows_per_request, page_size, covered,
     )  # fmt: skip
 
 
@@ -104,25 +120,6 @@ def _planner(
     return lambda: plan_for(stream_target(device, threads, shared_bytes))
 
 
-def _lengths(seq_lens: Tensor, next_n: int) -> tuple[int, ...]:
-    """Its table, how many rows one of its own rows describes, and whether those are staggered."""
-    strides = seq_lens.stride()
-    if len(strides) == 1:
-        return seq_lens.data_ptr(), strides[0], 0, seq_lens.itemsize, next_n, 1
-    return seq_lens.data_ptr(), *strides, seq_lens.itemsize, seq_lens.shape[1], 0
-
-
-def _extras(
-    values: Tensor | None, counts: Tensor | None, starts: Tensor | None, offsets: Tensor | None
-) -> tuple[int, ...]:
-    return (
-        *((0, 0) if values is None else (values.data_ptr(), values.stride()[0])),
-        0 if counts is None else counts.data_ptr(),
-        *((0, 0, 0) if starts is None else (starts.data_ptr(), *starts.stride(), starts.itemsize)),
-        *((0, 0, 0) if offsets is None else (offsets.data_ptr(), *offsets.stride(), offsets.itemsize)),
-    )
-
-
-def _paging(page_table: Tensor, page_size: int, rows: int) -> tuple[int, ...]:
-    (requests, pages), stride = page_table.shape, page_table.stride()[0]
-    return page_table.data_ptr(), stride, page_table.itemsize, rows // requests, page_size, pages * page_size
+def _pack_paging(page_table: Tensor, page_size: int, rows: int) -> tuple[int, ...]:
+    requests, pages = page_table.shape
+    return *pack_table(page_table), rows // requests, page_size, pages * page_size

@@ -1,0 +1,71 @@
+"""Consecutive warps of a block that work together behind a named barrier: the whole block, or any part of it."""
+
+from dataclasses import dataclass
+
+import cutlass.cute as cute
+from cutlass import Int32, Int64
+
+from dsa_indexer.kernels.primitives import ptx, warp
+from dsa_indexer.kernels.primitives.memory import Array, vector_aligned
+from dsa_indexer.kernels.primitives.warp import LANES
+
+_MAX_WARPS = 16
+
+
+@cute.struct
+class GroupStorage:
+    """384 bytes of shared memory, for one group alone. They need no initialising."""
+
+    warp_sums: vector_aligned(Int32, LANES)  # type: ignore[valid-type]
+    warp_extremes: vector_aligned(Int64, 2 * _MAX_WARPS)  # type: ignore[valid-type]
+
+
+@dataclass(frozen=True)
+class Group:
+    """All of its threads call each method together."""
+
+    threads: int
+    barrier: Int32 | int
+    thread: Int32  # from 0 within the group, as is `warp`
+    lane: Int32
+    warp: Int32
+    warp_sums: Array
+    warp_extremes: Array
+
+    @staticmethod
+    def of(threads: int, thread: Int32, barrier: Int32 | int, storage: GroupStorage) -> "Group":
+        """The group starts on a warp. Nothing else may use its `barrier`, from 0 to 15, while it does."""
+        assert threads % LANES == 0, "a barrier counts whole warps"
+        assert LANES <= threads <= _MAX_WARPS * LANES, f"the storage has a place for each of up to {_MAX_WARPS} warps"
+        lane, warp_index = thread & (LANES - 1), ptx.divide(thread, LANES)
+        sums, extremes = Array.of(storage.warp_sums), Array.of(storage.warp_extremes)
+        return Group(threads, barrier, thread, lane, warp_index, sums, extremes)
+
+    @property
+    def warps(self) -> int:
+        return self.threads // LANES
+
+    def sync(self) -> None:
+        cute.arch.barrier(barrier_id=self.barrier, number_of_threads=self.threads)
+
+    def exclusive_scan(self, value: Int32) -> Int32:
+        """The sum over the lower threads. Sync before the next scan or sum."""
+        within_warp = warp.inclusive_scan(value)
+        self.warp_sums.store(self.warp, within_warp, when=self.lane == LANES - 1)
+        self.sync()
+        return warp.reduce("add", self.warp_sums.load(self.lane, when=self.lane < self.warp)) + within_warp - value
+
+    def sum(self, value: Int32) -> Int32:
+        """Sync before the next scan or sum."""
+        self.warp_sums.store(self.warp, warp.reduce("add", value), when=self.lane == 0)
+        self.sync()
+        return warp.reduce("add", self.warp_sums.load(self.lane, when=self.lane < self.warps))
+
+    def extremes(self, lowest: Int32, highest: Int32, buffer: int) -> tuple[Int32, Int32]:
+        """The minimum of the one and the maximum of the other. Sync before using the same `buffer`, 0 or 1, again."""
+        assert self.warps & (self.warps - 1) == 0, "a mask of the lane picks the warp that it reads"
+        per_warp = self.warp_extremes.at(buffer * self.warps)
+        per_warp.store_words(self.warp, [warp.reduce("min", lowest), warp.reduce("max", highest)], when=self.lane == 0)
+        self.sync()
+        lowest, highest = per_warp.load_words(self.lane & (self.warps - 1), 2)
+        return warp.reduce("min", lowest), warp.reduce("max", highest)

@@ -1,0 +1,116 @@
+"""Inline PTX, and scalar operations: those that `cute.arch` lacks, and its unsigned ones for Int32."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Float32, Int32, Int64, Uint32
+from cutlass._mlir.dialects import llvm
+
+BOTH_HALVES = 0x00010001  # times a 16-bit value, fills a word with it
+EVERY_BYTE = 0x01010101
+
+_CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+
+
+def asm(text: str, results: list[type], *operands: Any, volatile: bool = False) -> list[Any]:
+    """Inline PTX, with `$0`, `$1`, ... naming the results and then the operands.
+
+    It must be `volatile` if it touches memory or other threads. Python ints are passed as Int32.
+    """
+    values = [Int32(operand) if isinstance(operand, int) else operand for operand in operands]
+    # "=&": the text may write a result before it has read every operand, so the two must not share a register.
+    constraints = [f"=&{_CONSTRAINTS[kind]}" for kind in results] + [_CONSTRAINTS[value.dtype] for value in values]
+    kinds = [kind.mlir_type for kind in results]  # type: ignore[attr-defined]
+    outcome = llvm.inline_asm(
+        llvm.StructType.get_literal(kinds) if len(kinds) > 1 else next(iter(kinds), None),
+        [value.ir_value() for value in values],
+        text,
+        ",".join(constraints + ["~{memory}"] * volatile),
+        has_side_effects=volatile,
+    )
+    if len(kinds) > 1:
+        return [kind(llvm.extractvalue(kinds[i], outcome, [i])) for i, kind in enumerate(results)]
+    return [kind(outcome) for kind in results]
+
+
+def op(name: str, *operands: Any, result: type = Int32, volatile: bool = False) -> Any:
+    """The instruction `name result, operands...`."""
+    registers = ", ".join(f"${i}" for i in range(len(operands) + 1))
+    return asm(f"{name} {registers};", [result], *operands, volatile=volatile)[0]
+
+
+def do(text: str, *operands: Any) -> None:
+    """An instruction that is run for its effect."""
+    asm(text, [], *operands, volatile=True)
+
+
+def choose(condition: Boolean, if_true: Any, if_false: Any) -> Any:
+    """A branch-free conditional."""
+    kind = next((value.dtype for value in (if_true, if_false) if not isinstance(value, int)), Int32)
+    return kind(cutlass.select_(condition, kind(if_true), kind(if_false)))
+
+
+def clamp(value: Any, low: Any, high: Any) -> Any:
+    return cutlass.min(cutlass.max(value, low), high)
+
+
+def divide(dividend: Int32, divisor: Int32 | int) -> Int32:
+    """Unsigned division, which spares the DSL's corrections for Python's rounding."""
+    return Int32(Uint32(dividend) // Uint32(divisor))
+
+
+def divide_small(dividend: Int32, divisor: Int32) -> Int32:
+    """Quicker than `divide` by a run-time divisor, and exact for dividends below 2^20."""
+    return Int32((Float32(dividend) + 0.5) * cute.arch.rcp_approx(Float32(divisor)))
+
+
+def multiply_high(a: Int32, b: Int32) -> Int32:
+    """The upper word of the unsigned product."""
+    return Int32(cute.arch.mul_hi(Uint32(a), Uint32(b)))
+
+
+def as_int32(bits: int) -> int:
+    """The signed constant with these 32 bits."""
+    return bits - (bits >> 31 << 32)
+
+
+def shift_right(value: Int32, bits: Int32 | int) -> Int32:
+    """A logical shift. Unlike `>>`, it is defined for 32 bits and more."""
+    return op("shr.u32", value, bits)
+
+
+def top_bit(mask: Int32) -> Int32:
+    """The index of the highest set bit, or -1."""
+    return Int32(cute.arch.bfind(Uint32(mask)))
+
+
+def nth_bit(mask: Int32, n: Int32) -> Int32:
+    """The index of the set bit that has n set bits below it."""
+    bit = Int32(0)
+    for width in (16, 8, 4, 2, 1):
+        bit = choose(popcount(mask & low_bits(bit + width)) <= n, bit + width, bit)
+    return bit
+
+
+def popcount(mask: Int32) -> Int32:
+    return cute.arch.popc(mask)
+
+
+def low_bits(count: Int32) -> Int32:
+    """A mask of the lowest `count` bits; all 32 for more."""
+    return op("bmsk.clamp.b32", 0, count)
+
+
+def has_bit(mask: Int32, bit: int) -> Boolean:
+    """Hidden from LLVM, so that ptxas (12.9, 13.4) fills a whole byte's predicates with one R2P instruction."""
+    return asm(f"{{ .reg .b32 b; and.b32 b, $1, {1 << bit}; setp.ne.u32 $0, b, 0; }}", [Boolean], mask)[0]
+
+
+def pick_bytes(low: Int32, high: Int32, picks: Sequence[int], *, signs: bool = False) -> Int32:
+    """A word of four bytes, the lowest first, picked from bytes 0 to 3 of `low` and 4 to 7 of `high`.
+
+    With `signs`, each is filled with its top bit. `cute.arch.prmt` is volatile (DSL 4.8), so it is never optimised out.
+    """
+    return op("prmt.b32", low, high, sum((pick | 8 * signs) << 4 * place for place, pick in enumerate(picks)))

@@ -1,0 +1,59 @@
+"""Integer tensors and divisors as kernel arguments. The host function makes them, from what ops/tables.py packs."""
+
+from typing import NamedTuple
+
+import cutlass
+from cutlass import Boolean, Int32, Int64
+
+from dsa_indexer.kernels.primitives import ptx
+from dsa_indexer.kernels.primitives.memory import Array
+
+
+class Divisor(NamedTuple):
+    """Divides numbers below 2^31 by a multiplication and a shift.
+
+    The DSL's `FastDivmodDivisorV2` (4.8) serves all 32 bits, for a second shift and two additions. In top_k it also
+    held one more register throughout, which made the compiler recompute addresses on the common path.
+    """
+
+    divisor: Int32
+    multiplier: Int32
+    shift: Int32
+
+
+class Table(NamedTuple):
+    """An int32 or int64 tensor of one or two dimensions. Strides count bytes. An absent one has items of 0 bytes."""
+
+    address: Int64
+    row_stride: Int64
+    column_stride: Int64
+    item_bytes: Int32
+
+
+def make_table(address: Int64, row_stride: Int64, item_bytes: Int32, column_stride: Int64 | int = 1) -> Table:
+    """From strides that count items."""
+    return Table(address, row_stride * Int64(item_bytes), column_stride * Int64(item_bytes), item_bytes)
+
+
+def entry(table: Table, row: Int32, column: Int32 | int = 0) -> Array:
+    """Its first word is the entry's low half, whichever the table's dtype."""
+    return Array(table.address + Int64(row) * table.row_stride + Int64(column) * table.column_stride, 4, "global")
+
+
+def look_up(table: Table, row: Int32, column: Int32 | int = 0) -> Int64:
+    """The whole entry, or 0 if the table is absent."""
+    words, wide = entry(table, row, column), table.item_bytes == 8
+    return Int64(words.load(when=table.item_bytes == 4)) | words.viewed(8).load(when=Boolean(wide))
+
+
+def make_divisor(value: Int32) -> Divisor:
+    """The shift is ceil(log2(value)), and the multiplier ceil(2^(31 + shift) / value). 0 divides as 1 does."""
+    nonzero = Int64(cutlass.max(value, 1))
+    shift = sum((Int32(nonzero > (1 << bit)) for bit in range(31)), Int32(0))
+    return Divisor(value, Int32(((Int64(1) << Int64(31 + shift)) + nonzero - 1) // nonzero), shift)
+
+
+def divide(dividend: Int32, by: Divisor) -> tuple[Int32, Int32]:
+    """The quotient and the remainder of a dividend that is not negative."""
+    quotient = ptx.shift_right(ptx.multiply_high(2 * dividend, by.multiplier), by.shift)
+    return quotient, dividend - quotient * by.divisor

@@ -1,0 +1,46 @@
+"""Each row's window `[start, end)`. Lengths and starts are never trusted: both bounds are clamped to the columns."""
+
+from typing import NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Int32, Int64, Uint64
+
+from dsa_indexer.kernels.primitives import ptx, tables
+from dsa_indexer.kernels.primitives.tables import Divisor, Table
+
+
+class Windows(NamedTuple):
+    cols: Int32
+    plain: Int32  # 1 if every row starts at 0 and has an int32 length of its own, to be taken as it is
+    lengths: Table  # a row for each request, and a column for each of its draft tokens or one for all
+    rows_per_length: Divisor
+    staggered: Int32  # 1 if the rows of a request share a length, and end one after the other
+    compress_ratio: Int32
+    starts: Table
+
+
+def make_windows(
+    cols: Int32, lengths: Table, rows_per_length: Int32, staggered: Int32, compress_ratio: Int32, starts: Table
+) -> Windows:
+    """Runs in the host function."""
+    plain = (lengths.item_bytes == 4) & (rows_per_length == 1) & (compress_ratio == 1) & (starts.item_bytes == 0)
+    return Windows(cols, Int32(plain), lengths, tables.make_divisor(rows_per_length), staggered, compress_ratio, starts)
+
+
+@cute.jit
+def window(windows: Windows, row: Int32) -> tuple[Int32, Int32]:
+    """The start and the end, with 0 <= start <= end <= cols."""
+    start, end = Int32(0), windows.cols
+    if windows.plain != 0:
+        end = ptx.clamp(tables.entry(windows.lengths, row).load(), 0, end)
+    else:  # in 64 bits, so that nothing wraps
+        request, draft = tables.divide(row, windows.rows_per_length)
+        length, wild_start = tables.look_up(windows.lengths, request, draft), tables.look_up(windows.starts, row)
+        later_drafts = Int64(windows.staggered * (windows.rows_per_length.divisor - 1 - draft))
+        length = cutlass.max(length, later_drafts) - later_drafts
+        if windows.compress_ratio != 1:
+            length = Int64(Uint64(length) // Uint64(windows.compress_ratio))
+        end = ptx.choose(windows.lengths.item_bytes == 0, end, Int32(cutlass.min(length, Int64(end))))
+        start = Int32(ptx.clamp(wild_start, Int64(0), Int64(end)))
+    return start, end

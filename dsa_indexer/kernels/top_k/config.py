@@ -1,0 +1,155 @@
+"""Everything that a binary depends on, and the preconditions on which its memory safety rests. No DSL in here."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from dsa_indexer.kernels.archs import ARCHS, DRIVER_SHARED_BYTES, Limits
+from dsa_indexer.kernels.select import sizes
+from dsa_indexer.kernels.select.sizes import CANDIDATE_BYTES, MAX_FINALISTS, require
+
+MAX_COLS = 2**30
+ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+TILE_BYTES = 2048  # what a warp of the sieve takes at a time
+MAX_TEAM_SIZE = 16
+MAX_SKEW = 7  # scores by which a window can start past a 16-byte boundary, an offset that it keeps in shared memory
+MAX_EDGES = 63 + MAX_SKEW  # scores of a window before its first whole line and after its last whole vector
+LINE_ITEMS = 64  # a whole number of 128-byte lines in any dtype
+PATHS = ("first_guess", "second_guess", "reread", "spill")  # see `Config.counts_paths`
+
+
+@dataclass(frozen=True)
+class Config:
+    """Any config that can be built is exact on any shape; they differ in speed alone."""
+
+    entry: ClassVar[str] = "dsa_indexer.kernels.top_k.entry"
+    sources: ClassVar[tuple[str, ...]] = (
+        "kernels/*.py",
+        "kernels/primitives/*.py",
+        "kernels/select/*.py",
+        "kernels/top_k/*.py",
+    )
+
+    dtype: str
+    max_k: int
+    arch: str
+    threads: int
+    blocks_per_sm: int
+    clustered: bool
+    stages: int  # tiles that a warp has in flight
+    arena_bytes: int  # shared memory for a whole row, or else for candidates and tiles: see block.py
+    resident_capacity: int  # the longest window that is held whole
+    candidate_capacity: int  # candidates in shared memory
+    spill_capacity: int  # further candidates in the block's spill buffer
+    sample_capacity: int
+    sample_sparsity: int  # a long row's sample takes one score in so many, where its capacity allows
+    finalist_capacity: int = MAX_FINALISTS  # so few undecided scores are ranked by comparing all pairs
+    safety_margin: float = 4.0  # standard deviations by which a guessed threshold errs on the low side
+    guesses_twice: bool = True  # before the threshold is found by radix passes over the row
+    like: str | None = None  # another arch, whose limits and instructions it keeps to, so that `arch` can test them
+    counts_paths: bool = False  # for tests: the scratch starts with an int32 count of the rows that took each of PATHS
+
+    def __post_init__(self) -> None:
+        sizes.check_sizes(self.threads, self.finalist_capacity)
+        self._check_arena()
+        self._check_capacities()
+        require(self.max_k % 4 == 0, f"a max_k of {self.max_k}: the winners are read in vectors of four")
+        require(self.sample_sparsity >= 1, f"a sample_sparsity of {self.sample_sparsity}: it is a divisor")
+        require(self.stages >= 1, f"{self.stages} stages: a warp needs a tile to read")
+        require(not self.clustered or self.limits.max_cluster > 1, f"clusters on {self.like or self.arch}")
+        require(
+            (self.shared_bytes + DRIVER_SHARED_BYTES) * self.blocks_per_sm <= self.limits.shared_per_sm,
+            f"{self.blocks_per_sm} blocks of {self.shared_bytes} bytes: an SM has {self.limits.shared_per_sm}",
+        )
+
+    def __str__(self) -> str:
+        return self.label  # profilers show it in the kernel's name
+
+    @property
+    def label(self) -> str:
+        arch = f"{self.arch}-like-{self.like}" if self.like else self.arch
+        return f"{self.dtype}-k{self.max_k}-{arch}-{'cluster' if self.clustered else 'block'}{self.threads}"
+
+    @property
+    def warm_flags(self) -> str:
+        return f"--dtype {self.dtype} --k {self.max_k}"
+
+    @property
+    def limits(self) -> Limits:
+        return ARCHS[self.like or self.arch]
+
+    @property
+    def item_bytes(self) -> int:
+        return ITEM_BYTES[self.dtype]
+
+    @property
+    def ring_bytes(self) -> int:
+        return ring_bytes(self.threads, self.stages)
+
+    @property
+    def winner_bytes(self) -> int:
+        return 4 * self.max_k
+
+    @property
+    def counter_bytes(self) -> int:
+        return 4 * len(PATHS) if self.counts_paths else 0
+
+    @property
+    def regions(self) -> dict[str, int]:
+        """The bytes of each part of a block's shared memory."""
+        return {"arena": self.arena_bytes, **fixed_regions(self.threads)}
+
+    @property
+    def shared_bytes(self) -> int:
+        return sum(self.regions.values())
+
+    def _check_arena(self) -> None:
+        require(self.arena_bytes % 128 == 0, f"an arena of {self.arena_bytes} bytes: the ring must start on a line")
+        candidate_bytes = self.candidate_capacity * CANDIDATE_BYTES
+        live_together = {
+            "a whole row and the winners": self.resident_capacity * self.item_bytes + self.winner_bytes,
+            "the sample and the ring": self.sample_capacity * self.item_bytes + self.ring_bytes,
+            "the candidates and the ring": candidate_bytes + self.ring_bytes,
+            "the candidates and the winners": candidate_bytes + self.winner_bytes,
+            "the sort's bitmap and the winners": sizes.SORT_BYTES_PER_THREAD * self.threads + self.winner_bytes,
+        }
+        for parts, size in live_together.items():
+            require(size <= self.arena_bytes, f"an arena of {self.arena_bytes} bytes: {parts} take {size}")
+
+    def _check_capacities(self) -> None:
+        resident, sample, shared = self.resident_capacity, self.sample_capacity, self.candidate_capacity
+        candidates, least = shared + self.spill_capacity, least_candidates(self.dtype, self.max_k)
+        sizes.batches_for(max(resident, sample, candidates), self.threads)  # which refuses too large a pool
+        require(
+            resident % LINE_ITEMS == sample % LINE_ITEMS == 0 and sample > 0,
+            f"a resident_capacity of {resident} and a sample_capacity of {sample}: the swizzle permutes whole lines",
+        )
+        require(
+            resident - MAX_SKEW - MAX_EDGES >= self.max_k,
+            f"a resident_capacity of {resident}: the body of any longer window must hold max_k scores",
+        )
+        require(
+            shared % self.threads == 0 and shared >= MAX_EDGES,
+            f"a candidate_capacity of {shared}: each thread must own as many, and the edges must fit",
+        )
+        require(self.spill_capacity % 2 == 0, "an odd spill_capacity: a peer's candidates are read two at a time")
+        require(candidates >= least, f"{candidates} candidates: the re-read can narrow them down to {least} only")
+
+
+def least_candidates(dtype: str, max_k: int) -> int:
+    """The re-read's last resort lets a whole tile of ties pass beyond the winners, and the edges join them."""
+    return max_k + TILE_BYTES // ITEM_BYTES[dtype] + MAX_EDGES
+
+
+def ring_bytes(threads: int, stages: int) -> int:
+    return threads // 32 * stages * TILE_BYTES
+
+
+def fixed_regions(threads: int) -> dict[str, int]:
+    """The bytes of shared memory beside the arena. block.py checks their sum against its struct."""
+    return {
+        "probe": 16 * 32,
+        "group": 384,
+        "selector": sizes.storage_bytes(threads),
+        "peer_counts": 4 * MAX_TEAM_SIZE,
+        "scalars": 16,
+    }

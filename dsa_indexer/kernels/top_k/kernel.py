@@ -1,0 +1,116 @@
+"""The kernel as a list of its phases. A row's live length, not the buffer's width, chooses its path."""
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Int32
+
+from dsa_indexer.kernels.primitives.memory import Array
+from dsa_indexer.kernels.select import histogram, ordering, selector
+from dsa_indexer.kernels.select.candidates import Candidates
+from dsa_indexer.kernels.top_k import output, probe, reread, resident, sieve, team
+from dsa_indexer.kernels.top_k.arguments import Inputs, Outputs
+from dsa_indexer.kernels.top_k.block import Block
+from dsa_indexer.kernels.top_k.config import PATHS, Config
+from dsa_indexer.kernels.top_k.row import Row
+from dsa_indexer.kernels.top_k.sample import Sample, corrected_rank
+from dsa_indexer.kernels.top_k.stream import Stream
+from dsa_indexer.kernels.top_k.threshold import Threshold
+
+
+@cute.kernel
+def top_k(config: cutlass.Constexpr[Config], inputs: Inputs, outputs: Outputs) -> None:
+    block = Block.current(config)
+    histogram.clear(block.selector)  # every path syncs before it counts
+    if cutlass.const_expr(config.limits.has_sm90_instructions):
+        cute.arch.griddepcontrol_wait()  # up to here the kernel may overlap the one before it
+    index = inputs.rows - 1 - block.team  # last rows first: under a causal mask they are the longest
+    while index >= 0:
+        row = Row.locate(inputs, index, config.item_bytes)
+        if row.skew + row.length > config.resident_capacity:
+            _select_from_long_row(block, row, inputs, outputs)
+        elif block.leads:
+            if row.length > inputs.k:
+                _select_from_short_row(block, row, inputs, outputs)
+            else:
+                output.list_window(block, row, inputs.k)
+        _let_next_kernel_start(block)
+        if block.leads:
+            output.write_row(block, row, inputs.k, outputs)
+        index -= block.teams
+        if index >= 0:
+            block.group.sync()  # the next row overwrites the winners
+
+
+def _select_from_short_row(block: Block, row: Row, inputs: Inputs, outputs: Outputs) -> None:
+    """The leader reads the row once, into shared memory. Its winners come out ascending."""
+    probe.fetch(block, row)
+    whole_row = resident.fetch_whole(block, row)
+    output.prefetch_pages(block, row, outputs.paging)
+    coarse_key = probe.fit_and_await_pool(block, later_commits=0)
+    # The next kernel's blocks go to whichever SMs have space when they are let in. Beside many small blocks, or where
+    # a cluster's idle blocks have left, they would land unevenly, so there they wait until the output stage.
+    if block.config.blocks_per_sm <= 4 and not block.config.clustered:
+        _let_next_kernel_start(block)
+    selector.select(block.selector, whole_row, coarse_key, inputs.k, block.shared.winners)
+
+
+@cute.jit
+def _select_from_long_row(block: Block, row: Row, inputs: Inputs, outputs: Outputs) -> None:
+    """Every block of the team finds the same threshold and sieves its share of the row. The leader selects.
+
+    What passes a threshold is the body's best. So if from k to `capacity` scores passed, the list has every winner.
+    """
+    _let_next_kernel_start(block)
+    k, candidates = inputs.k, sieve.empty_list(block, row, inputs.scratch)
+    capacity = candidates.capacity - row.edges  # for the body's scores: the edges always join
+    rank = Sample.of(block, row).safe_rank(k)
+    threshold, passed = _guess_and_sieve(Stream(block, row, last_use=True), candidates, rank)
+    _count_path(block, inputs, "first_guess")
+
+    if cutlass.const_expr(block.config.guesses_twice):  # noqa: SIM102 - one test is static and one is not
+        if (passed < k) | (passed > capacity):
+            team.release(block)
+            second_rank = corrected_rank(rank, passed, k, capacity)
+            threshold, passed = _guess_and_sieve(Stream(block, row.opaque()), candidates, second_rank)
+            _count_path(block, inputs, "second_guess")
+
+    if (passed < k) | (passed > capacity):
+        team.release(block)
+        stream = Stream(block, row.opaque())
+        threshold = reread.find_threshold(stream, k, candidates.capacity - stream.row.edges)
+        sieve.begin(stream)
+        block.group.sync()
+        passed = sieve.collect(stream, candidates, threshold)
+        _count_path(block, inputs, "reread")
+
+    _count_path(block, inputs, "spill", when=passed + row.edges > candidates.shared_capacity)
+    if block.leads:
+        output.prefetch_pages(block, row, outputs.paging)
+        winners, arena = block.shared.winners, block.shared.arena
+        plateau = selector.Plateau(likely=threshold.tie_vector != row.tie_flip, key=threshold.key)
+        selector.select_candidates(block.selector, candidates.holding(passed + row.edges), k, winners, plateau)
+        if inputs.deterministic != 0:
+            ordering.sort_winners(block.group, winners, k, block.config.max_k, row.start, row.length, scratch=arena)
+    if cutlass.const_expr(block.config.clustered):
+        team.release(block)
+
+
+def _guess_and_sieve(stream: Stream, candidates: Candidates, rank: Int32) -> tuple[Threshold, Int32]:
+    """With the sample's score of `rank` as the threshold. Also gives the number of scores that passed."""
+    block, sample = stream.block, Sample.of(stream.block, stream.row)
+    probe.fetch(block, stream.row)
+    scores = sample.fetch()
+    sieve.begin(stream)  # the first tiles arrive while the sample is ranked
+    threshold = sample.guess(scores, probe.fit_and_await_pool(block, later_commits=block.config.stages), rank)
+    return threshold, sieve.collect(stream, candidates, threshold)
+
+
+def _let_next_kernel_start(block: Block) -> None:
+    if block.config.limits.has_sm90_instructions:
+        cute.arch.griddepcontrol_launch_dependents()
+
+
+def _count_path(block: Block, inputs: Inputs, path: str, when: Boolean | bool = True) -> None:
+    if block.config.counts_paths:
+        counter = Array(inputs.scratch, 4, "global").at(PATHS.index(path))
+        counter.fetch_add(1, when=(block.group.thread == 0) & (block.cluster_rank == 0) & when)

@@ -1,0 +1,82 @@
+"""A row's window in global memory.
+
+    | head: up to the first line | body: whole 16-byte vectors ................ | tail |
+
+The head and the tail are the edges. Vectors are copied asynchronously and edges are loaded one by one, each under a
+predicate, so no byte outside the window is touched.
+"""
+
+from dataclasses import dataclass, replace
+
+import cutlass
+from cutlass import Int32, Int64
+
+from dsa_indexer.kernels.primitives import ptx, warp
+from dsa_indexer.kernels.primitives.memory import LINE_BYTES, VECTOR_BYTES, Array
+from dsa_indexer.kernels.primitives.windows import window
+from dsa_indexer.kernels.top_k.arguments import Inputs
+
+
+@dataclass(frozen=True)
+class Row:
+    index: Int32
+    scores: Array  # from column 0
+    start: Int32
+    length: Int32
+    tie_flip: Int32
+
+    @staticmethod
+    def locate(inputs: Inputs, index: Int32, item_bytes: int) -> "Row":
+        start, end = window(inputs.windows, index)
+        scores = Array(inputs.scores + Int64(index) * inputs.row_stride, item_bytes, "global")
+        return Row(index, scores, start, end - start, inputs.tie_flip)
+
+    @property
+    def per_vector(self) -> int:
+        return VECTOR_BYTES // self.scores.item_bytes
+
+    @property
+    def line_skew(self) -> Int32:
+        """How many scores the window starts past a cache line."""
+        return ptx.divide(Int32(self.scores.at(self.start).address) & (LINE_BYTES - 1), self.scores.item_bytes)
+
+    @property
+    def skew(self) -> Int32:
+        """How many scores the window starts past a 16-byte boundary."""
+        return self.line_skew & (self.per_vector - 1)
+
+    @property
+    def head(self) -> Int32:
+        """The number of scores before the body."""
+        gap = -Int32(self.scores.at(self.start).address) & (LINE_BYTES - 1)
+        return cutlass.min(ptx.divide(gap, self.scores.item_bytes), self.length)
+
+    @property
+    def vectors(self) -> Int32:
+        return ptx.divide(self.length - self.head, self.per_vector)
+
+    @property
+    def edges(self) -> Int32:
+        """The number of scores outside the body: at most `MAX_EDGES`, so fewer than a block has threads."""
+        return self.length - self.vectors * self.per_vector
+
+    @property
+    def body(self) -> Array:
+        """Indexed by vector."""
+        return self.scores.at(self.start + self.head).viewed(VECTOR_BYTES)
+
+    def opaque(self) -> "Row":
+        """The same row, for a rare path. Whole warps call it.
+
+        The compiler (CUDA 12.9, 13.4) would keep what the common path derived from the row in registers, for the rare
+        one to use again. This makes it derive them anew.
+        """
+        return replace(self, start=warp.opaque(self.start), length=warp.opaque(self.length))
+
+    def vector_column(self, vector: Int32) -> Int32:
+        return self.start + self.head + vector * self.per_vector
+
+    def load_edge(self, edge: Int32) -> tuple[Int32, Int32]:
+        """The bits and the column of an edge score. Nothing is loaded for an `edge` that does not exist."""
+        column = self.start + edge + ptx.choose(edge < self.head, 0, self.vectors * self.per_vector)
+        return self.scores.load(column, when=edge < self.edges), column

@@ -1,0 +1,101 @@
+"""Guesses, from a scattered sample of a long row, a threshold that a few more than k scores pass.
+
+Nothing here bears on the answer: the sieve counts what passed, and a bad guess costs further passes.
+"""
+
+from dataclasses import dataclass
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Float32, Int32
+
+from dsa_indexer.kernels.primitives import ptx
+from dsa_indexer.kernels.select import keys, selector
+from dsa_indexer.kernels.select.keys import CoarseKey
+from dsa_indexer.kernels.select.sizes import BINS, ITEMS_PER_BATCH
+from dsa_indexer.kernels.top_k.block import Block
+from dsa_indexer.kernels.top_k.resident import Layout, Resident
+from dsa_indexer.kernels.top_k.row import Row
+from dsa_indexer.kernels.top_k.stream import TILE_VECTORS
+from dsa_indexer.kernels.top_k.threshold import Threshold
+
+_CHUNK_VECTORS = 4  # the 64 bytes that DRAM reads at the least; longer chunks tell less when neighbours are alike
+_GOLDEN_RATIO = ptx.as_int32(0x9E3779B9)  # 2^32 / phi, the multiplier of Fibonacci hashing
+_LENGTH_MULTIPLIER = 0x2545F491  # any large odd number, so that rows of nearly one length get seeds far apart
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One chunk from every `sparsity` chunks of the body, in column order.
+
+    Which one changes with the row's index and length, so a misleading row does not stay so as it grows. It depends on
+    nothing else, so a replayed call takes the same paths.
+    """
+
+    block: Block
+    row: Row
+    sparsity: Int32
+    vectors: Int32
+    seed: Int32
+
+    @staticmethod
+    def of(block: Block, row: Row) -> "Sample":
+        # Up to one batch for every thread, a larger sample takes no longer. So shorter rows are sampled more densely.
+        for_one_batch = ptx.divide(row.length - 1, ITEMS_PER_BATCH * block.group.threads) + 1
+        for_capacity = ptx.divide(row.length - 1, block.config.sample_capacity) + 1
+        sparsity = cutlass.max(cutlass.min(for_one_batch, block.config.sample_sparsity), for_capacity)
+        # Quicker than an exact division. The factor under 1 outweighs the rounding, so no chunk lies past the body.
+        chunks = Int32(Float32(row.vectors) * (0.99999 / _CHUNK_VECTORS) * cute.arch.rcp_approx(Float32(sparsity)))
+        return Sample(block, row, sparsity, chunks * _CHUNK_VECTORS, row.length * _LENGTH_MULTIPLIER + row.index)
+
+    @property
+    def size(self) -> Int32:
+        return self.vectors * self.row.per_vector
+
+    @cute.jit
+    def fetch(self) -> Resident:
+        """Start copying the sample to the arena, as one commit group. Its positions stand in for columns."""
+        group, layout = self.block.group, Layout.holding(self.block, self.block.config.sample_capacity, self.size)
+        for vector in cutlass.range(group.thread, self.vectors, group.threads, unroll=1):
+            target = layout.at(vector * self.row.per_vector)
+            target.fetch_vector(self.row.body.at(self._source(vector)), scattered=True)
+        cute.arch.cp_async_commit_group()
+        return Resident.between(layout, self.row, Int32(0), self.size, Int32(0))
+
+    def safe_rank(self, k: Int32) -> Int32:
+        """The sample holds a Poisson number of winners. Its score of this rank almost surely lies below them all."""
+        expected = Float32(k) * cute.arch.rcp_approx(Float32(self.sparsity))
+        deviation = ptx.op("sqrt.approx.ftz.f32", expected, result=Float32)
+        return Int32(expected + self.block.config.safety_margin * (deviation + 1.0))
+
+    @cute.jit
+    def guess(self, scores: Resident, coarse_key: CoarseKey, rank: Int32) -> Threshold:
+        """About the sample's score of `rank`. All threads call it; it ends synchronised, and done with the sample."""
+        context, row, rank = self.block.selector, self.row, ptx.clamp(rank, 1, self.size)
+        coarse = selector.coarse_pass(context, scores, coarse_key, rank)
+        threshold = Threshold(keys.full_key(coarse_key.floor_of(coarse.bin.index)), tie_vector=row.tie_flip)
+        # The bin's floor will do, unless the bin is an open-ended one, or lets over a quarter more pass than wanted.
+        open_ended = (coarse.bin.index == 0) | (coarse.bin.index == BINS - 1)
+        if open_ended | (4 * (coarse.bin.size - coarse.bin.wanted) > rank):
+            selector.finish(context, scores, coarse)
+            cutoff = selector.cutoff(context)
+            vector = self._source(ptx.divide(cutoff.tie_key ^ row.tie_flip, row.per_vector))
+            threshold = Threshold(cutoff.key, tie_vector=vector & -TILE_VECTORS)
+        return threshold
+
+    def _source(self, vector: Int32) -> Int32:
+        """Where in the body a vector of the sample comes from."""
+        chunk = ptx.divide(vector, _CHUNK_VECTORS)
+        hashed = (chunk + self.seed) * _GOLDEN_RATIO
+        hashed = (hashed ^ ptx.shift_right(hashed, 15)) * _GOLDEN_RATIO
+        jitter = ptx.multiply_high(hashed, self.sparsity)  # below the sparsity
+        return (chunk * self.sparsity + jitter) * _CHUNK_VECTORS + (vector & (_CHUNK_VECTORS - 1))
+
+
+def corrected_rank(rank: Int32, passed: Int32, k: Int32, capacity: Int32) -> Int32:
+    """After `passed` scores reached the sample's score of `rank`: a rank that aims well inside `[k, capacity]`.
+
+    It is scaled by aim / passed. An eighth of the aim joins the divisor, so that the rank grows at most eightfold.
+    """
+    aim = Float32(cutlass.min(3 * k + (capacity >> 3), (k + capacity) >> 1))
+    return Int32(Float32(rank) * aim * cute.arch.rcp_approx(Float32(passed) + aim * 0.125))

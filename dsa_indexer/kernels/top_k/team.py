@@ -1,0 +1,110 @@
+"""All that the blocks of a team do together, and every cluster barrier of the kernel.
+
+A cluster has one barrier, so each arrive must be followed by a wait before the next. For each pass over a row:
+
+    merge_lists        arrive, wait    every block's list and count are complete
+                       arrive, wait    only if a block has spilled: its buffer in global memory is visible too
+                       ...             the leader copies the other blocks' lists
+                       arrive          this block has read all that it wants of the others
+    ...                                the leader selects, without waiting for them
+    release            wait            nobody reads this block any more: it may reuse its list, or exit
+
+and, between `release` and the next `merge_lists`, for each radix pass of a re-read:
+
+    merge_histograms   arrive, wait    every block's histogram is complete
+                       arrive, wait    every block has read them all, and may overwrite its own
+
+All blocks see the same counts, so they take the same branches. All threads of the team call each function.
+"""
+
+from dataclasses import replace
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Int32
+
+from dsa_indexer.kernels.primitives import cluster, ptx, warp
+from dsa_indexer.kernels.primitives.warp import LANES
+from dsa_indexer.kernels.select import histogram
+from dsa_indexer.kernels.select.candidates import Candidates
+from dsa_indexer.kernels.top_k.block import Block
+
+_CANDIDATES_PER_LOAD = 2  # one vector
+_WARP_LOAD = _CANDIDATES_PER_LOAD * LANES
+
+
+@cute.jit
+def merge_lists(block: Block, candidates: Candidates) -> Int32:
+    """The leader appends the other blocks' lists to its own, if they fit. Every block learns the total."""
+    group, shared = block.group, block.shared
+    if cutlass.const_expr(block.config.clustered):
+        cluster.sync_shared()
+        names_a_block = group.lane < block.team_size
+        if (group.warp == 0) & names_a_block:
+            shared.peer_counts.store(group.lane, shared.candidate_count.in_block(group.lane).load())
+        group.sync()
+        counts = shared.peer_counts.load(group.lane, when=names_a_block)
+        total = warp.reduce("add", counts)
+        if total <= candidates.shared_capacity:
+            _copy_from_peers(block, candidates.unspilled(), counts)
+        elif total <= candidates.capacity:
+            if warp.reduce("max", counts) > candidates.shared_capacity:
+                cluster.sync()
+            _copy_from_peers(block, candidates, counts)
+        group.sync()
+        cute.arch.cluster_arrive_relaxed()
+    else:
+        group.sync()
+        total = shared.candidate_count.load()
+    return total
+
+
+def release(block: Block) -> None:
+    """Follows `merge_lists`: before another pass and, in a cluster, also before the block leaves the row."""
+    if block.config.clustered:
+        cute.arch.cluster_wait()
+    else:
+        block.group.sync()
+
+
+@cute.jit
+def merge_histograms(block: Block) -> None:
+    """Give every block the sum of the team's histograms."""
+    if cutlass.const_expr(block.config.clustered):
+        own = histogram.own_bins(block.selector)
+        sums = [Int32(0)] * histogram.bins_per_thread(block.selector)
+        cluster.sync_shared()
+        for peer in cutlass.range(block.team_size, unroll=4):
+            sums = [a + b for a, b in zip(sums, own.in_block(peer).load_words(0, len(sums)), strict=True)]
+        cluster.sync()
+        own.store_words(0, sums)
+
+
+@cute.jit
+def _copy_from_peers(block: Block, candidates: Candidates, counts: Int32) -> None:
+    """The leader's warps are dealt out to the peers, and a peer's warps take turns. Lane r has rank r's count."""
+    group, peers = block.group, block.team_size - 1
+    assert group.warps >= block.config.limits.max_cluster - 1, "every peer needs a warp"
+    warps_per_peer, turn = ptx.divide_small(Int32(group.warps), peers), ptx.divide_small(group.warp, peers)
+    peer = 1 + group.warp - turn * peers
+    if (block.cluster_rank == 0) & (turn < warps_per_peer):
+        count, base = warp.read_lane(counts, peer), warp.reduce("add", ptx.choose(group.lane < peer, counts, 0))
+        loads = 4 if cutlass.const_expr(candidates.spill is None) else 2  # in flight, as the registers allow
+        first = turn * (loads * _WARP_LOAD) + _CANDIDATES_PER_LOAD * group.lane
+        while first < count:
+            _copy_turn(_list_of(block, candidates, peer), candidates, base, loads, first, count)
+            first += warps_per_peer * (loads * _WARP_LOAD)
+
+
+def _list_of(block: Block, own: Candidates, peer: Int32) -> Candidates:
+    distance = (peer - block.cluster_rank) * block.teams * block.config.spill_capacity
+    return replace(own, shared=own.shared.in_block(peer), spill=own.spill and own.spill.at(distance))
+
+
+def _copy_turn(source: Candidates, target: Candidates, base: Int32, loads: int, first: Int32, count: Int32) -> None:
+    """All loads come before the first store, so that the warp waits for the peer once."""
+    offsets = range(0, loads * _WARP_LOAD, _WARP_LOAD)
+    pairs = [source.get(first + offset, when=count - first > offset, items=_CANDIDATES_PER_LOAD) for offset in offsets]
+    for offset, words in zip(offsets, pairs, strict=True):
+        target.put(base + first + offset, words[:2], when=count - first > offset)
+        target.put(base + first + offset + 1, words[2:], when=count - first > offset + 1)

@@ -1,0 +1,105 @@
+"""launch.py without a GPU: the plan that it picks, and the arguments that it passes by position to entry.py."""
+
+import inspect
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from dsa_indexer.kernels.top_k import entry
+from dsa_indexer.ops import target
+from dsa_indexer.ops.results import TopKResult
+from dsa_indexer.ops.target import Target
+from dsa_indexer.ops.top_k import launch, plan
+from dsa_indexer.ops.top_k.call import Call
+
+ROWS, K = 12, 7
+SIGNATURE = inspect.signature(entry.launch)
+
+
+@pytest.fixture
+def passed(monkeypatch):
+    """Runs `launch` up to the binary, and gives what it passes by the names of `entry.launch`."""
+    calls = []
+    planned = SimpleNamespace(grid=plan.Grid(101, 5, 64), kernel=lambda *arguments: calls.append(arguments))
+    monkeypatch.setattr(launch, "_planner", lambda *_: lambda: planned)
+
+    def run(call, result, workspace):
+        launch.launch(call, result, workspace=workspace)
+        arguments = SIGNATURE.bind("config", "stream", *calls.pop()).arguments
+        assert arguments["scores"] is call.scores
+        return {name: value for name, value in arguments.items() if name not in ("config", "stream", "scores")}
+
+    return run
+
+
+def strided(shape, strides, dtype=torch.int32):
+    return torch.empty_strided(shape, strides, dtype=dtype)
+
+
+@pytest.mark.parametrize("wide", ["lengths", "starts", "offsets", "pages"])
+def test_every_argument_arrives_under_its_name(passed, wide):
+    """All values differ, but for the item sizes, of which one differs in each run, and the two flags."""
+    size = {name: 8 if name == wide else 4 for name in ("lengths", "starts", "offsets", "pages")}
+    dtype = {name: torch.int64 if item == 8 else torch.int32 for name, item in size.items()}
+    lengths, pages = strided((2, 6), (211, 13), dtype["lengths"]), strided((4, 10), (17, 1), dtype["pages"])
+    starts, offsets = strided((ROWS,), (19,), dtype["starts"]), strided((ROWS,), (23,), dtype["offsets"])
+    call = Call(torch.empty(ROWS, 99), lengths, K, starts, 6, 9, True, "first", offsets, pages, 48)
+    result = TopKResult(strided((ROWS, K), (29, 1)), strided((ROWS, K), (31, 1), torch.float32), strided((ROWS,), (1,)))
+    workspace = torch.empty(64, dtype=torch.uint8)
+    tensors = {"lengths": lengths, "starts": starts, "offsets": offsets, "pages": pages, "scratch": workspace}
+    assert passed(call, result, workspace) == {
+        **{name: tensor.data_ptr() for name, tensor in (tensors | result._asdict()).items()},
+        **{f"{name}_bytes": item for name, item in size.items()},
+        **dict(teams=101, team_size=5, k=K, compress_ratio=9, tie_flip=2**31 - 1, deterministic=1),
+        **dict(lengths_stride=211, draft_stride=13, rows_per_length=6, staggered=0, starts_stride=19),
+        **dict(indices_stride=29, values_stride=31, offsets_stride=23),
+        **dict(pages_stride=17, rows_per_request=3, page_size=48, covered=480),
+    }
+
+
+def test_absent_tensors_are_all_zeros(passed):
+    indices, workspace = strided((ROWS, K), (K, 1)), torch.empty(64, dtype=torch.uint8)
+    arguments = passed(Call(torch.empty(ROWS, 99), None, K, ties="last"), TopKResult(indices), workspace)
+    assert {name: value for name, value in arguments.items() if value} == {
+        **dict(teams=101, team_size=5, scratch=workspace.data_ptr(), k=K, compress_ratio=1),
+        **dict(indices=indices.data_ptr(), indices_stride=K, rows_per_length=1, rows_per_request=1),
+    }
+
+
+def test_one_length_for_each_request_is_staggered(passed):
+    call = Call(torch.empty(ROWS, 99), strided((4,), (5,)), K, next_n=3)
+    arguments = passed(call, TopKResult(strided((ROWS, K), (K, 1))), None)
+    names = "lengths_stride", "draft_stride", "rows_per_length", "staggered"
+    assert [arguments[name] for name in names] == [5, 0, 3, 1] and arguments["scratch"]
+
+
+def test_too_small_a_workspace_is_refused(passed):
+    with pytest.raises(ValueError, match="workspace must have 64 bytes, got 63"):
+        passed(Call(torch.empty(ROWS, 99), None, K), TopKResult(strided((ROWS, K), (K, 1))), torch.empty(63).byte())
+
+
+def test_a_cached_plan_with_clusters_follows_the_stream(monkeypatch):
+    asked, parts = [], [Target("sm_90a", 132, 16), Target("sm_90a", 32, 8), Target("sm_90a", 4, 1)]
+    monkeypatch.setattr(launch, "target_of", lambda device: parts[0])
+    monkeypatch.setattr(launch, "stream_target", lambda *block: asked.append(block) or parts[len(asked) - 1])
+    uncached = launch._planner.__wrapped__
+    long_rows, short_rows = (uncached(3, cols, torch.float32, 2048, 0, None, None) for cols in (80_000, 99))
+    plans = [long_rows() for _ in parts]
+    assert [(each.config.clustered, each.grid.team_size) for each in plans] == [(True, 16), (True, 8), (False, 1)]
+    assert not short_rows().config.clustered
+    assert asked == [(0, 512, plans[0].config.shared_bytes)] * 3, "only clusters cost a look at the stream"
+
+
+def test_a_driver_that_does_not_answer_means_no_clusters(monkeypatch, caplog):
+    def cuDevicePrimaryCtxRetain(device):
+        return SimpleNamespace(name="CUDA_ERROR_NOT_SUPPORTED"), None
+
+    driver = SimpleNamespace(cuStreamGetCtx=lambda stream: (201, None), cuCtxPushCurrent=None)
+    driver.cuDevicePrimaryCtxRetain = cuDevicePrimaryCtxRetain
+    monkeypatch.setattr(target, "_driver", lambda: driver)
+    monkeypatch.setattr(target, "_stream_targets", {})
+    monkeypatch.setattr(target, "target_of", lambda device: Target("sm_90a", 132))
+    monkeypatch.setattr(torch.accelerator, "current_stream", lambda device: SimpleNamespace(native_handle=0))
+    assert target.stream_target(0, 512, 1024) == Target("sm_90a", 132, max_cluster=1)
+    assert "cuDevicePrimaryCtxRetain gave CUDA_ERROR_NOT_SUPPORTED" in caplog.text
