@@ -47,6 +47,16 @@ def carries_gradients(tensor: Tensor) -> bool:
     return torch._C._are_functorch_transforms_active() or unpack_dual(tensor).tangent is not None
 
 
+def refuse_gradients(operator: str, **inputs: Tensor | None) -> None:
+    """For an operator that has no derivative, whose result would otherwise cut autograd's graph without a word."""
+    backwards = torch.is_grad_enabled()
+    for name, tensor in inputs.items():
+        if tensor is not None and ((backwards and tensor.requires_grad) or unpack_dual(tensor).tangent is not None):
+            raise ValueError(
+                f"{operator} carries no gradients, but {name} requires them: detach it, or call under torch.no_grad()"
+            )
+
+
 def vmap_by_looping(op: Callable[..., list[Tensor]]) -> Callable[..., tuple[list[Tensor], list[int]]]:
     """The vmap rule of a custom op that returns a list of tensors: one call for each member of the batch."""
 

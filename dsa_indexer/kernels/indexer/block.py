@@ -1,0 +1,99 @@
+"""A thread's place in its block, and the block's shared memory."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import cutlass.cute as cute
+from cutlass import Boolean, Int32, Int64, Uint8
+
+from dsa_indexer.kernels.indexer.config import Config
+from dsa_indexer.kernels.indexer.swizzle import PATTERN_BYTES, Tile
+from dsa_indexer.kernels.primitives import ptx, warp
+from dsa_indexer.kernels.primitives.memory import Array, vector_aligned
+from dsa_indexer.kernels.primitives.warp import LANES
+
+
+def _storage(config: Config) -> Any:
+    @cute.struct
+    class Storage:
+        arena: vector_aligned(Uint8, config.arena_bytes)  # type: ignore[valid-type]
+        key_info: vector_aligned(Int64, config.max_stages * config.tile_keys)  # type: ignore[valid-type]
+        weights: vector_aligned(Int32, config.warpgroups * config.width)  # type: ignore[valid-type]
+        items: vector_aligned(Int32, 4 * config.max_items)  # type: ignore[valid-type]
+        full: vector_aligned(Int64, config.max_stages)  # type: ignore[valid-type]
+        empty: vector_aligned(Int64, config.max_stages)  # type: ignore[valid-type]
+        warp_sums: vector_aligned(Int32, LANES)  # type: ignore[valid-type]
+        item_count: vector_aligned(Int32, 1)  # type: ignore[valid-type]
+
+    assert Storage.size_in_bytes() == config.shared_bytes, "config.fixed_bytes must follow this struct"  # type: ignore[attr-defined]
+    return Storage
+
+
+@dataclass(frozen=True)
+class Shared:
+    """The arena is shared out at run time, so fewer rows leave room for a deeper ring.
+
+    | key tile 0 | key tile 1 | ... ring ... | query tile 1 | query tile 0 |
+    """
+
+    arena: Array
+    key_info: Array  # two words for each key in the ring: its scale, and whether its page exists
+    weights: Array  # those of each query tile, on their way to registers
+    items: Array  # this block's share of the work
+    full: Array  # an mbarrier for each stage, which says that its keys have arrived
+    empty: Array  # and one that says that they have been scored
+    warp_sums: Array
+    item_count: Array
+
+
+@dataclass(frozen=True)
+class Block:
+    config: Config
+    shared: Shared
+    thread: Int32
+    warp: Int32  # the compiler knows that it is the same in all lanes
+
+    @staticmethod
+    def current(config: Config) -> "Block":
+        base = warp.opaque(Int32(cute.arch.get_dyn_smem(Uint8, alignment=PATTERN_BYTES).toint()))
+        storage = _storage(config)(cute.make_ptr(Uint8, base, cute.AddressSpace.smem, assumed_align=PATTERN_BYTES))
+        shared = Shared(**{name: Array.of(getattr(storage, name)) for name in Shared.__annotations__})
+        thread = Int32(cute.arch.thread_idx()[0])
+        return Block(config, shared, thread, uniform(ptx.divide(thread, LANES)))
+
+    @property
+    def lane(self) -> Int32:
+        return self.thread & (LANES - 1)
+
+    def elect(self) -> Boolean:
+        """True in one lane of the warp, which must call it together."""
+        if self.config.limits.has_sm90_instructions:  # needs no register, unlike the lane
+            return ptx.asm("elect.sync _|$0, -1;", [Boolean], volatile=True)[0]
+        return self.lane == 0
+
+    def with_pinned_thread(self) -> "Block":
+        """Nothing that is derived from the result's thread index can be computed ahead of this call."""
+        return replace(self, thread=pinned(self.thread))
+
+    def key_tile(self, stage: Int32) -> Tile:
+        config = self.config
+        return Tile(self.shared.arena.at(stage * config.key_tile_bytes).address, config.tile_keys, config.key_bytes)
+
+    def query_tile(self, index: Int32) -> Tile:
+        config, size = self.config, self.config.query_tile_bytes
+        address = self.shared.arena.at(config.arena_bytes - (index + 1) * size).address
+        return Tile(warp.opaque(address), config.width, size // config.width)
+
+
+def uniform(value: Int32) -> Int32:
+    """Tells ptxas that all lanes hold the same value. Under a branch on any other, it serialises every wgmma."""
+    return Int32(cute.arch.make_warp_uniform(value))
+
+
+def pinned(value: Any) -> Any:
+    """A lane's own value, through a shuffle that ptxas can neither move nor see through.
+
+    Registers are so short around the products that ptxas (12.9, 13.4) would otherwise compute addresses again for
+    every key tile, and would spill what it had hoisted out of the loop over work items.
+    """
+    return cute.arch.shuffle_sync_bfly(value, 0)

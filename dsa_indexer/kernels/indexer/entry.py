@@ -1,0 +1,98 @@
+"""The host function of a binary. It takes plain ints, which cost the least host time, and launches the kernels."""
+
+import inspect
+
+import cutlass
+import cutlass.cute as cute
+from cuda.bindings.driver import CUstream
+from cutlass import Float32, Int32, Int64
+
+from dsa_indexer.kernels.indexer import kernel, store, tma
+from dsa_indexer.kernels.indexer.arguments import Inputs, Keys, Queries, Tiling
+from dsa_indexer.kernels.indexer.config import ITEM_BYTES, Config
+from dsa_indexer.kernels.primitives import ptx
+from dsa_indexer.kernels.primitives.tables import make_divisor, make_table
+from dsa_indexer.kernels.primitives.windows import make_windows
+
+_MASK_BLOCK_COLUMNS = 8192
+
+
+@cute.jit
+def launch(
+    config: cutlass.Constexpr[Config],
+    stream: CUstream,
+    out: cute.Tensor, masks: Int32,
+    queries: Int64, queries_row_stride: Int64, queries_head_stride: Int64, heads: Int32,
+    weights: Int64, weights_row_stride: Int64, weights_head_stride: Int64, weights_bytes: Int32, bf16_weights: Int32,
+    keys: Int64, keys_page_stride: Int64, keys_stride: Int64, pages: Int32, page_size: Int32, page_shift: Int32,
+    scales: Int64, scales_page_stride: Int64, scales_stride: Int64, scales_bytes: Int32,
+    table: Int64, table_row_stride: Int64, table_column_stride: Int64, table_bytes: Int32,
+    lengths: Int64, lengths_stride: Int64, lengths_bytes: Int32,
+    draft_stride: Int64, rows_per_length: Int32, staggered: Int32, compress_ratio: Int32,
+    starts: Int64, starts_stride: Int64, starts_bytes: Int32,
+    rows_per_request: Int32, query_tiles: Int32, row_tiles_per_request: Int32, row_tiles: Int32,
+    row_tiles_per_wave: Int32, blocks_per_wave: Int32, waves: Int32, stages: Int32, item_cost: Int32,
+) -> None:  # fmt: skip
+    """Strides count items here. An absent tensor has an address and an item size of 0. `masks` asks for the -inf.
+
+    launch.py passes these by position, under the same names. The last nine are a `plan.Grid`.
+    """
+    rows, cols, item_bytes = Int32(out.shape[0]), Int32(out.shape[1]), Int32(ITEM_BYTES[config.dtype])
+    scores = make_table(Int64(out.iterator.toint()), Int64(out.stride[0]), Int32(4))
+    read_once = row_tiles_per_request == 1  # then L2 had better keep the scores, which the selection reads next
+    inputs = Inputs(
+        Queries(
+            vectors=make_table(queries, queries_row_stride, item_bytes, queries_head_stride),
+            weights=make_table(weights, weights_row_stride, weights_bytes, weights_head_stride),
+            bf16_weights=bf16_weights,
+            heads=heads,
+        ),
+        Keys(
+            vectors=make_table(keys, keys_page_stride, item_bytes, keys_stride),
+            scales=make_table(scales, scales_page_stride, scales_bytes, scales_stride),
+            table=make_table(table, table_row_stride, table_bytes, table_column_stride),
+            pages=pages,
+            page_shift=page_shift,
+            cache_policy=ptx.choose(read_once, Int64(tma.EVICT_FIRST), Int64(tma.EVICT_NORMAL)),
+        ),
+        make_windows(
+            cols,
+            make_table(lengths, lengths_stride, lengths_bytes, draft_stride),
+            rows_per_length,
+            staggered,
+            compress_ratio,
+            make_table(starts, starts_stride, starts_bytes),
+        ),
+        Tiling(
+            rows_per_request=rows_per_request,
+            query_tiles=query_tiles,
+            row_tiles_per_request=make_divisor(row_tiles_per_request),
+            row_tiles=row_tiles,
+            row_tiles_per_wave=row_tiles_per_wave,
+            blocks_per_wave=make_divisor(blocks_per_wave),
+            stages=stages,
+            item_cost=item_cost,
+        ),
+    )
+    if masks != 0:
+        parts = cutlass.min(ptx.divide(cols - 1, _MASK_BLOCK_COLUMNS) + 1, 65535)  # the most that a grid may have
+        store.score_mask(scores, inputs.windows).launch(
+            grid=[rows, parts, 1], block=[store.MASK_THREADS, 1, 1], stream=stream
+        )
+    key_map = tma.map_keys(config, inputs.keys, page_size) if cutlass.const_expr(config.uses_tma) else None
+    kernel.score(config, inputs, key_map, scores).launch(
+        grid=[blocks_per_wave * waves, 1, 1],
+        block=[config.threads, 1, 1],
+        smem=config.shared_bytes,
+        min_blocks_per_mp=1,  # ptxas ignores setmaxnreg without it
+        use_pdl=config.limits.has_sm90_instructions,
+        stream=stream,
+    )
+
+
+def example_arguments(config: Config) -> tuple:
+    """Stand-ins for what follows `stream`, from which the compiler takes the types."""
+    shape, strides = (cute.sym_int64(), cute.sym_int64()), (cute.sym_int64(), cute.sym_int64())
+    _, _, _, *scalars = inspect.signature(launch).parameters.values()
+    out = cute.runtime.make_fake_tensor(Float32, shape, strides, assumed_align=4)
+    return out, *(scalar.annotation(0) for scalar in scalars)

@@ -1,0 +1,51 @@
+"""The kernel as a list of its phases: share out the work, then load keys in one warpgroup and score in the rest."""
+
+from functools import partial
+
+import cutlass
+import cutlass.cute as cute
+from cutlass.cute.nvgpu import cpasync
+
+from dsa_indexer.kernels.indexer import loader, ring, schedule, scorer
+from dsa_indexer.kernels.indexer.arguments import Inputs
+from dsa_indexer.kernels.indexer.block import Block
+from dsa_indexer.kernels.indexer.config import WARPGROUP_WARPS, Config
+from dsa_indexer.kernels.indexer.store import store_scores
+from dsa_indexer.kernels.indexer.tma import KeyMap
+from dsa_indexer.kernels.primitives.tables import Table
+
+# Five warpgroups start with 96 registers per thread. A width of 128 takes that many for products and weights alone.
+_LOADER_REGISTERS, _SCORER_REGISTERS = 32, 112
+
+
+@cute.kernel
+def score(config: cutlass.Constexpr[Config], inputs: Inputs, key_map: KeyMap | None, out: Table) -> None:
+    run(Block.current(config), inputs, key_map, partial(store_scores, out, inputs.windows))
+
+
+@cute.jit
+def run(block: Block, inputs: Inputs, key_map: KeyMap | None, consumer: scorer.Consumer) -> None:
+    """Give `consumer` the score of every column of every window, once."""
+    config = block.config
+    moves_registers = config.warpgroups == 4 and config.width == 128
+
+    ring.set_up(block, inputs.tiling)
+    block.shared.item_count.store(0, 0, when=block.thread == 0)
+    if cutlass.const_expr(config.uses_tma):  # noqa: SIM102 - one test is static and one is not
+        if block.warp == config.warps - 1:
+            cpasync.prefetch_descriptor(key_map.atom)  # type: ignore[union-attr]
+    if cutlass.const_expr(config.limits.has_sm90_instructions):
+        cute.arch.griddepcontrol_wait()  # up to here the kernel may overlap the one before it
+
+    schedule.take_share(block, inputs)
+
+    if block.warp >= config.warpgroups * WARPGROUP_WARPS:
+        if cutlass.const_expr(moves_registers):
+            cute.arch.setmaxregister_decrease(_LOADER_REGISTERS)
+        loader.run(block, inputs, key_map)
+        if cutlass.const_expr(config.limits.has_sm90_instructions):
+            cute.arch.griddepcontrol_launch_dependents()
+    else:
+        if cutlass.const_expr(moves_registers):
+            cute.arch.setmaxregister_increase(_SCORER_REGISTERS)
+        scorer.run(block, inputs, consumer)

@@ -1,0 +1,40 @@
+"""The consumer of `score`, which stores the windows' scores, and the small kernel that writes -inf around them."""
+
+import math
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Float32, Int32, Uint32
+
+from dsa_indexer.kernels.indexer.block import pinned
+from dsa_indexer.kernels.indexer.scorer import Consume, OwnRow
+from dsa_indexer.kernels.primitives import ptx, tables
+from dsa_indexer.kernels.primitives.memory import Array
+from dsa_indexer.kernels.primitives.tables import Table
+from dsa_indexer.kernels.primitives.windows import Windows, window
+
+MASK_THREADS = 256
+
+
+def store_scores(out: Table, windows: Windows, row: OwnRow) -> Consume:
+    """Every store has its own predicate, so nothing is rounded up to a tile."""
+    start, end = window(windows, row.index)
+    target = Array(pinned(tables.entry(out, row.index).at(row.first_key).address), 4, "global")
+    start, length = pinned(start - row.first_key), ptx.choose(row.live, end - start, 0)
+
+    def store(column: Int32, offset: int, score: Float32) -> None:
+        inside = Uint32(column - start + offset) < Uint32(length)
+        target.at(column).store(offset, score.bitcast(Int32), when=inside)
+
+    return store
+
+
+@cute.kernel
+def score_mask(out: Table, windows: Windows) -> None:
+    """The grid has a row of blocks for each row of scores."""
+    (row, part, _), (_, parts, _) = cute.arch.block_idx(), cute.arch.grid_dim()
+    start, end = window(windows, Int32(row))
+    scores, first = tables.entry(out, Int32(row)), part * MASK_THREADS + cute.arch.thread_idx()[0]
+    for outside in cutlass.range(first, windows.cols - (end - start), parts * MASK_THREADS, unroll=4):
+        column = ptx.choose(outside < start, outside, outside + (end - start))
+        scores.store(column, Float32(-math.inf).bitcast(Int32))

@@ -1,0 +1,1 @@
+"""`score`: the indexer's scores, from queries, keys and weights."""

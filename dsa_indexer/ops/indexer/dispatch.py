@@ -1,0 +1,47 @@
+"""Sends a validated call to the kernel or the reference: directly, or through the custom op `dsa_indexer::score`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dsa_indexer.ops.indexer import launch, reference
+from dsa_indexer.ops.indexer.call import Call, shape_of
+from dsa_indexer.ops.indexer.validation import require_aligned
+
+
+def run_now(call: Call, out: Tensor, masks: bool = False) -> Tensor:
+    """Write the windows of `out` behind torch's back, and if it `masks`, -inf around them."""
+    require_aligned(call.keys)
+    if out.is_cuda:
+        launch.launch(call, out, masks)
+    elif out.is_cpu:
+        reference.write_windows(call, out.fill_(-torch.inf) if masks else out)
+    elif not out.is_meta:
+        raise ValueError(f"queries must be on a CUDA device or the CPU, got {out.device}")
+    return out
+
+
+def unwritten(call: Call) -> Tensor:
+    return call.queries.new_empty(shape_of(call), dtype=torch.float32)
+
+
+_INPUTS = (
+    "Tensor queries, Tensor keys, Tensor? weights, Tensor? seq_lens, Tensor? key_scales, Tensor? key_table, "
+    "Tensor? starts, SymInt next_n, SymInt compress_ratio"
+)
+
+
+@torch.library.custom_op("dsa_indexer::score", mutates_args=(), schema=f"({_INPUTS}) -> Tensor")
+def _functional(*arguments: Any) -> Tensor:
+    call = Call(*arguments)
+    return run_now(call, unwritten(call), masks=True)
+
+
+@torch.library.custom_op("dsa_indexer::score.into", mutates_args=("out",), schema=f"({_INPUTS}, Tensor(a!) out) -> ()")
+def _into(*arguments: Any) -> None:
+    run_now(Call(*arguments[:-1]), arguments[-1])
+
+
+_functional.register_fake(lambda *arguments: unwritten(Call(*arguments)))
+_into.register_fake(lambda *arguments: None)  # an op that only fills a buffer has no shape to infer
