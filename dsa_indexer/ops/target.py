@@ -42,7 +42,8 @@ def stream_target(device: int, threads: int, shared_bytes: int) -> Target:
     each context, with calls that are legal while a graph is captured.
     """
     driver = _driver()
-    failed, context = driver.cuStreamGetCtx(torch.accelerator.current_stream(device).native_handle)
+    stream: Any = torch.accelerator.current_stream(device)  # cheaper than torch.cuda's; its stub lacks the handle
+    failed, context = driver.cuStreamGetCtx(stream.native_handle)
     if failed or not int(context):  # the default stream stands for the thread's context, and a new thread has none
         context = None
     key = (device, context and driver.cuCtxGetId(context)[1], threads, shared_bytes)  # a handle may be reused

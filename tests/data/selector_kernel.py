@@ -63,7 +63,7 @@ def select_lists(
     if thread >= 0:
         which = ptx.divide(thread, THREADS)
         address = Array.of(dynamic_shared(BlockStorage).groups).at(which * Storage.size_in_bytes()).address
-        storage = Storage(cute.make_ptr(cutlass.Uint8, address, cute.AddressSpace.smem, assumed_align=16))
+        storage = Storage(cute.make_ptr(cutlass.Uint8, address, cutlass.AddressSpace.smem, assumed_align=16))
         group = Group.of(THREADS, thread - which * THREADS, 1 + which, storage.group)
         context = Context.of(group, storage.selector, has_sm90_instructions=has_sm90)
         shared, winners, bitmap = Array.of(storage.candidates), Array.of(storage.winners), Array.of(storage.bitmap)

@@ -8,6 +8,7 @@ import torch
 
 from dsa_indexer.gate.top_k.cases import CASES
 from dsa_indexer.gate.top_k.draw import Draw
+from dsa_indexer.gate.top_k.runner import Family
 from dsa_indexer.kernels.top_k.config import PATHS
 from dsa_indexer.ops.results import TopKResult
 from dsa_indexer.ops.top_k import launch, plan, reference
@@ -31,8 +32,8 @@ def variant(dtype, k, arch, threads, clustered):
 @pytest.mark.parametrize(("threads", "clustered"), [(256, False), (512, True)])
 def test_the_gate_takes_every_path_of_a_shrunken_variant(threads, clustered, arch):
     config, taken = plan.shrunken(variant("float32", 512, arch, threads, clustered)), Counter()
-    for case in (case for case in CASES if case.name in ("ordinary", "periodic", "few_levels")):
-        for call in case.build(Draw([config], "cuda", case.name)):
+    for case in (case for case in CASES if case.name in ("ordinary", "periodic", "long_rows")):
+        for call in case.build(Draw(Family("float32", 512).configs(arch), "cuda", case.name)):
             result, counts = run_counting(call, config)
             assert find_fault(call, result) is None
             taken += counts

@@ -46,7 +46,7 @@ def test_every_shipped_and_shrunken_config_meets_the_preconditions_and_uses_its_
         ({"resident_capacity": 16_448}, "has 32 bits"),
         ({"resident_capacity": 8200}, "whole lines"),
         ({"resident_capacity": 2048}, "must hold max_k scores"),
-        ({"sample_capacity": 0}, "whole lines"),
+        ({"sample_capacity": 64}, "could be empty"),
         ({"sample_sparsity": 0}, "a divisor"),
         ({"candidate_capacity": 512, "spill_capacity": 2048}, "down to 2630 only"),
         ({"max_k": 2046}, "vectors of four"),

@@ -6,6 +6,7 @@ The accesses are inline PTX, since those of `cute.arch` take no predicate, and a
 from dataclasses import dataclass, replace
 from typing import Any
 
+import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Int32, Int64, Uint8
 
@@ -20,9 +21,10 @@ _SHARED_OFFSET_MASK = 2**24 - 1  # a shared address holds its block's cluster ra
 def dynamic_shared(struct: Any, *, clustered: bool = False) -> Any:
     """The block's dynamic shared memory as a `cute.struct`, aligned to a line. Whole warps call it."""
     base = Int32(cute.arch.get_dyn_smem(Uint8, alignment=LINE_BYTES).toint())
-    # ptxas (12.9, 13.4) reads the cluster rank again at every use of the address, unless it is masked or hidden.
+    # Unless the address is masked or hidden, ptxas (12.9, 13.4) reads the cluster rank again at every use of it. That
+    # also leads it into the fault that `Array.fetch_vector` describes.
     base = warp.opaque(base) if clustered else base & _SHARED_OFFSET_MASK
-    return struct(cute.make_ptr(Uint8, base, cute.AddressSpace.smem, assumed_align=LINE_BYTES))
+    return struct(cute.make_ptr(Uint8, base, cutlass.AddressSpace.smem, assumed_align=LINE_BYTES))
 
 
 def checked_size(struct: Any, planned_bytes: int) -> Any:

@@ -104,8 +104,7 @@ def low_bits(count: Int32) -> Int32:
 
 
 def has_bit(mask: Int32, bit: int) -> Boolean:
-    """Hidden from LLVM, so that ptxas (12.9, 13.4) fills a whole byte's predicates with one R2P instruction."""
-    return asm(f"{{ .reg .b32 b; and.b32 b, $1, {1 << bit}; setp.ne.u32 $0, b, 0; }}", [Boolean], mask)[0]
+    return mask & as_int32(1 << bit) != 0
 
 
 def pick_bytes(low: Int32, high: Int32, picks: Sequence[int], *, signs: bool = False) -> Int32:

@@ -24,7 +24,7 @@ def list_winners(group: Group, pool: Pool, won: Int32, winners: Array) -> None:
     def visit(batch: int, batch_mask: Int32, address: Int32) -> Int32:
         fields: list[list[Int32 | Float32]] = [pool.scores(batch)] if with_scores else []
         for i, words in enumerate(zip(*fields, pool.columns(batch), strict=True)):
-            bit = ptx.op("and.b32", batch_mask, 1 << i)  # hidden from LLVM, which would make a select of the sum below
+            bit = ptx.op("and.b32", batch_mask, 1 << i)  # as `&`, it costs two more instructions (DSL 4.8, 4.9)
             Array(address).store_words(0, list(words), when=bit != 0)
             # The bit is shifted to the size of an item and added. A conditional add would overwrite the register of
             # the store's address, and so wait for the store.

@@ -36,22 +36,16 @@ def sort_winners(
     while unread_bits > 0:
         bits = cutlass.min(unread_bits, free_bits)
         unread_bits -= bits
-        offsets = [item[-1] - start for item in _load(winners, slots, words)]
-        new_slots = _count_lower(group, _append_bits(new_slots, offsets, unread_bits, bits), live, scratch.viewed(4))
+        offsets = [winners.load_words(slot, words)[-1] - start for slot in slots]
+        next_bits = [(offset >> unread_bits) & ptx.low_bits(bits) for offset in offsets]
+        numbers = [slot << bits | low for slot, low in zip(new_slots, next_bits, strict=True)]
+        new_slots = _count_lower(group, numbers, live, scratch.viewed(4))
         free_bits = Int32(bitmap_bits - slot_bits)
-    items = _load(winners, slots, words)
+    items = [winners.load_words(slot, words) for slot in slots]
     group.sync()
     for i in cutlass.range_constexpr(len(slots)):
         winners.store_words(new_slots[i], items[i], when=live[i])
     group.sync()
-
-
-def _load(winners: Array, slots: list[Int32], words: int) -> list[list[Int32]]:
-    return [winners.load_words(slot, words) for slot in slots]
-
-
-def _append_bits(slots: list[Int32], offsets: list[Int32], shift: Int32, bits: Int32) -> list[Int32]:
-    return [slot << bits | (offset >> shift) & ptx.low_bits(bits) for slot, offset in zip(slots, offsets, strict=True)]
 
 
 def _count_lower(group: Group, numbers: list[Int32], live: list[Boolean], bitmap: Array) -> list[Int32]:

@@ -120,9 +120,10 @@ class Config:
         candidates, least = shared + self.spill_capacity, least_candidates(self.dtype, self.max_k)
         sizes.batches_for(max(resident, sample, candidates), self.threads)  # which refuses too large a pool
         require(
-            resident % LINE_ITEMS == sample % LINE_ITEMS == 0 and sample > 0,
+            resident % LINE_ITEMS == sample % LINE_ITEMS == 0,
             f"a resident_capacity of {resident} and a sample_capacity of {sample}: the swizzle permutes whole lines",
         )
+        require(sample >= 256, f"a sample_capacity of {sample}: rounded down to chunks, a sample could be empty")
         require(
             resident - MAX_SKEW - MAX_EDGES >= self.max_k,
             f"a resident_capacity of {resident}: the body of any longer window must hold max_k scores",
