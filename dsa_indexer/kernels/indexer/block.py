@@ -1,5 +1,7 @@
 """A thread's place in its block, and the block's shared memory."""
 
+# mypy: disable-error-code="valid-type"
+
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,24 +11,23 @@ from cutlass import Boolean, Int32, Int64, Uint8
 from dsa_indexer.kernels.indexer.config import Config
 from dsa_indexer.kernels.indexer.swizzle import PATTERN_BYTES, Tile
 from dsa_indexer.kernels.primitives import ptx, warp
-from dsa_indexer.kernels.primitives.memory import Array, vector_aligned
+from dsa_indexer.kernels.primitives.memory import Array, checked_size, vector_aligned
 from dsa_indexer.kernels.primitives.warp import LANES
 
 
 def _storage(config: Config) -> Any:
     @cute.struct
     class Storage:
-        arena: vector_aligned(Uint8, config.arena_bytes)  # type: ignore[valid-type]
-        key_info: vector_aligned(Int64, config.max_stages * config.tile_keys)  # type: ignore[valid-type]
-        weights: vector_aligned(Int32, config.warpgroups * config.width)  # type: ignore[valid-type]
-        items: vector_aligned(Int32, 4 * config.max_items)  # type: ignore[valid-type]
-        full: vector_aligned(Int64, config.max_stages)  # type: ignore[valid-type]
-        empty: vector_aligned(Int64, config.max_stages)  # type: ignore[valid-type]
-        warp_sums: vector_aligned(Int32, LANES)  # type: ignore[valid-type]
-        item_count: vector_aligned(Int32, 1)  # type: ignore[valid-type]
+        arena: vector_aligned(Uint8, config.arena_bytes)
+        key_info: vector_aligned(Int64, config.max_stages * config.tile_keys)
+        weights: vector_aligned(Int32, config.warpgroups * config.width)
+        items: vector_aligned(Int32, 4 * config.max_items)
+        full: vector_aligned(Int64, config.max_stages)
+        empty: vector_aligned(Int64, config.max_stages)
+        warp_sums: vector_aligned(Int32, LANES)
+        item_count: vector_aligned(Int32, 1)
 
-    assert Storage.size_in_bytes() == config.shared_bytes, "config.fixed_bytes must follow this struct"  # type: ignore[attr-defined]
-    return Storage
+    return checked_size(Storage, config.shared_bytes)
 
 
 @dataclass(frozen=True)

@@ -46,7 +46,7 @@ def take_share(block: Block, inputs: Inputs) -> None:
     tiles = cutlass.max(ptx.divide(end + config.tile_keys - 1, config.tile_keys) - first_tile, 0)
 
     cost_so_far, total = _scan(block, ptx.choose(tiles > 0, tiling.item_cost + tiles, 0))
-    share, _ = tables.divide(total + Int32(tiling.blocks_per_wave.divisor) - 1, tiling.blocks_per_wave)
+    share, _ = tables.divide(total + tiling.blocks_per_wave.divisor - 1, tiling.blocks_per_wave)
     share_start = place * share - (cost_so_far - tiles)  # counted from this row tile's first key tile
     first, last = cutlass.max(share_start, 0), cutlass.min(share_start + share, tiles)
     if first < last:
