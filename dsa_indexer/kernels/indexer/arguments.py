@@ -43,4 +43,5 @@ class Inputs(NamedTuple):
     queries: Queries
     keys: Keys
     windows: Windows
+    min_length: Int32  # at least 1. A shorter window needs no scores, and may get some or none.
     tiling: Tiling

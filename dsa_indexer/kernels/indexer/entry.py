@@ -21,7 +21,7 @@ _MASK_BLOCK_COLUMNS = 8192
 def launch(
     config: cutlass.Constexpr[Config],
     stream: CUstream,
-    out: cute.Tensor, masks: Int32,
+    out: cute.Tensor, masks: Int32, min_length: Int32,
     queries: Int64, queries_row_stride: Int64, queries_head_stride: Int64, heads: Int32,
     weights: Int64, weights_row_stride: Int64, weights_head_stride: Int64, weights_bytes: Int32, bf16_weights: Int32,
     keys: Int64, keys_page_stride: Int64, keys_stride: Int64, pages: Int32, page_size: Int32, page_shift: Int32,
@@ -63,6 +63,7 @@ def launch(
             compress_ratio,
             make_table(starts, starts_stride, starts_bytes),
         ),
+        min_length,
         Tiling(
             rows_per_request=rows_per_request,
             query_tiles=query_tiles,

@@ -25,7 +25,7 @@ def score(config: cutlass.Constexpr[Config], inputs: Inputs, key_map: KeyMap | N
 
 @cute.jit
 def run(block: Block, inputs: Inputs, key_map: KeyMap | None, consumer: scorer.Consumer) -> None:
-    """Give `consumer` the score of every column of every window, once."""
+    """Give `consumer` the score of every column of every window of `min_length` or more, once."""
     config = block.config
     moves_registers = config.warpgroups == 4 and config.width == 128
 

@@ -40,7 +40,7 @@ def take_share(block: Block, inputs: Inputs) -> None:
     if (block.thread < tiling.row_tiles_per_wave) & (row_tile < tiling.row_tiles):
         for row in cutlass.range(first_row, end_row(config, tiling, request, first_row), unroll=1):
             own_start, own_end = window(inputs.windows, row)
-            if own_start < own_end:
+            if own_end - own_start >= inputs.min_length:
                 start, end = cutlass.min(start, own_start), cutlass.max(end, own_end)
     first_tile = ptx.divide(start, config.tile_keys)
     tiles = cutlass.max(ptx.divide(end + config.tile_keys - 1, config.tile_keys) - first_tile, 0)

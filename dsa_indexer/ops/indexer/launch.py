@@ -17,10 +17,18 @@ _DTYPE_NAMES = {getattr(torch, name): name for name in ITEM_BYTES}
 _ABSENT = (0, 0, 0, 0)
 
 
-def launch(call: Call, out: Tensor, masks: bool = False, config: Config | None = None, sms: int | None = None) -> None:
+def launch(
+    call: Call,
+    out: Tensor,
+    masks: bool = False,
+    config: Config | None = None,
+    sms: int | None = None,
+    min_length: int = 1,
+) -> None:
     """Write the windows of `out` on the current stream, and if it `masks`, -inf around them.
 
-    The gate picks the config, which must be of the keys' layout, and plans for fewer SMs.
+    Windows under `min_length` may be left unwritten. The gate picks the config, which must be of the keys' layout,
+    and plans for fewer SMs.
     """
     query_vectors, key_vectors, weight_matrix, seq_lens, key_scales, key_table, start_table, next_n, compress_ratio = (
         call
@@ -59,7 +67,7 @@ def launch(call: Call, out: Tensor, masks: bool = False, config: Config | None =
         out.get_device(), config, sms,
     )  # fmt: skip
     kernel(  # the parameters of kernels/indexer/entry.py, by position since keywords cost host time
-        out, masks,
+        out, masks, min_length,
         queries, queries_row_stride, queries_head_stride, heads,
         weights, weights_row_stride, weights_head_stride, weights_bytes, bf16_weights,
         keys, keys_page_stride, keys_stride, pages, page_size, page_shift,
