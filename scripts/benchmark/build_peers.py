@@ -20,6 +20,7 @@ import tvm_ffi
 from dsa_indexer.jit.ahead import job_count
 
 CUDNN = "nvidia-cudnn-frontend==1.35.1"
+DEEPGEMM = "sgl-deep-gemm==0.2.5"
 FLASHINFER = "flashinfer-python==0.7.8"
 SGLANG = "sglang==0.5.23"
 TOKENSPEED = "tokenspeed-kernel==0.1.4"
@@ -29,6 +30,8 @@ _CUDNN_FILES = (
     "cudnn/_cutlass_compat.py",
     "cudnn/_torch_stream.py",
     f"{_DSA}/utils/",
+    f"{_DSA}/indexer_forward/_interface_sm90.py",
+    f"{_DSA}/indexer_forward/indexer_fwd_sm90.py",
     f"{_DSA}/indexer_top_k/block_scan.py",
     f"{_DSA}/indexer_top_k/indexer_top_k_varlen_util.py",
     f"{_DSA}/indexer_top_k/indexer_top_k_decode_varlen.py",
@@ -37,6 +40,11 @@ _GVR_FILES = tuple(f"flashinfer/topk_varlen/kernels/gvr2_topk_{part}.py" for par
 _TOKENSPEED_FILE = "tokenspeed_kernel/ops/attention/dsa/_cute_dsl/deep_select.py"
 _CUTLASS_HEADERS = "flashinfer/data/cutlass/include"
 _SGLANG_JIT = "sglang/kernels/jit"
+_DEEPGEMM_HEADERS = "deep_gemm/include"
+_NVCC = (
+    *("nvcc", "-shared", "-Xcompiler=-fPIC", "-std=c++20", "-O3", "--expt-relaxed-constexpr", "-w"),
+    "-gencode=arch=compute_90a,code=sm_90a",
+)
 
 
 class Library(NamedTuple):
@@ -73,10 +81,12 @@ def main() -> None:
     parser.add_argument("folder", type=Path, metavar="FOLDER")
     folder = parser.parse_args().folder
     if not shutil.which("nvcc"):
-        parser.error("nvcc is not on PATH: SGLang's kernels need the CUDA toolkit")
+        parser.error("nvcc is not on PATH: SGLang's and DeepGEMM's kernels need the CUDA toolkit")
     with tempfile.TemporaryDirectory() as work, ThreadPoolExecutor(job_count(None)) as threads:
         _fetch(Path(work), folder)
+        deepgemm = threads.submit(_build_deepgemm, Path(work), folder)
         list(threads.map(functools.partial(_build, Path(work), folder), LIBRARIES))
+        deepgemm.result()
     print(f"Now run: PYTHONPATH={folder} python -m scripts.benchmark")
 
 
@@ -84,6 +94,7 @@ def _fetch(work: Path, folder: Path) -> None:
     """The Python kernels go to `folder`, and the C++ sources to `work`."""
     _extract(CUDNN, _CUDNN_FILES, folder)
     _extract(FLASHINFER, (*_GVR_FILES, _CUTLASS_HEADERS), work)
+    _extract(DEEPGEMM, (_DEEPGEMM_HEADERS,), work)
     _extract(TOKENSPEED, (_TOKENSPEED_FILE,), work)
     _extract(SGLANG, (f"{_SGLANG_JIT}/csrc/", f"{_SGLANG_JIT}/include/"), work)
     for path in _GVR_FILES:
@@ -110,10 +121,15 @@ def _build(work: Path, folder: Path, name: str) -> None:
     (source := work / f"{name}.cu").write_text("\n".join([*lines, "namespace sglang {", *exports, "}"]))
     vendor = jit / "csrc/deep_select/vendor"
     includes = [jit / "include", jit / "csrc", ffi / "include", vendor, vendor / "3rdparty/kerutils/include"]
-    command = ["nvcc", "-shared", "-Xcompiler=-fPIC", "-std=c++20", "-O3", "--expt-relaxed-constexpr", "-w"]
-    command += ["-gencode=arch=compute_90a,code=sm_90a", "-DSGL_CUDA_ARCH=900", *library.flags]
+    command = [*_NVCC, "-DSGL_CUDA_ARCH=900", *library.flags]
     command += [*(f"-I{path}" for path in (*includes, work / _CUTLASS_HEADERS)), f"-L{ffi / 'lib'}", "-ltvm_ffi"]
     subprocess.run([*command, source, "-o", folder / f"peer_libs/{name}.so"], check=True)
+
+
+def _build_deepgemm(work: Path, folder: Path) -> None:
+    flags = ["--expt-extended-lambda", "-Xptxas=--register-usage-level=10", f"-I{work / _DEEPGEMM_HEADERS}"]
+    source = Path(__file__).parent / "scoring/deepgemm.cu"
+    subprocess.run([*_NVCC, *flags, source, "-o", folder / "peer_libs/deepgemm.so"], check=True)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,10 @@
 """The ways to time a launch, in microseconds."""
 
+import random
 import statistics
 import time
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -15,20 +18,31 @@ _EAGER_LAUNCHES = 192  # too few to fill the driver's queue, which would make th
 def graph_time(launches: Launchers) -> float:
     """GPU time: the median over replays of a CUDA graph that walks through `launches`."""
     launches = launches * (_GRAPH_LAUNCHES // len(launches))
+    graph, _ = capture(launches)
+    return time_in_turn([graph], _SAMPLES)[0] / len(launches)
+
+
+def capture(launches: Sequence[Callable[[], Any]]) -> tuple[torch.cuda.CUDAGraph, list[Any]]:
+    """A graph of the launches, and what each returned."""
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        for launch in launches:
-            launch()
-    times = []
-    for _ in range(_SAMPLES):
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        graph.replay()  # keeps the GPU busy while the timed replay is queued
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        times.append(start.elapsed_time(end) * 1e3 / len(launches))
-    return statistics.median(times)
+        returned = [launch() for launch in launches]
+    return graph, returned
+
+
+def time_in_turn(graphs: list[torch.cuda.CUDAGraph], rounds: int) -> list[float]:
+    """Each graph's median. They take turns in shuffled order, and so share the clocks of a card at its power limit."""
+    times: list[list[float]] = [[] for _ in graphs]
+    for _ in range(rounds):
+        for turn in random.sample(range(len(graphs)), len(graphs)):
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            graphs[turn].replay()  # keeps the GPU busy while the timed replay is queued
+            start.record()
+            graphs[turn].replay()
+            end.record()
+            end.synchronize()
+            times[turn].append(start.elapsed_time(end) * 1e3)
+    return [statistics.median(own) for own in times]
 
 
 def host_time(launches: Launchers) -> float:
@@ -48,6 +62,21 @@ def copy_bandwidth() -> float:
     """Bytes a microsecond, counting what a large copy reads and what it writes."""
     source, target = torch.randn(2, 2**28, device="cuda")
     return 2 * source.nbytes / graph_time([lambda: torch.neg(source, out=target)])
+
+
+def product_rate(dtype: str) -> float:
+    """Operations a microsecond of a large product in cuBLAS, on random data."""
+    size, one = 8192, torch.ones((), device="cuda")
+    a, b = torch.randn(2, size, size, device="cuda").to(getattr(torch, dtype))
+
+    def product() -> object:
+        if a.itemsize == 1:
+            return torch._scaled_mm(a, b.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
+        return a @ b.T
+
+    product()
+    graph, _ = capture([product] * 2)
+    return 4 * size**3 / time_in_turn([graph], _SAMPLES)[0]
 
 
 def wait() -> None:

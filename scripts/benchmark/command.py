@@ -1,26 +1,34 @@
 """Time dsa_indexer beside its peers on one GPU, in one run, and check every answer.
 
 A time is the median over CUDA graph replays, per launch. A graph walks through up to 16 different inputs, so large
-cases run from memory and small ones from L2. Exit codes: 0 fine, 1 ours is wrong or has slowed, 2 bad input.
+cases run from memory and small ones from L2. The suites whose names start with "score" measure `score`,
+and the others `top_k`. Exit codes: 0 fine, 1 ours is wrong or has slowed, 2 bad input.
 """
 
 import argparse
 import re
 import sys
+from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from dsa_indexer.jit import key
 from dsa_indexer.jit.ahead import job_count, warm_configs
-from dsa_indexer.ops.top_k import launch, plan
+from dsa_indexer.ops.target import target_of
+from dsa_indexer.ops.top_k import plan
 
-from .clocks import copy_bandwidth
+from .clocks import copy_bandwidth, product_rate
 from .compare import find_slowdowns
 from .kernels import OURS, all_kernels, describe_peers, find_peers
 from .measure import Task
-from .results import Results
-from .suites import PEERS, SUITES
+from .results import Results, Row
+from .scoring import kernels as scorers
+from .scoring import measure as scoring
+from .scoring.suites import SUITES as SCORE_SUITES
+from .scoring.worker import run_tasks as run_score_tasks
+from .suites import PEERS, SUITES, Suite
 from .table import to_markdown
 from .workers import run_tasks
 
@@ -37,12 +45,12 @@ def main(argv: list[str] | None = None) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m scripts.benchmark", description=__doc__)
     add = parser.add_argument
-    add("--suite", nargs="+", choices=SUITES, default=["main"], help="what to measure (main)")
+    add("--suite", nargs="+", choices=SUITES | SCORE_SUITES, default=["main"], help="what to measure (main)")
     add("--cases", default="", metavar="REGEX", help="only the cases whose name matches")
     add("--kernels", nargs="+", help="instead of the suite's own: ours, ordered, paged, torch, peers, or a peer's name")
     add("--peers-from", type=Path, metavar="FILE", help="a module whose PEERS maps names to adapters like peers.py's")
     add("--load", type=Path, metavar="JSON", help="report a saved run instead of measuring; needs no GPU")
-    add("--json", type=Path, metavar="FILE", help="save the run")
+    add("--json", type=Path, metavar="FILE", help="save the run, as it goes")
     add("--markdown", type=Path, metavar="FILE", help="save the tables")
     add("--plot", type=Path, metavar="IMAGE", help="draw the first suite; needs matplotlib")
     add("--compare", type=Path, metavar="JSON", help="fail if one of our times is slower than in this saved run")
@@ -64,32 +72,59 @@ def _run(args: argparse.Namespace) -> int:
 
 def _measure(args: argparse.Namespace) -> Results:
     tasks = choose_tasks(args.suite, args.cases, args.kernels, args.peers_from)
+    score_tasks = choose_score_tasks(args.suite, args.cases, args.kernels)
+    if not tasks and not score_tasks:
+        raise ValueError(f"no case of {', '.join(args.suite)} matches {args.cases!r}")
     if not torch.cuda.is_available():
         raise ValueError("measuring needs a CUDA GPU; --load reports a saved run without one")
-    peers = describe_peers(args.peers_from)
+    described = [describe_peers(args.peers_from)] if tasks else []
+    peers = " ".join([*described, scorers.describe_peers()] if score_tasks else described)
     print(peers, file=sys.stderr)
-    target, cases = launch.target_of(torch.cuda.current_device()), [task.case for task in tasks]
-    warm_configs(plan.choose(case.rows, case.cols, case.dtype, case.k, target) for case in cases)
-    bandwidth = copy_bandwidth()
+    dtypes = dict.fromkeys(task.case.dtype for task in score_tasks if task.clock == "graph")
+    bandwidth, rates = copy_bandwidth(), {dtype: product_rate(dtype) for dtype in dtypes}
     torch.cuda.empty_cache()
-    peers_compile = any(name not in (*OURS, "torch") for task in tasks for name in task.kernels)
-    rows = list(run_tasks(tasks, min(job_count(None), 12) if peers_compile else 1))
     software = f"torch {torch.__version__}, {key.toolchain()}"
-    return Results(torch.cuda.get_device_name(), software, peers, bandwidth, rows)
+    results = Results(torch.cuda.get_device_name(), software, peers, bandwidth, [], rates)
+    for row in _rows(tasks, score_tasks):
+        results.rows.append(row)
+        if args.json:  # so that an interrupted run keeps what it has
+            results.save(args.json)
+    return results
+
+
+def _rows(tasks: list[Task], score_tasks: list[scoring.Task]) -> Iterator[Row]:
+    target = target_of(torch.cuda.current_device())
+    if tasks:
+        cases = [task.case for task in tasks]
+        warm_configs(plan.choose(case.rows, case.cols, case.dtype, case.k, target) for case in cases)
+        peers_compile = any(name not in (*OURS, "torch") for task in tasks for name in task.kernels)
+        yield from run_tasks(tasks, min(job_count(None), 12) if peers_compile else 1)
+    if score_tasks:
+        yield from run_score_tasks(score_tasks, target.arch)
 
 
 def choose_tasks(suites: list[str], pattern: str, kernels: list[str] | None, peers_file: Path | None) -> list[Task]:
-    known = all_kernels(peers_file)
-    if unknown := set(kernels or ()) - {*known, PEERS}:
-        raise ValueError(f"there is no kernel {', '.join(sorted(unknown))}; those at hand are {', '.join(known)}")
-    tasks = []
-    for suite in dict.fromkeys(suites):
-        cases, default, clock = SUITES[suite]
-        names = [name for each in kernels or default for name in (find_peers(peers_file) if each == PEERS else [each])]
-        tasks += [Task(suite, case, names, clock, "cuda", peers_file) for case in cases if case.matches(pattern)]
-    if not tasks:
-        raise ValueError(f"no case of {', '.join(suites)} matches {pattern!r}")
-    return tasks
+    """Those of `top_k`."""
+    chosen = _choose(SUITES, suites, pattern, kernels, all_kernels(peers_file), find_peers(peers_file))
+    return [Task(suite, case, names, clock, "cuda", peers_file) for suite, case, names, clock in chosen]
+
+
+def choose_score_tasks(suites: list[str], pattern: str, kernels: list[str] | None) -> list[scoring.Task]:
+    chosen = _choose(SCORE_SUITES, suites, pattern, kernels, scorers.all_kernels(), scorers.find_peers())
+    return [scoring.Task(*task, "cuda") for task in chosen]
+
+
+def _choose(
+    offered: dict[str, Suite], suites: list[str], pattern: str, kernels: list[str] | None,
+    known: Collection[str], peers: Collection[str],
+) -> Iterator[tuple[str, Any, list[str], str]]:  # fmt: skip
+    """The suite, case, kernels and clock of each task of one operator."""
+    for suite in filter(offered.__contains__, dict.fromkeys(suites)):
+        if unknown := set(kernels or ()) - {*known, PEERS}:
+            raise ValueError(f"{suite} has no kernel {', '.join(sorted(unknown))}; at hand are {', '.join(known)}")
+        cases, default, clock = offered[suite]
+        names = [name for each in kernels or default for name in (peers if each == PEERS else [each])]
+        yield from ((suite, case, names, clock) for case in cases if case.matches(pattern))
 
 
 def _report(results: Results, args: argparse.Namespace) -> None:

@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import runpy
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +57,10 @@ def find_peers(peers_file: Path | None) -> dict[str, Adapter]:
 def describe_peers(peers_file: Path | None) -> str:
     if peers_file is not None:
         return f"Peers: {', '.join(find_peers(peers_file))}, through adapters from a file."
-    found = find_peers(None)
-    skipped = [adapter.__name__ for adapter in MODULES if adapter.__name__ not in found]
+    return list_peers("Peers", [adapter.__name__ for adapter in MODULES], find_peers(None))
+
+
+def list_peers(title: str, wanted: list[str], found: Collection[str]) -> str:
+    skipped = [name for name in wanted if name not in found]
     remedy = f" Skipped: {', '.join(skipped)}, which `python -m scripts.benchmark.build_peers` builds."
-    return f"Peers: {', '.join(found) or 'none'}.{remedy if skipped else ''}"
+    return f"{title}: {', '.join(found) or 'none'}.{remedy if skipped else ''}"

@@ -7,6 +7,7 @@ writes indices into `out`, with its planning and allocations done beforehand, so
 import functools
 import importlib.resources
 from collections.abc import Callable
+from importlib.resources.abc import Traversable
 from typing import Any
 
 import torch
@@ -80,11 +81,15 @@ def deepselect16(scores: Tensor, lengths: Tensor, k: int, out: Tensor) -> Launch
     return [functools.partial(_library(f"deep_select_{build}").topk, *arguments) for build in builds]
 
 
+def library_path(name: str) -> Traversable:
+    return importlib.resources.files("peer_libs") / f"{name}.so"
+
+
 @functools.cache
 def _library(name: str) -> Any:
     import tvm_ffi
 
-    return tvm_ffi.load_module(str(importlib.resources.files("peer_libs") / f"{name}.so"))
+    return tvm_ffi.load_module(str(library_path(name)))
 
 
 def _aligned(scores: Tensor, size: int) -> bool:

@@ -12,6 +12,7 @@ _NAMES = {
     "ordered": "ours, deterministic",
     "paged": "ours, paged",
     "cudnn": "cuDNN",
+    "deepgemm": "DeepGEMM",
     "gvr2": "GVR V2",
     "sglang": "SGLang",
     "deepselect": "DeepSelect",
@@ -27,7 +28,7 @@ def plot(results: Results, path: Path) -> None:
         raise ValueError("--plot needs times of the kernel 'ours'")
     figure = Figure(figsize=(10, 1.6 + 0.24 * len(timed)), layout="constrained")
     axes = figure.subplots()
-    axes.axvline(1, color="black", label="ours, free order")
+    axes.axvline(1, color="black", label="ours" if timed[0][0].flops else "ours, free order")
     kernels = [kernel for kernel in timed[0][0].times if kernel != "ours"]
     for kernel, marker in zip(kernels, itertools.cycle("|osD^vx")):
         points = [(time / ours, line) for line, (row, ours) in enumerate(timed) if (time := row.time(kernel))]

@@ -1,22 +1,25 @@
 """A run's figures, as they are saved and loaded."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from .scoring import suites as scoring
 from .suites import RENAMED_GROUPS, Case
 
-Time = float | str  # microseconds, or else NO_KERNEL, "WRONG", "ERROR" or "CRASH"
+Time = float | str  # microseconds, or else NO_KERNEL, "WRONG", "ERROR", "CRASH" or "SKIPPED"
 NO_KERNEL = "-"
-OWN_KERNELS = ("ours", "ordered", "paged")
+OWN_KERNELS = ("ours", "ordered", "paged", "allocating", *scoring.LIKES)
 
 
 class Row(NamedTuple):
     suite: str
-    case: Case
+    case: Case | scoring.Case
     times: dict[str, Time]
-    moved_bytes: int  # one read of the live scores and one write of the indices
+    moved_bytes: int  # one read of the live inputs and one write of the outputs
     scratch_bytes: int
+    flops: int = 0
 
     def time(self, kernel: str) -> float | None:
         time = self.times.get(kernel)
@@ -36,12 +39,14 @@ class Results(NamedTuple):
     peers: str
     bytes_per_us: float
     rows: list[Row]
+    flops_per_us: dict[str, float] | None = None  # by dtype
 
     def by_suite(self) -> dict[str, list[Row]]:
         return {row.suite: [each for each in self.rows if each.suite == row.suite] for row in self.rows}
 
     def floor(self, row: Row) -> float:
-        return row.moved_bytes / self.bytes_per_us
+        rate = (self.flops_per_us or {}).get(row.case.dtype, math.inf)
+        return max(row.moved_bytes / self.bytes_per_us, row.flops / rate)
 
     def faults(self) -> list[str]:
         """Where one of our kernels has no time."""
@@ -66,6 +71,8 @@ class Results(NamedTuple):
             raise ValueError(f"{path} was not written by --json ({error!r})") from error
 
 
-def _load_case(saved: dict[str, Any]) -> Case:
+def _load_case(saved: dict[str, Any]) -> Case | scoring.Case:
+    if "heads" in saved:
+        return scoring.Case(**saved)
     case = Case(**saved)
     return case._replace(group=RENAMED_GROUPS.get(case.group, case.group))

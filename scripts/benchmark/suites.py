@@ -1,7 +1,7 @@
 """What is measured."""
 
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 K = 1024
 PEERS = "peers"  # stands for every peer at hand in a suite's list of kernels
@@ -29,9 +29,9 @@ class Case(NamedTuple):
 
 
 class Suite(NamedTuple):
-    cases: list[Case]
+    cases: list[Any]  # of one operator
     kernels: tuple[str, ...] = ("ours",)
-    clock: str = "graph"  # or "host"
+    clock: str = "graph"  # or "host", or for `score` "error", which is no time at all
 
 
 _MAIN = [

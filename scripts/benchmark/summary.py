@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from .results import Results, Row
+from .scoring import suites as scoring
 
 _LARGE_BYTES = 120e6  # well beyond L2
 
@@ -28,21 +29,43 @@ class Measure(NamedTuple):
 
 def summarize(results: Results, rows: list[Row]) -> list[Measure]:
     """Those measures for which the suite's rows have figures."""
+    measures = (_of_score if rows[0].suite in scoring.SUITES else _of_top_k)(results, rows)
+    return [measure for measure in measures if measure.ratios]
+
+
+def _of_score(results: Results, rows: list[Row]) -> list[Measure]:
+    if scoring.SUITES[rows[0].suite].clock != "graph":
+        return []
+    measures = [*_leads(rows), *(Measure(f"{name} / ours", _over_ours(rows, name)) for name in scoring.LIKES)]
+    for group in dict.fromkeys(row.case.group for row in rows):
+        own = [row for row in rows if row.case.group == group]
+        measures.append(Measure(f"Ours / the floor, {group}", _over_floor(results, own)))
+    if rows[0].suite in ("score-shapes", "score-scaling"):
+        measures += _growths(rows, "requests", "tokens", "cols")
+    return measures
+
+
+def _of_top_k(results: Results, rows: list[Row]) -> list[Measure]:
     large = [row for row in rows if row.moved_bytes > _LARGE_BYTES]
-    over_floor = {row.case.name: ours / results.floor(row) for row in large if (ours := row.time("ours"))}
     measures = [
         *_leads(rows),
-        Measure("Ours / the floor, in cases that move over 120 MB", over_floor),
+        Measure("Ours / the floor, in cases that move over 120 MB", _over_floor(results, large)),
         Measure("Ordered / ours", _over_ours(rows, "ordered")),
         Measure("Paged / ours", _over_ours(rows, "paged")),
         Measure("Other scores / bell-shaped ones", _over_plain(rows, scores="bell")),
         Measure("Odd offsets and strides / aligned rows", _over_plain(rows, layout="aligned")),
     ]
     if rows[0].suite in ("shapes", "scaling"):
-        measures += [
-            Measure(f"Growth in time / growth in {size}", _steps(rows, size)) for size in ("rows", "cols", "k")
-        ]
-    return [measure for measure in measures if measure.ratios]
+        measures += _growths(rows, "rows", "cols", "k")
+    return measures
+
+
+def _over_floor(results: Results, rows: list[Row]) -> Ratios:
+    return {row.case.name: ours / results.floor(row) for row in rows if (ours := row.time("ours"))}
+
+
+def _growths(rows: list[Row], *sizes: str) -> list[Measure]:
+    return [Measure(f"Growth in time / growth in {size}", _steps(rows, size)) for size in sizes]
 
 
 def _leads(rows: list[Row]) -> Iterator[Measure]:

@@ -1,18 +1,30 @@
 """The results as Markdown that also reads well in a terminal."""
 
 from .results import Results, Row, Time
+from .scoring import suites as scoring
 from .summary import summarize
 
 
 def to_markdown(results: Results) -> str:
-    parts = [
-        f"{results.gpu}; {results.software}. {results.peers}",
-        f"Microseconds per launch. The floor is one read of the live scores and one write of the indices at the "
-        f"measured {results.bytes_per_us / 1e6:.2f} TB/s. A dash: no kernel for that case.",
-        "`ours` and `paged` have `deterministic=False`, and `ordered` has `deterministic=True`.",
-    ]
-    for suite, rows in results.by_suite().items():
-        parts += [f"### {suite}", _times(results, rows)]
+    parts, suites = [f"{results.gpu}; {results.software}. {results.peers}"], results.by_suite()
+    bandwidth = f"{results.bytes_per_us / 1e6:.2f} TB/s"
+    if suites.keys() - scoring.SUITES.keys():
+        parts += [
+            "Microseconds per launch. The floor is one read of the live scores and one write of the indices at the "
+            f"measured {bandwidth}. A dash: no kernel for that case.",
+            "`ours` and `paged` have `deterministic=False`, and `ordered` has `deterministic=True`.",
+        ]
+    if suites.keys() & scoring.SUITES.keys():
+        rates = ", ".join(f"{rate / 1e6:.0f} TFLOP/s in {name}" for name, rate in (results.flops_per_us or {}).items())
+        parts.append(
+            "Microseconds per call of `score`, or in `score-error` the largest error against fp64 as a share of a "
+            "row's largest score. A case is requests x rows of each x keys, then heads. The floor is the arithmetic at "
+            f"cuBLAS's rate ({rates}), or one read of the keys and one write of the scores at {bandwidth}, whichever "
+            "is longer. `ours` has `out=`, and `allocating` has not. A dash: no kernel for that case."
+        )
+    for suite, rows in suites.items():
+        clock = scoring.SUITES[suite].clock if suite in scoring.SUITES else "graph"
+        parts += [f"### {suite}", _times(results, rows) if clock == "graph" else _plain(rows, clock)]
         if measures := summarize(results, rows):
             lines = [
                 [each.title, f"{each.mean:.2f}", f"{each.ratios[each.worst]:.2f}", each.worst] for each in measures
@@ -31,8 +43,15 @@ def _times(results: Results, rows: list[Row]) -> str:
     return _table(list(columns), [list(line) for line in zip(*columns.values(), strict=True)])
 
 
-def _cell(time: Time) -> str:
-    return time if isinstance(time, str) else f"{time:.1f}"
+def _plain(rows: list[Row], clock: str) -> str:
+    """Figures that have no floor."""
+    style = ".1e" if clock == "error" else ".1f"
+    lines = [[row.case.name, *(_cell(figure, style) for figure in row.times.values())] for row in rows]
+    return _table(["Case", *rows[0].times], lines)
+
+
+def _cell(time: Time, style: str = ".1f") -> str:
+    return time if isinstance(time, str) else format(time, style)
 
 
 def _table(header: list[str], lines: list[list[str]]) -> str:
