@@ -39,6 +39,15 @@ class Operator(NamedTuple):
         return self.result_type(*map(buffers.get, self.outputs(call)))
 
 
+def selection_outputs(rows: int, k: int, dtype: torch.dtype) -> dict[str, Output]:
+    """Those of a `TopKResult` whose values have `dtype`."""
+    return {
+        "out": Output((rows, k), torch.int32),
+        "out_values": Output((rows, k), dtype),
+        "out_counts": Output((rows,), torch.int32),
+    }
+
+
 def device_of(call: AnyCall) -> torch.device:
     return call[0].device
 

@@ -21,6 +21,10 @@ class TopKResult(NamedTuple):
 Buffers = tuple[Tensor | None, Tensor | None, Tensor | None]  # `out`, `out_values` and `out_counts`
 
 
+def rows_of(result: TopKResult, rows: slice) -> TopKResult:
+    return TopKResult._make(None if output is None else output[rows] for output in result)
+
+
 def validate_written(
     buffers: Buffers, workspace: Tensor | None, shape: tuple[int, int], dtype: torch.dtype, like: Tensor
 ) -> list[Tensor]:

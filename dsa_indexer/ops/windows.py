@@ -34,8 +34,11 @@ def validate_windows(call: Windowed, rows: int, device: torch.device) -> int:
 
 
 def bounds(call: Windowed, rows: int, cols: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Each row's `[start, end)` as int64, with `0 <= start <= end <= cols`."""
-    end = torch.full((rows,), cols, device=device) if call.seq_lens is None else stated_ends(call).clamp(0, cols)
+    """Each row's `[start, end)` as int64, with `0 <= start <= end <= cols`.
+
+    As in the kernels, the rows may stop short of the last request's end.
+    """
+    end = torch.full((rows,), cols, device=device) if call.seq_lens is None else stated_ends(call)[:rows].clamp(0, cols)
     start = torch.zeros_like(end) if call.starts is None else call.starts.long().clamp(min=0)
     return start.minimum(end), end
 
@@ -57,7 +60,8 @@ def _count_requests(seq_lens: Tensor | None, rows: int, next_n: int, device: tor
     require_tensor("seq_lens", seq_lens, INDEX_DTYPES, device)
     shape = seq_lens.shape
     staggered = len(shape) == 1 and shape[0] * next_n == rows
-    if not staggered and not (len(shape) == 2 and shape[0] * shape[1] == rows and next_n in (1, shape[1])):
+    per_row = len(shape) == 2 and shape[0] * shape[1] == rows
+    if not staggered and not (per_row and (next_n == 1 or next_n == shape[1])):  # Dynamo's `in` misses a symbolic size
         raise ValueError(
             f"seq_lens must have shape [batch] or [batch, next_n] with batch * next_n == {rows} rows, "
             f"got {list(shape)} with next_n={next_n}"

@@ -18,6 +18,7 @@ LAYERS = [
     ("harness",),
     ("__init__", "warming"),
     ("capture",),
+    ("ops.index",),
     ("ops.top_k", "ops.indexer"),
     ("ops",),
     ("jit",),
@@ -25,7 +26,7 @@ LAYERS = [
     ("kernels.select",),
     ("kernels.primitives",),
     ("kernels",),
-    ("child", "moved"),
+    ("child", "moved", "version"),
 ]
 DEPTHS = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 FILES = {

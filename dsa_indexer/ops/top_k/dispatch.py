@@ -5,10 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsa_indexer.ops.dispatch import fixes_order, is_watched, recorders, vmap_by_looping
-from dsa_indexer.ops.results import TopKResult, new_result, require_aligned
+from dsa_indexer.ops.dispatch import is_watched, recorders
+from dsa_indexer.ops.results import TopKResult, require_aligned
+from dsa_indexer.ops.selection_ops import BUFFERS, as_result, define_ops, resolved
 from dsa_indexer.ops.top_k import launch, reference
 from dsa_indexer.ops.top_k.call import Call
+from dsa_indexer.ops.top_k.validation import validate
 
 
 def run(call: Call, result: TopKResult, workspace: Tensor | None = None) -> None:
@@ -20,13 +22,9 @@ def run(call: Call, result: TopKResult, workspace: Tensor | None = None) -> None
 
 
 def run_functional(call: Call, values: bool, counts: bool) -> TopKResult:
-    """Return new tensors from the op, since not every watcher can follow one that fills buffers.
-
-    A selective checkpoint that saved such an op would skip it in the second run, and leave the buffers unwritten.
-    """
+    """Return new tensors from the op."""
     scores = call.scores if values else call.scores.detach()
-    indices, *others = torch.ops.dsa_indexer.top_k.functional(scores, *call[1:], values, counts)
-    return TopKResult(indices, others[0] if values else None, others[-1] if counts else None)
+    return as_result(torch.ops.dsa_indexer.top_k.functional(scores, *call[1:], values, counts), values, counts)
 
 
 def run_now(call: Call, result: TopKResult, workspace: Tensor | None = None) -> None:
@@ -39,9 +37,7 @@ def run_now(call: Call, result: TopKResult, workspace: Tensor | None = None) -> 
     if scores.is_cuda:
         launch.launch(call, result, workspace=workspace)
     elif scores.is_cpu:
-        for buffer, answer in zip(result, reference.top_k(call._replace(scores=scores.detach())), strict=True):
-            if buffer is not None and answer is not None:
-                buffer.copy_(answer)
+        reference.fill(call._replace(scores=scores.detach()), result)
     elif not scores.is_meta:
         raise ValueError(f"scores must be on a CUDA device or the CPU, got {scores.device}")
 
@@ -50,52 +46,21 @@ _INPUTS = (
     "Tensor scores, Tensor? seq_lens, SymInt k, Tensor? starts, SymInt next_n, SymInt compress_ratio, "
     "bool? deterministic, str ties, Tensor? offsets, Tensor? page_table, SymInt? page_size"
 )
-_BUFFERS = "Tensor(a!) indices, Tensor(b!)? values, Tensor(c!)? counts"
 
 
-def _unwritten(call: Call, values: bool, counts: bool) -> TopKResult:
-    return new_result(call.scores, (call.scores.shape[0], call.k), call.scores.dtype, values, counts)
-
-
-def _resolved(inputs: tuple[Any, ...]) -> Call:
-    call = Call(*inputs)
-    return call._replace(deterministic=fixes_order(call.deterministic))
+def _validated_slots(call: Call) -> tuple[tuple[int, int], torch.dtype]:
+    return (validate(call), call.k), call.scores.dtype
 
 
 @torch.library.custom_op(
     "dsa_indexer::top_k",
     mutates_args=TopKResult._fields,
-    schema=f"({_INPUTS.replace('bool?', 'bool')}, {_BUFFERS}) -> ()",
+    schema=f"({_INPUTS.replace('bool?', 'bool')}, {BUFFERS}) -> ()",
 )
 def _default(*arguments: Any) -> None:
     """The schema of version 0.1.0, which programs exported with it call."""
-    run_now(_resolved(arguments[:-3]), TopKResult(*arguments[-3:]))
+    run_now(resolved(Call(*arguments[:-3])), TopKResult(*arguments[-3:]))
 
 
-@torch.library.custom_op(
-    "dsa_indexer::top_k.into",
-    mutates_args=(*TopKResult._fields, "workspace"),
-    schema=f"({_INPUTS}, {_BUFFERS}, Tensor(d!)? workspace) -> ()",
-)
-def _into(*arguments: Any) -> None:
-    run_now(_resolved(arguments[:-4]), TopKResult(*arguments[-4:-1]), arguments[-1])
-
-
-@torch.library.custom_op(
-    "dsa_indexer::top_k.functional", mutates_args=(), schema=f"({_INPUTS}, bool values, bool counts) -> Tensor[]"
-)
-def _functional(*arguments: Any) -> list[Tensor]:
-    call = _resolved(arguments[:-2])
-    result = _unwritten(call, *arguments[-2:])
-    run_now(call, result)
-    return [output for output in result if output is not None]
-
-
-@_functional.register_fake
-def _(*arguments: Any) -> list[Tensor]:
-    return [output for output in _unwritten(Call(*arguments[:-2]), *arguments[-2:]) if output is not None]
-
-
-_functional.register_vmap(vmap_by_looping(_functional))
-_default.register_fake(lambda *arguments: None)  # an op that only fills buffers has no shape to infer
-_into.register_fake(lambda *arguments: None)
+_default.register_fake(lambda *arguments: None)
+define_ops("dsa_indexer::top_k.functional", "dsa_indexer::top_k.into", _INPUTS, Call, _validated_slots, run_now)

@@ -31,6 +31,13 @@ def top_k(call: Call) -> TopKResult:
     return TopKResult(indices, values, counts)
 
 
+def fill(call: Call, result: TopKResult) -> None:
+    """Write that answer into the buffers that `result` has."""
+    for buffer, answer in zip(result, top_k(call), strict=True):
+        if buffer is not None and answer is not None:
+            buffer.copy_(answer)
+
+
 def row_chunks(call: Call) -> Iterator[tuple[slice, Call]]:
     """The call cut into calls of a few rows each, with the place of those rows."""
     (rows, cols), table = call.scores.shape, call.page_table

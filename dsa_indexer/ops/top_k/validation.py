@@ -3,6 +3,7 @@
 import torch
 
 from dsa_indexer.ops.checks import require_int, require_tensor
+from dsa_indexer.ops.operator import AnyCall
 from dsa_indexer.ops.placement import validate_placement
 from dsa_indexer.ops.top_k.call import Call
 from dsa_indexer.ops.top_k.plan import MAX_COLS, MAX_K, MAX_ROWS
@@ -24,8 +25,13 @@ def validate(call: Call) -> int:
     rows, cols = shape
     if rows > MAX_ROWS or cols > MAX_COLS:
         raise ValueError(f"scores may have at most {MAX_ROWS} rows and {MAX_COLS} columns, got {list(shape)}")
+    validate_choice(call, rows, validate_windows(call, rows, device), device)
+    return rows
+
+
+def validate_choice(call: AnyCall, rows: int, batch: int, device: torch.device) -> None:
+    """The arguments that say how many columns are chosen, how ties fall and what is written, for any operator."""
     require_int("k", call.k, MAX_K)
     if call.ties not in ("first", "last"):
         raise ValueError(f"ties must be 'first' or 'last', got {call.ties!r}")
-    validate_placement(call, rows, validate_windows(call, rows, device), device)
-    return rows
+    validate_placement(call, rows, batch, device)

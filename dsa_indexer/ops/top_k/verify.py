@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from dsa_indexer.ops.operator import Fault
-from dsa_indexer.ops.results import TopKResult
+from dsa_indexer.ops.results import TopKResult, rows_of
 from dsa_indexer.ops.top_k import reference
 from dsa_indexer.ops.top_k.call import Call
 
@@ -23,13 +23,9 @@ def find_fault(call: Call, result: TopKResult, expected: TopKResult | None = Non
         if got is not None and wanted is not None and got.shape != wanted.shape:
             return Fault(0, f"{name} has shape {list(got.shape)}, not {list(wanted.shape)}")
     for rows, part in reference.row_chunks(call):
-        if fault := _find_in_chunk(part, _take(result, rows), _take(expected, rows)):
+        if fault := _find_in_chunk(part, rows_of(result, rows), rows_of(expected, rows)):
             return fault._replace(row=rows.start + fault.row)
     return None
-
-
-def _take(result: TopKResult, rows: slice) -> TopKResult:
-    return TopKResult._make(None if output is None else output[rows] for output in result)
 
 
 def _find_in_chunk(call: Call, result: TopKResult, expected: TopKResult) -> Fault | None:

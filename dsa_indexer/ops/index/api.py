@@ -1,0 +1,79 @@
+"""`index`: validate, allocate, run."""
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from dsa_indexer.ops.dispatch import fixes_order, is_watched, refuse_gradients
+from dsa_indexer.ops.index import dispatch
+from dsa_indexer.ops.index.call import Call
+from dsa_indexer.ops.index.validation import validate
+from dsa_indexer.ops.results import TopKResult, new_result, validate_written
+from dsa_indexer.ops.selection_ops import as_result
+
+
+def index(
+    queries: Tensor,
+    keys: Tensor,
+    weights: Tensor | None,
+    seq_lens: Tensor | None,
+    k: int,
+    *,
+    key_scales: Tensor | None = None,
+    key_table: Tensor | None = None,
+    starts: Tensor | None = None,
+    next_n: int = 1,
+    compress_ratio: int = 1,
+    deterministic: bool | None = None,
+    ties: str = "first",
+    offsets: Tensor | None = None,
+    page_table: Tensor | None = None,
+    page_size: int | None = None,
+    return_values: bool = False,
+    return_counts: bool = False,
+    out: Tensor | None = None,
+    out_values: Tensor | None = None,
+    out_counts: Tensor | None = None,
+    workspace: Tensor | None = None,
+) -> TopKResult:
+    """Select each query's k best keys: exactly `top_k(score(...))`, in at most 128 MiB of scratch at any shape.
+
+    `queries`, `keys`, `weights`, `key_scales` and `key_table` are those of `score`, and the other arguments those of
+    `top_k`. `key_table` says where the keys are read, and `page_table` what is written for a chosen column. A row may
+    have up to 25,165,824 columns. CUDA tensors run on the current stream with no host sync; CPU tensors run the torch
+    references.
+
+    The values are fp32 and carry no gradients, so inputs may require them only if no values are asked for.
+    A `workspace` of 128 MiB serves any call at full speed.
+
+    Raises:
+        TypeError, ValueError: An argument is outside the contract. Nothing was launched.
+    """
+    watched = is_watched(
+        queries, keys, weights, seq_lens, key_scales, key_table, starts, offsets, page_table,
+        out, out_values, out_counts, workspace,
+    )  # fmt: skip
+    if not watched:
+        deterministic = fixes_order(deterministic)
+    elif deterministic is not None:
+        deterministic = bool(deterministic)
+    call = Call(
+        queries, keys, weights, seq_lens, k, key_scales, key_table, starts, next_n, compress_ratio,
+        deterministic, ties, offsets, page_table, page_size,
+    )  # fmt: skip
+    shape, buffers = (validate(call)[0], k), (out, out_values, out_counts)
+    written = validate_written(buffers, workspace, shape, torch.float32, queries)
+    if return_values or out_values is not None:
+        refuse_gradients("index", queries=queries, keys=keys, weights=weights, key_scales=key_scales)
+    if watched:
+        inputs = [each.detach() if isinstance(each, Tensor) else each for each in call]
+        if not written:
+            outputs = torch.ops.dsa_indexer.index.default(*inputs, bool(return_values), bool(return_counts))
+            return as_result(outputs, return_values, return_counts)
+    result = new_result(queries, shape, torch.float32, return_values, return_counts, buffers)
+    if watched:
+        torch.ops.dsa_indexer.index.into(*inputs, *result, workspace)
+    else:
+        dispatch.run_now(call, result, workspace)
+        increment_version(written)  # so that a backward pass that saved the old contents raises
+    return result

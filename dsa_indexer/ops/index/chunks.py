@@ -1,0 +1,167 @@
+"""Does the work of `index`: scores a chunk of rows into a scratch and selects from it, chunk after chunk.
+
+    | top_k's spill, if a row can be long | a chunk's scores, each row padded to a cache line |
+
+The stream's order alone keeps one chunk from overwriting the scores of the one before.
+"""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dsa_indexer.kernels.indexer.config import Config as ScorerConfig
+from dsa_indexer.kernels.top_k.config import Config as SelectorConfig
+from dsa_indexer.ops.index.call import Call, count_requests, scoring_of, selection_of
+from dsa_indexer.ops.indexer import launch as scorer
+from dsa_indexer.ops.indexer.call import shape_of
+from dsa_indexer.ops.indexer.reference import write_windows
+from dsa_indexer.ops.results import TopKResult, rows_of
+from dsa_indexer.ops.top_k import launch as selector
+from dsa_indexer.ops.top_k.plan import SCRATCH_BYTES as SPILL_BYTES
+from dsa_indexer.ops.top_k.reference import fill
+
+SCRATCH_BYTES = 128 * 2**20
+MAX_COLS = (SCRATCH_BYTES - SPILL_BYTES) // 4
+
+# torch's allocator keeps a block of every larger size that it is asked for, so a growing context must ask for few.
+_ALLOCATION_BYTES = (2**20, 8 * 2**20, SPILL_BYTES + 4 * 2**20, SCRATCH_BYTES)
+_LINE_SCORES = 32
+_TILE_ROWS = 16  # the scorer multiplies a tile of keys by so many rows at once, if they have 32 heads
+
+
+class Variant(NamedTuple):
+    """What the gate sets in place of the plan's choice."""
+
+    scorer: ScorerConfig | None = None
+    selector: SelectorConfig | None = None
+    max_rows: int | None = None  # of a chunk
+
+
+class _Plan(NamedTuple):
+    chunk_rows: int
+    pitch: int  # in scores
+    spill_bytes: int
+    allocation_bytes: int
+
+
+_PLANNED = Variant()
+
+
+def run(call: Call, result: TopKResult, workspace: Tensor | None = None, variant: Variant = _PLANNED) -> None:
+    """Fill the buffers of `result`, for CPU tensors or on the current stream. A smaller workspace takes more chunks."""
+    rows, cols = shape_of(scoring_of(call))
+    if not rows:
+        return
+    device, request_rows = call.queries.device, rows // count_requests(call, rows)
+    available = SCRATCH_BYTES if workspace is None else workspace.nbytes
+    plan = _plan(rows, request_rows, cols, call.k, call.key_table is None, device, available, variant)
+    if workspace is None:
+        # Through a storage, since torch's deterministic mode would fill a new tensor.
+        storage = torch.UntypedStorage(plan.allocation_bytes, device=device)
+        workspace = scratch = call.queries.new_empty(0, dtype=torch.float32).set_(storage)
+    else:
+        scratch = workspace.flatten()[: available // 4 * 4].view(torch.float32)
+    first_score = scratch.storage_offset() + plan.spill_bytes // 4
+    scores = scratch.as_strided((plan.chunk_rows, cols), (plan.pitch, 1), first_score)
+    if plan.chunk_rows == rows:
+        _run_chunk(call, result, scores, workspace, variant)
+        return
+    for chunk in _cut(rows, request_rows, plan.chunk_rows):
+        part = _take(call, chunk, rows, request_rows)
+        _run_chunk(part, rows_of(result, chunk), scores[: chunk.stop - chunk.start], workspace, variant)
+
+
+def describe(call: Call) -> str:
+    """How many chunks a CUDA call takes, which kernels run the first, and on which GPU."""
+    (rows, cols), device = shape_of(scoring_of(call)), call.queries.device
+    if not rows:
+        return f"no kernel on {torch.cuda.get_device_name(device)}"
+    request_rows = rows // count_requests(call, rows)
+    plan = _plan(rows, request_rows, cols, call.k, call.key_table is None, device, SCRATCH_BYTES, _PLANNED)
+    chunks = list(_cut(rows, request_rows, plan.chunk_rows))
+    first = _take(call, chunks[0], rows, request_rows)
+    scores = torch.empty(1, device=device).expand(plan.chunk_rows, cols)
+    scoring = scorer.describe(scoring_of(first)).partition(" on ")[0]
+    return f"{len(chunks)} x {scoring} and {selector.describe(selection_of(first, scores))}"
+
+
+def _run_chunk(call: Call, result: TopKResult, scores: Tensor, spill: Tensor, variant: Variant) -> None:
+    if scores.is_cuda:
+        min_length = call.k + 1 if result.values is None else 1  # top_k lists a window of at most k without reading it
+        scorer.launch(scoring_of(call), scores, config=variant.scorer, min_length=min_length)
+        selector.launch(selection_of(call, scores), result, variant.selector, workspace=spill)
+    else:
+        fill(selection_of(call, write_windows(scoring_of(call), scores)), result)
+
+
+@functools.lru_cache(maxsize=4096)
+def _plan(
+    rows: int, request_rows: int, cols: int, k: int, packed: bool, device: torch.device, available: int,
+    variant: Variant,
+) -> _Plan:  # fmt: skip
+    pitch = _round_up(max(cols, 1), _LINE_SCORES)
+    max_rows, row_bytes = min(MAX_COLS // pitch, variant.max_rows or rows), 4 * pitch
+    spill_bytes = selector.workspace_bytes(rows, cols, torch.float32, k, device)
+    whole_bytes = spill_bytes + rows * row_bytes
+    if rows <= max_rows and whole_bytes <= available and not variant.selector:
+        return _Plan(rows, pitch, spill_bytes, next(size for size in _ALLOCATION_BYTES if size >= whole_bytes))
+
+    spill_bytes = SPILL_BYTES if device.type == "cuda" else 0  # a chunk may get smaller blocks than the whole would
+    if available < spill_bytes + row_bytes:
+        raise ValueError(f"workspace must have {min(whole_bytes, spill_bytes + row_bytes)} bytes, got {available}")
+    max_rows = min(max_rows, (available - spill_bytes) // row_bytes)
+    if request_rows > max_rows:
+        chunk_rows = _even_share(request_rows, max_rows, _TILE_ROWS)
+    else:  # paged requests share no tile of keys
+        multiple = _TILE_ROWS // math.gcd(_TILE_ROWS, request_rows) if packed else 1
+        chunk_rows = request_rows * _even_share(rows // request_rows, max_rows // request_rows, multiple)
+    return _Plan(chunk_rows, pitch, spill_bytes, SCRATCH_BYTES)
+
+
+def _even_share(total: int, limit: int, multiple: int) -> int:
+    """The size of the fewest parts, as equal as can be, that stay within `limit` and, if it allows, are multiples."""
+    if total <= limit:
+        return total
+    multiple = multiple if multiple <= limit else 1
+    parts = math.ceil(total / (limit - limit % multiple))
+    return _round_up(math.ceil(total / parts), multiple)
+
+
+def _cut(rows: int, request_rows: int, chunk_rows: int) -> Iterator[slice]:
+    """Each chunk holds whole requests, or lies within one."""
+    span = request_rows if chunk_rows < request_rows else rows
+    for start in range(0, rows, span):
+        for first in range(start, start + span, chunk_rows):
+            yield slice(first, min(first + chunk_rows, start + span))
+
+
+def _take(call: Call, chunk: slice, rows: int, request_rows: int) -> Call:
+    """The call of one chunk, made of views: nothing is launched or copied."""
+    request, done = divmod(chunk.start, request_rows)
+    requests = slice(request, math.ceil(chunk.stop / request_rows))
+
+    def own(tensor: Tensor | None) -> Tensor | None:
+        return None if tensor is None else tensor[chunk if tensor.shape[0] == rows else requests]
+
+    seq_lens = own(call.seq_lens)
+    if seq_lens is not None and seq_lens.dim() == 2:
+        seq_lens = seq_lens[:, done : done + chunk.stop - chunk.start]
+    # Staggered ends count back from a request's last row. So a chunk within one is the first rows of all that remain.
+    return call._replace(
+        queries=call.queries[chunk],
+        weights=own(call.weights),
+        seq_lens=seq_lens,
+        key_table=own(call.key_table),
+        starts=own(call.starts),
+        next_n=request_rows - done,
+        offsets=own(call.offsets),
+        page_table=own(call.page_table),
+    )
+
+
+def _round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple

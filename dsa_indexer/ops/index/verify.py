@@ -1,0 +1,68 @@
+"""Judges a result of `index` with no tolerance: by top_k's checker, on the scores that `score` gives on that device."""
+
+from collections.abc import Iterator
+
+import torch
+
+from dsa_indexer.kernels.indexer.config import Config
+from dsa_indexer.ops.index.call import Call, scoring_of, selection_of
+from dsa_indexer.ops.indexer import launch
+from dsa_indexer.ops.indexer.call import shape_of
+from dsa_indexer.ops.indexer.reference import write_windows
+from dsa_indexer.ops.operator import Fault
+from dsa_indexer.ops.results import TopKResult, new_result, rows_of
+from dsa_indexer.ops.top_k import reference as top_k_reference
+from dsa_indexer.ops.top_k import verify
+from dsa_indexer.ops.top_k.call import Call as Selection
+from dsa_indexer.ops.windows import bounds
+
+_PART_SCORES = 2**26
+
+
+def reference(call: Call) -> TopKResult:
+    """The one answer that `deterministic=True` allows, with values and counts."""
+    result = new_result(call.queries, (len(call.queries), call.k), torch.float32, True, True)
+    for rows, selection in selections(call):
+        top_k_reference.fill(selection, rows_of(result, rows))
+    return result
+
+
+def find_fault(call: Call, result: TopKResult, expected: TopKResult | None = None) -> Fault | None:
+    """The first wrong row of `result`, or None. `expected` is `reference(call)`, if already at hand."""
+    for rows, selection in selections(call):
+        if fault := verify.find_fault(selection, rows_of(result, rows), expected and rows_of(expected, rows)):
+            return fault._replace(row=rows.start + fault.row)
+    return None
+
+
+def selections(call: Call) -> Iterator[tuple[slice, Selection]]:
+    """The calls of `top_k` that `call` stands for, with the place of their rows: one, unless its scores are many."""
+    rows, cols = shape_of(scoring_of(call))
+    tables = (table.shape[1] for table in (call.key_table, call.page_table) if table is not None)
+    step = max(1, _PART_SCORES // max(1, cols, *tables))
+    for first in range(0, max(rows, 1), step):
+        part = slice(first, min(first + step, rows))
+        yield part, scored(call if rows <= step else take_rows(call, part))
+
+
+def scored(call: Call, config: Config | None = None) -> Selection:
+    """With all its scores, from that variant of the scorer or the planned one, and -inf around the windows."""
+    scoring = scoring_of(call)
+    scores = call.queries.new_full(shape_of(scoring), -torch.inf, dtype=torch.float32)
+    if scores.is_cuda:
+        launch.launch(scoring, scores, config=config)
+    else:
+        write_windows(scoring, scores)
+    return selection_of(call, scores)
+
+
+def take_rows(call: Call, part: slice) -> Call:
+    """Some rows as a call of their own, in which each has its own window and tables. It shares no code with `index`."""
+    (rows, cols), device = shape_of(scoring_of(call)), call.queries.device
+    start, end = bounds(call, rows, cols, device)
+    row = torch.arange(part.start, part.stop, device=device)
+    by_row = {name: getattr(call, name) for name in ("weights", "key_table", "offsets", "page_table")}
+    taken = {name: tensor[row // (rows // len(tensor))] for name, tensor in by_row.items() if tensor is not None}
+    return call._replace(
+        queries=call.queries[part], seq_lens=end[part], starts=start[part], next_n=1, compress_ratio=1, **taken
+    )
