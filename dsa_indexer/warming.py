@@ -1,40 +1,64 @@
 """`warm`: from what a deployment will call to the binaries that it can need."""
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Collection, Container, Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from dsa_indexer.jit.ahead import warm_configs
+from dsa_indexer.jit.config import Config
 from dsa_indexer.kernels.archs import ARCHS, arch_name
+from dsa_indexer.kernels.indexer import config as scorer
+from dsa_indexer.ops.indexer import plan as score_plan
+from dsa_indexer.ops.indexer.validation import PAGE_SIZES
 from dsa_indexer.ops.target import target_of
 from dsa_indexer.ops.top_k import plan
 
+Dtypes = torch.dtype | str | Iterable[torch.dtype | str]
+
 
 def warm(
-    k: int | Iterable[int],
-    dtype: torch.dtype | str | Iterable[torch.dtype | str] = torch.float32,
+    k: int | Iterable[int] | None = None,
+    dtype: Dtypes = torch.float32,
     arch: str | Iterable[str] | None = None,
     *,
+    heads: int | Iterable[int] | None = None,
+    dim: int | Iterable[int] | None = None,
+    key_dtype: Dtypes | None = None,
+    page_size: int | Iterable[int] | None = None,
     jobs: int | None = None,
     progress: bool = True,
 ) -> list[Path]:
-    """Put every binary that these values of k and dtypes can need into the cache, so that no shape compiles later.
+    """Put every binary that a model can need into the cache, so that no shape compiles later.
+
+    Each of the model's arguments takes one value or several.
 
     Args:
-        k: One value or several.
-        dtype: The scores' dtype, or several.
-        arch: Such as "sm_100a", or several. The default is the current GPU's. With one given, no GPU is needed.
+        k: For `top_k`.
+        dtype: The scores' dtype, for `top_k`.
+        arch: Such as "sm_100a". The default is the current GPU's. With one given, no GPU is needed.
+        heads: For `score`, together with `dim` and `key_dtype`. Packed keys are always built for.
+        dim: Of a key.
+        key_dtype: Of the keys and queries.
+        page_size: The keys per page, if `score` will read paged keys.
         jobs: How many compiles run at once. The default is one per core, up to 16.
         progress: Show a progress bar on stderr.
 
     Returns:
         The cache entries, including those that were already there.
     """
-    ks, dtypes = [checked_k(each) for each in _several(k)], [_dtype_name(each) for each in _several(dtype)]
+    scorers = _scorers(heads, dim, key_dtype, page_size)
+    if k is None and not scorers:
+        raise ValueError("there is nothing to warm: give k for top_k, or heads, dim and key_dtype for score")
+    ks = [] if k is None else [checked_k(each) for each in _several(k)]
+    dtypes = [_dtype_name("dtype", each, plan.ITEM_BYTES) for each in _several(dtype)]
     archs = [arch_name(each) for each in _several(_current_arch() if arch is None else arch)]
-    configs = [config for arch in archs for dtype in dtypes for k in ks for config in plan.variants(dtype, k, arch)]
+    configs: list[Config] = []
+    for arch in archs:
+        configs += [config for dtype in dtypes for k in ks for config in plan.variants(dtype, k, arch)]
+        configs += [config for model in scorers for config in score_plan.variants(*model, arch)]
     return warm_configs(configs, jobs, progress)
 
 
@@ -44,10 +68,36 @@ def checked_k(k: int) -> int:
     return k
 
 
-def _dtype_name(dtype: torch.dtype | str) -> str:
+def _scorers(heads: Any, dim: Any, key_dtype: Any, page_size: Any) -> list[tuple[str, int, int, scorer.Layout]]:
+    """Each combination of a dtype, dim, heads and layout of keys."""
+    needed = {"heads": heads, "dim": dim, "key_dtype": key_dtype}
+    missing = [name for name, value in needed.items() if value is None]
+    if len(missing) == len(needed) and page_size is None:
+        return []
+    if missing:
+        raise ValueError(f"warming score needs heads, dim and key_dtype, but got no {' or '.join(missing)}")
+    page_sizes = _checked_ints("page_size", page_size, PAGE_SIZES, f"a power of two up to {PAGE_SIZES[-1]}")
+    combinations = itertools.product(
+        [_dtype_name("key_dtype", each, scorer.ITEM_BYTES) for each in _several(key_dtype)],
+        _checked_ints("dim", dim, scorer.DIMS, f"one of {scorer.DIMS}"),
+        _checked_ints("heads", heads, range(1, scorer.MAX_HEADS + 1), f"an int from 1 to {scorer.MAX_HEADS}"),
+        [score_plan.layout_of(each) for each in (None, *page_sizes)],
+    )
+    return list(combinations)
+
+
+def _checked_ints(name: str, given: Any, allowed: Container[int], in_words: str) -> list[int]:
+    values = [] if given is None else _several(given)
+    for value in values:
+        if type(value) is not int or value not in allowed:
+            raise ValueError(f"{name} must be {in_words}, got {value!r}")
+    return values
+
+
+def _dtype_name(argument: str, dtype: torch.dtype | str, allowed: Collection[str]) -> str:
     name = str(dtype).removeprefix("torch.")
-    if name not in plan.ITEM_BYTES:
-        raise ValueError(f"dtype must be one of {', '.join(plan.ITEM_BYTES)}, got {dtype}")
+    if name not in allowed:
+        raise ValueError(f"{argument} must be one of {', '.join(allowed)}, got {dtype}")
     return name
 
 

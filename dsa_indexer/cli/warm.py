@@ -4,23 +4,31 @@ With --arch it needs no GPU, as in a container build. The binaries go to DSA_IND
 """
 
 import argparse
+import functools
 
 from dsa_indexer.harness.errors import refusing
 from dsa_indexer.jit import key, store
+from dsa_indexer.kernels.indexer import config as scorer
 from dsa_indexer.ops.top_k import plan
 from dsa_indexer.warming import warm
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--k", type=int, nargs="+", action="extend", required=True, help="the values of k that will be used")
-    add("--dtype", nargs="+", action="extend", choices=plan.ITEM_BYTES, help="the scores' dtypes (float32)")
-    add("--arch", nargs="+", action="extend", help=f"any of {', '.join(plan.ARCHS)} (the current GPU's)")
+    several = functools.partial(add, nargs="+", action="extend")
+    several("--k", type=int, help="for top_k: the values of k that will be used")
+    several("--dtype", choices=plan.ITEM_BYTES, help="for top_k: the scores' dtypes (float32)")
+    several("--heads", type=int, metavar="N", help="for score: the model's heads")
+    several("--dim", type=int, metavar="D", help="for score: the size of a key")
+    several("--key-dtype", choices=scorer.ITEM_BYTES, help="for score: the dtype of the keys and queries")
+    several("--page-size", type=int, metavar="P", help="for score: the keys per page, to build for paged keys too")
+    several("--arch", help=f"any of {', '.join(plan.ARCHS)} (the current GPU's)")
     add("--jobs", type=int, metavar="N", help="compiles at once (one per core, up to 16)")
 
 
 def run(args: argparse.Namespace) -> int:
+    model = {"heads": args.heads, "dim": args.dim, "key_dtype": args.key_dtype, "page_size": args.page_size}
     with refusing():  # the compiles run in child processes, so a ValueError here is about a flag
-        entries = warm(args.k, args.dtype or "float32", args.arch, jobs=args.jobs)
+        entries = warm(args.k, args.dtype or "float32", args.arch, **model, jobs=args.jobs)
     print(f"{len(entries)} binaries are ready in {store.folder()}, for {key.toolchain()}")
     return 0

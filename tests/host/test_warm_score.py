@@ -1,0 +1,63 @@
+"""Which of the scorer's binaries `warm` asks for. tests/compile builds them."""
+
+import pytest
+import torch
+
+from dsa_indexer import cli, warm, warming
+from dsa_indexer.kernels.archs import ARCHS
+from dsa_indexer.ops.indexer import plan
+from dsa_indexer.ops.top_k import plan as top_k_plan
+
+MODEL = "--heads 64 --dim 128 --key-dtype float8_e4m3fn"
+
+
+@pytest.fixture(autouse=True)
+def built(monkeypatch):
+    built = set()
+    monkeypatch.setattr(warming, "warm_configs", lambda configs, jobs, progress: built.update(configs) or [])
+    return built
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_it_builds_all_that_a_model_can_choose_and_no_more(arch, built):
+    warm(arch=arch, heads=[5, 32], dim=128, key_dtype=torch.bfloat16, page_size=[64, 256])
+    assert built == {
+        plan.choose("bfloat16", 128, heads, layout, rows, arch)
+        for heads in (5, 32)
+        for layout in ("packed", "paged")
+        for rows in range(1, 40)
+    }
+
+
+@pytest.mark.parametrize("layout", ["packed", "paged", "small_pages"])
+def test_the_command_in_a_cache_miss_fills_it(layout, built):
+    for config in plan.variants("float8_e4m3fn", 64, 24, layout, "sm_90a"):
+        assert cli.main(["warm", "--arch", config.arch, *config.warm_flags.split()]) == 0
+        assert config in built
+
+
+def test_both_operators_at_once(built):
+    assert cli.main(f"warm --arch sm_90a --k 2048 {MODEL}".split()) == 0
+    scorers = plan.variants("float8_e4m3fn", 128, 64, "packed", "sm_90a")
+    assert built == {*scorers, *top_k_plan.variants("float32", 2048, "sm_90a")}
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("", "there is nothing to warm"),
+        ("--heads 64", "but got no dim or key_dtype"),
+        ("--k 5 --page-size 64", "but got no heads or dim or key_dtype"),
+        (f"{MODEL} --heads 65", "heads must be an int from 1 to 64, got 65"),
+        (f"{MODEL} --dim 96", "dim must be one of (64, 128, 256), got 96"),
+        (f"{MODEL} --page-size 48", "page_size must be a power of two up to 256, got 48"),
+    ],
+)
+def test_refusals(flags, message, built, capsys):
+    assert cli.main(f"warm --arch sm_90a {flags}".split()) == 2
+    assert message in capsys.readouterr().err and not built
+
+
+def test_a_key_dtype_that_has_no_kernel():
+    with pytest.raises(ValueError, match="key_dtype must be one of float8_e4m3fn, bfloat16, float16"):
+        warm(arch="sm_90a", heads=4, dim=128, key_dtype=torch.float32)
