@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.autograd.forward_ad import unpack_dual
 from torch.compiler import is_compiling
 
@@ -49,9 +50,13 @@ def carries_gradients(tensor: Tensor) -> bool:
 
 def refuse_gradients(operator: str, **inputs: Tensor | None) -> None:
     """For an operator that has no derivative, whose result would otherwise cut autograd's graph without a word."""
-    backwards = torch.is_grad_enabled()
+    backwards, forwards = torch.is_grad_enabled(), forward_ad._current_level >= 0  # asking each tensor takes longer
+    if not backwards and not forwards:
+        return
     for name, tensor in inputs.items():
-        if tensor is not None and ((backwards and tensor.requires_grad) or unpack_dual(tensor).tangent is not None):
+        if tensor is None:
+            continue
+        if (backwards and tensor.requires_grad) or (forwards and unpack_dual(tensor).tangent is not None):
             raise ValueError(
                 f"{operator} carries no gradients, but {name} requires them: detach it, or call under torch.no_grad()"
             )

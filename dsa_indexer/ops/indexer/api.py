@@ -46,14 +46,16 @@ def score(
         out: An fp32 `[rows, cols]` buffer. Only its windows are written.
 
     Raises:
-        TypeError, ValueError: An argument is outside the contract. Nothing was launched.
+        TypeError, ValueError: An argument is outside the contract, or requires gradients. Nothing was launched.
     """
     call = Call(queries, keys, weights, seq_lens, key_scales, key_table, starts, next_n, compress_ratio)
     shape = validate(call)
     refuse_gradients("score", queries=queries, keys=keys, weights=weights, key_scales=key_scales)
     watched = is_watched(queries, keys, weights, seq_lens, key_scales, key_table, starts, out)
     if out is None:
-        return torch.ops.dsa_indexer.score(*call) if watched else dispatch.run_now(call, dispatch.unwritten(call), True)
+        if watched:
+            return torch.ops.dsa_indexer.score(*call)
+        return dispatch.run_now(call, queries.new_empty(shape, dtype=torch.float32), masks=True)
     validate_buffer("out", out, shape, torch.float32, queries)
     if watched:
         torch.ops.dsa_indexer.score.into(*call, out)

@@ -5,14 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dsa_indexer.ops.checks import validate_buffer
+from dsa_indexer.ops.dispatch import recorders, vmap_by_looping
 from dsa_indexer.ops.indexer import launch, reference
 from dsa_indexer.ops.indexer.call import Call, shape_of
-from dsa_indexer.ops.indexer.validation import require_aligned
+from dsa_indexer.ops.indexer.validation import require_aligned, validate
 
 
 def run_now(call: Call, out: Tensor, masks: bool = False) -> Tensor:
     """Write the windows of `out` behind torch's back, and if it `masks`, -inf around them."""
     require_aligned(call.keys)
+    for recorder in recorders[-1:]:  # a copy, since another thread may just be leaving its block
+        recorder.record(call, (None if masks else out,))
     if out.is_cuda:
         launch.launch(call, out, masks)
     elif out.is_cpu:
@@ -20,10 +24,6 @@ def run_now(call: Call, out: Tensor, masks: bool = False) -> Tensor:
     elif not out.is_meta:
         raise ValueError(f"queries must be on a CUDA device or the CPU, got {out.device}")
     return out
-
-
-def unwritten(call: Call) -> Tensor:
-    return call.queries.new_empty(shape_of(call), dtype=torch.float32)
 
 
 _INPUTS = (
@@ -34,14 +34,32 @@ _INPUTS = (
 
 @torch.library.custom_op("dsa_indexer::score", mutates_args=(), schema=f"({_INPUTS}) -> Tensor")
 def _functional(*arguments: Any) -> Tensor:
+    """Both ops validate again: an exported program checks its inputs' shapes, but not their strides."""
     call = Call(*arguments)
-    return run_now(call, unwritten(call), masks=True)
+    return run_now(call, _unwritten(call, validate(call)), masks=True)
 
 
 @torch.library.custom_op("dsa_indexer::score.into", mutates_args=("out",), schema=f"({_INPUTS}, Tensor(a!) out) -> ()")
 def _into(*arguments: Any) -> None:
-    run_now(Call(*arguments[:-1]), arguments[-1])
+    call, out = Call(*arguments[:-1]), arguments[-1]
+    validate_buffer("out", out, validate(call), torch.float32, call.queries)
+    run_now(call, out)
 
 
-_functional.register_fake(lambda *arguments: unwritten(Call(*arguments)))
+def _unwritten(call: Call, shape: tuple[int, int]) -> Tensor:
+    return call.queries.new_empty(shape, dtype=torch.float32)
+
+
+@_functional.register_fake
+def _(*arguments: Any) -> Tensor:
+    call = Call(*arguments)
+    return _unwritten(call, shape_of(call))
+
+
+@_functional.register_vmap
+def _(*arguments: Any) -> tuple[Tensor, int]:
+    (scores,), (dim,) = vmap_by_looping(lambda *member: [_functional(*member)])(*arguments)
+    return scores, dim
+
+
 _into.register_fake(lambda *arguments: None)  # an op that only fills a buffer has no shape to infer

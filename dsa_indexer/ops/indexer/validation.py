@@ -77,11 +77,13 @@ def has_aligned_strides(vectors: Tensor) -> bool:
 def _count_paged_columns(
     keys_shape: torch.Size, table: Tensor, rows: int, batch: int, dim: int, device: torch.device
 ) -> int:
-    if len(keys_shape) != 3 or keys_shape[2] != dim or keys_shape[1] not in PAGE_SIZES or keys_shape[0] > INT32_MAX:
+    if len(keys_shape) != 3 or keys_shape[2] != dim or keys_shape[1] not in PAGE_SIZES:
         raise ValueError(
             f"keys must have shape [pages, keys per page, dim={dim}] with a key_table, and a page a power of two of "
             f"keys up to {MAX_PAGE_SIZE}, got {list(keys_shape)}"
         )
+    if keys_shape[0] > INT32_MAX:
+        raise ValueError(f"keys may have at most {INT32_MAX} pages, got {keys_shape[0]}")
     require_tensor("key_table", table, INDEX_DTYPES, device)
     shape = table.shape
     if len(shape) != 2 or (shape[0] != batch and shape[0] != rows):
