@@ -1,1 +1,1 @@
-"""Other libraries' top-k interfaces, served by this kernel."""
+"""Other libraries' interfaces, served by these kernels."""

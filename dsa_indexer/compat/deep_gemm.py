@@ -1,0 +1,202 @@
+"""DeepGEMM's FP8 `mqa_logits` calls, as vLLM 0.35.0 and SGLang 1.0.1 make them, served by `score`.
+
+docs/migrating.md lists the differences. The arguments keep DeepGEMM's names, since callers may give them by keyword.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dsa_indexer import score
+from dsa_indexer.ops.checks import INDEX_DTYPES, require_int, require_row_vector, require_tensor
+from dsa_indexer.ops.indexer.plan import MAX_COLS
+from dsa_indexer.ops.target import target_of
+
+__all__ = [
+    "fp8_fp4_mqa_logits",
+    "fp8_fp4_paged_mqa_logits",
+    "fp8_mqa_logits",
+    "fp8_paged_mqa_logits",
+    "get_num_sms",
+    "get_paged_mqa_logits_metadata",
+]
+
+_FP8 = torch.float8_e4m3fn
+_ROW_ALIGNMENT = 256  # DeepGEMM's rows start on so many scores, which the servers' top-k kernels rely on
+_SCALE_BYTES = 4
+
+Queries = Tensor | tuple[Tensor, Tensor | None]  # alone, or with the block scales of the MX formats
+
+
+def fp8_mqa_logits(
+    q: Queries,
+    kv: tuple[Tensor, Tensor],
+    weights: Tensor,
+    cu_seq_len_k_start: Tensor,
+    cu_seq_len_k_end: Tensor,
+    clean_logits: bool = True,
+    max_seqlen_k: int = 0,
+) -> Tensor:
+    """The scores of packed keys: `[rows, keys]`, or with a `max_seqlen_k` that wide, each window from column 0.
+
+    Outside the windows is -inf if `clean_logits`, and otherwise anything.
+    """
+    queries, (keys, scales) = _plain_fp8(q, ("rows", "heads", "dim")), kv
+    require_tensor("kv[0]", keys, (_FP8,), queries.device)
+    if keys.dim() != 2:
+        raise ValueError(f"kv[0] must have shape [keys, dim], got {list(keys.shape)}")
+    require_int("max_seqlen_k", max_seqlen_k, MAX_COLS, minimum=0)
+    rows, cols = queries.shape[0], keys.shape[0]
+    require_row_vector("cu_seq_len_k_start", cu_seq_len_k_start, rows, queries.device)
+    require_row_vector("cu_seq_len_k_end", cu_seq_len_k_end, rows, queries.device)
+    write = functools.partial(
+        score, queries, keys, weights, cu_seq_len_k_end, key_scales=scales, starts=cu_seq_len_k_start
+    )
+    if not max_seqlen_k:
+        return write(out=_new_logits(queries, rows, cols, clean_logits)[:, :cols])
+
+    # `score` writes a key's score in that key's column, so each row is then copied from its start on.
+    width = _padded(max_seqlen_k)
+    flat = queries.new_empty(rows * cols + width, dtype=torch.float32)
+    write(out=flat[: rows * cols].view(rows, cols))
+    starts = cu_seq_len_k_start.clamp(0, cols)
+    logits = flat.unfold(0, width, 1)[torch.arange(rows, device=flat.device) * cols + starts]
+    if clean_logits:
+        lengths = cu_seq_len_k_end.clamp(0, cols) - starts
+        logits.masked_fill_(torch.arange(width, device=flat.device) >= lengths[:, None], -torch.inf)
+    return logits[:, :max_seqlen_k]
+
+
+def fp8_paged_mqa_logits(
+    q: Queries,
+    kv_cache: Tensor,
+    weights: Tensor,
+    context_lens: Tensor,
+    block_table: Tensor,
+    schedule_meta: Tensor | None,
+    max_context_len: int,
+    clean_logits: bool = False,
+    indices: Tensor | None = None,
+) -> Tensor:
+    """The scores of paged keys, `[batch * next_n, max_context_len]`. The schedule and its `indices` are ignored.
+
+    Beyond a row's length is -inf if `clean_logits`, and otherwise anything.
+    """
+    queries = _plain_fp8(q, ("batch", "next_n", "heads", "dim"))
+    batch, next_n, _, dim = queries.shape
+    keys, scales = _split_cache(kv_cache, dim, queries.device)
+    require_int("max_context_len", max_context_len, MAX_COLS, minimum=0)
+    require_tensor("context_lens", context_lens, INDEX_DTYPES, queries.device)
+    require_tensor("block_table", block_table, INDEX_DTYPES, queries.device)
+    if block_table.dim() != 2:
+        raise ValueError(f"block_table must have shape [batch={batch}, pages], got {list(block_table.shape)}")
+    if next_n > 1 and context_lens.shape == (batch, 1):
+        context_lens = context_lens.expand(batch, next_n)
+    page_size, needed = keys.shape[1], -(-max_context_len // keys.shape[1])
+    if block_table.shape[1] > needed:  # what is left ends within a row's padding
+        block_table = block_table[:, :needed]
+    logits = _new_logits(queries, batch * next_n, max_context_len, clean_logits)
+    out = logits[:, : block_table.shape[1] * page_size]
+    score(
+        queries.flatten(0, 1), keys, weights, context_lens,
+        key_scales=scales, key_table=block_table, next_n=next_n, out=out,
+    )  # fmt: skip
+    return out if out.shape[1] == max_context_len else logits[:, :max_context_len]
+
+
+def fp8_fp4_mqa_logits(
+    q: Queries,
+    kv: tuple[Tensor, Tensor],
+    weights: Tensor,
+    cu_seq_len_k_start: Tensor,
+    cu_seq_len_k_end: Tensor,
+    max_seqlen_k: int,
+    *more: Any,
+    logits_dtype: torch.dtype = torch.float32,
+    schedule_meta: Tensor | None = None,
+) -> Tensor:
+    """`fp8_mqa_logits` without cleaning, under its newer name. The schedule is ignored."""
+    queries = _plain_fp8(q, ("rows", "heads", "dim"))
+    if more:  # the servers pass more by position only with FP4, which has been refused by its own name
+        raise TypeError("give what follows max_seqlen_k by keyword, since DeepGEMM's releases order it differently")
+    _require_fp32(logits_dtype)
+    return fp8_mqa_logits(queries, kv, weights, cu_seq_len_k_start, cu_seq_len_k_end, False, max_seqlen_k)
+
+
+def fp8_fp4_paged_mqa_logits(
+    q: Queries,
+    kv_cache: Tensor,
+    weights: Tensor,
+    context_lens: Tensor,
+    block_table: Tensor,
+    schedule_meta: Tensor | None,
+    max_context_len: int,
+    clean_logits: bool = False,
+    *,
+    logits_dtype: torch.dtype = torch.float32,
+    indices: Tensor | None = None,
+) -> Tensor:
+    """`fp8_paged_mqa_logits` under its newer name."""
+    queries = _plain_fp8(q, ("batch", "next_n", "heads", "dim"))
+    if not isinstance(clean_logits, bool):
+        raise TypeError("give logits_dtype and indices by keyword, since DeepGEMM's releases order them differently")
+    _require_fp32(logits_dtype)
+    return fp8_paged_mqa_logits(
+        queries, kv_cache, weights, context_lens, block_table, schedule_meta, max_context_len, clean_logits
+    )
+
+
+def get_paged_mqa_logits_metadata(
+    context_lens: Tensor, block_kv: int, num_sms: int, indices: Tensor | None = None
+) -> Tensor:
+    """Zeros in the shape of DeepGEMM's schedule, which servers copy into their own buffers. `score` needs none."""
+    return context_lens.new_zeros(num_sms + 1, 2, dtype=torch.int32)
+
+
+def get_num_sms() -> int:
+    """The current GPU's."""
+    return target_of(torch.cuda.current_device()).sms
+
+
+def _plain_fp8(q: Queries, axes: tuple[str, ...]) -> Tensor:
+    queries, block_scales = q if isinstance(q, tuple | list) else (q, None)
+    if block_scales is not None:
+        raise NotImplementedError("q has block scales, but FP4 and MXFP8 are not covered: keep DeepGEMM for them")
+    require_tensor("q", queries, (_FP8,), None)
+    if queries.dim() != len(axes):
+        raise ValueError(f"q must have shape [{', '.join(axes)}], got {list(queries.shape)}")
+    return queries
+
+
+def _require_fp32(logits_dtype: torch.dtype) -> None:
+    if logits_dtype != torch.float32:
+        raise NotImplementedError(f"a logits_dtype of {logits_dtype} is not covered: scores are torch.float32")
+
+
+def _split_cache(kv_cache: Tensor, dim: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Views of the keys and the scales. Despite its shape, a page holds all its keys, then all their scales."""
+    require_tensor("kv_cache", kv_cache, (torch.uint8,), device)
+    shape, strides, width = kv_cache.shape, kv_cache.stride(), dim + _SCALE_BYTES
+    if len(shape) != 4 or not shape[1] or shape[2:] != (1, width):
+        raise ValueError(f"kv_cache must have shape [pages, keys per page, 1, dim + 4 = {width}], got {list(shape)}")
+    pages, page_size, _, _ = shape
+    if strides[3] != 1 or (strides[1] != width and page_size > 1) or strides[0] % 16:
+        raise ValueError(
+            "kv_cache is read in place, so each page must be contiguous and their stride a multiple of 16 bytes, got "
+            f"strides {list(strides)}"
+        )
+    flat = kv_cache.as_strided((pages, page_size * width), (strides[0], 1))
+    keys, scales = flat.split_with_sizes([page_size * dim, page_size * _SCALE_BYTES], 1)
+    return keys.view(_FP8).as_strided((pages, page_size, dim), (strides[0], dim, 1)), scales.view(torch.float32)
+
+
+def _new_logits(queries: Tensor, rows: int, cols: int, clean: bool) -> Tensor:
+    """With each row's padding."""
+    logits = queries.new_empty(rows, _padded(cols), dtype=torch.float32)
+    return logits.fill_(-torch.inf) if clean else logits
+
+
+def _padded(cols: int) -> int:
+    return -(-cols // _ROW_ALIGNMENT) * _ROW_ALIGNMENT
