@@ -30,11 +30,17 @@ class Instruction(NamedTuple):
     def name(self) -> str:
         return self.opcode.partition(".")[0]
 
+    @property
+    def begins_a_kernel(self) -> bool:
+        """A binary may hold several, each in a section of its own."""
+        return any(label.startswith(".text.") for label in self.labels)
+
 
 def resources(binary: bytes) -> dict[str, int]:
-    """REG for each thread, and the bytes of STACK, LOCAL and static SHARED memory."""
+    """REG for each thread, and the bytes of STACK, LOCAL and static SHARED memory: the most of any kernel."""
     report = _run_tool("cuobjdump", "--dump-resource-usage", binary)
-    return {name: int(value) for name, value in re.findall(r"(REG|STACK|SHARED|LOCAL):(\d+)", report)}
+    names = "REG", "STACK", "SHARED", "LOCAL"
+    return {name: max(map(int, re.findall(rf"\b{name}:(\d+)", report))) for name in names}
 
 
 def disassemble(binary: bytes) -> list[Instruction]:
@@ -79,11 +85,25 @@ def find_faults(code: list[Instruction]) -> list[str]:
     return faults
 
 
+def wgmma_batches(code: list[Instruction]) -> list[int]:
+    """How many wgmma instructions are issued before each wait for them.
+
+    Where ptxas cannot prove a batch safe it serialises it, with a wait after every one. Its warning is lost in the DSL.
+    """
+    batches, issued = [], 0
+    for instruction in code:
+        issued += instruction.name.endswith("GMMA")
+        if issued and instruction.opcode.startswith("WARPGROUP.DEPBAR"):
+            batches.append(issued)
+            issued = 0
+    return batches
+
+
 def _written_before(code: list[Instruction]) -> list[int | None]:
     """For each instruction, a bit for every uniform register that some path to it writes, or None without a path."""
     successors, writes = _successors(code), [_writes(instruction) for instruction in code]
-    before: list[int | None] = [0, *[None] * (len(code) - 1)]
-    pending = [0]
+    pending = [place for place, instruction in enumerate(code) if place == 0 or instruction.begins_a_kernel]
+    before: list[int | None] = [0 if place in pending else None for place in range(len(code))]
     while pending:
         place = pending.pop()
         after = (before[place] or 0) | writes[place]
@@ -133,7 +153,7 @@ def main() -> int:
     for instruction in code:
         print(*(f"{label}:" for label in instruction.labels), instruction, sep="\n")
     faults = find_faults(code)
-    print(resources(binary), *faults, sep="\n")
+    print(resources(binary), f"wgmma batches: {wgmma_batches(code)}", *faults, sep="\n")
     return 1 if faults else 0
 
 

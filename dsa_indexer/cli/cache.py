@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _current_entries() -> dict[str, str]:
     """Each name that this version and toolchain can give a binary, with its state."""
-    families = [family for suite in SUITES.values() for family in suite.families]
+    families = [family for suite in SUITES.values() for family in (*suite.families, *suite.other_families)]
     entries = {}
     for family, arch, like in itertools.product(families, ARCHS, ARCHS):
         with contextlib.suppress(ValueError):  # `arch` cannot run the code of `like`

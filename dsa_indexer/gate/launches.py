@@ -13,38 +13,39 @@ from dsa_indexer.ops.operator import AnyCall, Operator, device_of, map_tensors
 
 
 def judge_variants(
-    operator: Operator,
-    call: AnyCall,
-    configs: Sequence[Any],
-    chance: random.Random,
-    repeats: int = 1,
-    same_bits: bool = False,
+    operator: Operator, call: AnyCall, configs: Sequence[Any], chance: random.Random, repeats: int = 1
 ) -> Iterator[tuple[Any, str]]:
     """Each config that fails, with its first fault. Launches write to poisoned buffers between guard bands.
 
     Args:
         chance: Decides which launches also write the optional outputs.
         repeats: Launches of each config, for faults that strike only now and then.
-        same_bits: Every launch must also write the very bits that the first right one wrote.
     """
     operator.validate(call)
-    expected, first_bits = operator.reference(call), dict[str, Tensor]()
+    expected = operator.reference(call)
     for config in configs:
         for _ in range(repeats):
             guard = Guard(call, operator)
             result = guard.outputs(**{name: chance.random() < 0.5 for name in operator.result_type._fields[1:]})
             operator.run(call, result, config)
-            fault = guard.find_damage() or operator.find_fault(call, result, expected)
-            if same_bits and not fault:
-                fault = _find_other_bits(result, first_bits)
-            if fault:
+            if fault := guard.find_damage() or operator.find_fault(call, result, expected):
                 yield config, str(fault)
                 break
 
 
 def moved(call: AnyCall, device: str) -> AnyCall:
-    """Each tensor keeps its strides, its alignment and what lies around it, and its allocation ends there."""
-    return map_tensors(call, lambda tensor: rebuild(*surroundings(tensor), Layout.of(tensor), torch.device(device)))
+    """Each tensor keeps its strides, its alignment and what lies around it, and its allocation ends there.
+
+    One that is on such a device already stays where it is.
+    """
+    target = torch.device(device)
+
+    def move(tensor: Tensor) -> Tensor:
+        if tensor.device.type == target.type:
+            return tensor
+        return rebuild(*surroundings(tensor), Layout.of(tensor), target)
+
+    return map_tensors(call, move)
 
 
 def bare_outputs(operator: Operator, call: AnyCall) -> Any:
@@ -60,13 +61,3 @@ def describe(call: AnyCall) -> str:
         for name, value in call._asdict().items()
         if isinstance(value, Tensor) or value != call._field_defaults.get(name)
     )
-
-
-def _find_other_bits(result: Any, first_bits: dict[str, Tensor]) -> str | None:
-    for name, output in result._asdict().items():
-        if output is not None and output.numel():
-            bits = output.reshape(len(output), -1).view(torch.uint8)
-            rows = (bits != first_bits.setdefault(name, bits)).any(1).nonzero()
-            if len(rows):
-                return f"row {int(rows[0])}: the {name} differ in their bits from an earlier launch's"
-    return None

@@ -33,3 +33,4 @@ class Suite(NamedTuple):
     cases: Callable[[Any], Sequence[Case]]  # (family) -> those that it takes
     run_case: Callable[[Any, Any, str], list[str]]  # (case, configs, device) -> the faults
     launch_case: Callable[[Any, Any, str, bool], None]  # (case, configs, device, sparingly), for a sanitizer to watch
+    other_families: Sequence[Family] = ()  # that a user's calls may compile, for `dsa-indexer cache` to name

@@ -13,6 +13,7 @@ from dsa_indexer.ops.operator import AnyCall, Operator, device_of, tensors_of
 
 POISON = 0xA5  # repeated, it is neither a column, nor -1, nor -inf, nor a likely score
 BAND = 2**16  # bytes on either side of a buffer: four rows of the largest output
+_MAX_COPIED_BYTES = 2**28
 
 
 class _Buffer(NamedTuple):
@@ -30,12 +31,13 @@ class Guard:
     problem = guard.find_damage() or operator.find_fault(call, result, expected)
     """
 
-    def __init__(self, call: AnyCall, operator: Operator | None = None) -> None:
+    def __init__(self, call: AnyCall, operator: Operator | None = None, watches_inputs: bool = True) -> None:
         self.device = device_of(call)
         self._call, self._operator = call, operator or operator_of(call)
         self._outputs = self._operator.outputs(call)
         self._buffers: list[_Buffer] = []
-        self._inputs = {name: (tensor, _bytes_around(tensor).clone()) for name, tensor in tensors_of(call).items()}
+        watched = tensors_of(call) if watches_inputs else {}
+        self._inputs = {name: (tensor, _fingerprint(tensor).clone()) for name, tensor in watched.items()}
 
     def outputs(self, **wanted: bool) -> Any:
         """A result of contiguous buffers, but for the fields that are switched off, as in `values=False`."""
@@ -57,7 +59,7 @@ class Guard:
 
     def find_damage(self) -> str | None:
         """What was written that should not have been, or None."""
-        changed = {name: (_bytes_around(tensor) != before).any() for name, (tensor, before) in self._inputs.items()}
+        changed = {name: (_fingerprint(tensor) != before).any() for name, (tensor, before) in self._inputs.items()}
         strays = [_stray_bytes(buffer) for buffer in self._buffers]
         if not torch.stack([*changed.values(), *(stray.any() for stray in strays)]).any():  # one wait for the GPU
             return None
@@ -86,8 +88,14 @@ class GuardedAllocations(TorchFunctionMode):
         return type(made) is Tensor and made.device == self._guard.device and made.numel() > 0
 
 
-def _bytes_around(tensor: Tensor) -> Tensor:
-    return surroundings(tensor)[0].view(torch.uint8)
+def _fingerprint(tensor: Tensor) -> Tensor:
+    """The bytes under and around it, or their checksum if there may be no room for a copy, as for a server's cache."""
+    memory = surroundings(tensor)[0].view(torch.uint8)
+    if len(memory) <= _MAX_COPIED_BYTES:
+        return memory
+    first = -int(memory.storage_offset()) % 8
+    end = len(memory) - (len(memory) - first) % 8
+    return torch.cat([memory[:first], memory[first:end].view(torch.int64).sum()[None].view(torch.uint8), memory[end:]])
 
 
 def _stray_bytes(buffer: _Buffer) -> Tensor:

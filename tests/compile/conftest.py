@@ -1,8 +1,9 @@
 import os
 
 import pytest
+from compile_matrix import lacks_compiler
 
-from dsa_indexer.jit import cache
+from dsa_indexer.jit import cache, key, store
 
 
 @pytest.fixture(scope="module")
@@ -15,3 +16,10 @@ def cold_cache(tmp_path_factory):
         patch.setenv("DSA_INDEXER_NO_COMPILE", "1")
         patch.setattr(cache, "_loaded", {})
         yield
+
+
+@pytest.fixture
+def binary(config):
+    if lacks_compiler(config):
+        pytest.skip("the DSL's CUDA 12 build lacks this arch")
+    return store.read(key.entry_name(config))

@@ -47,6 +47,7 @@ def test_the_copy_that_cuda_12_9_left_without_a_policy():
         (f"UMOV UR8, URZ; {LOAD}; UMOV UR9, URZ", "UR9 is never written before it"),
         (f"UMOV UR8, URZ; @P0 BRA `(.L_0); UMOV UR9, URZ; EXIT; .L_0:; {LOAD}", "UR9 is never written before it"),
         (f"UMOV UR8, URZ; UISETP.NE.AND UP0, UPT, UR9, URZ, UPT; {LOAD}", "UR9 is never written before it"),
+        (f"{POLICY}; EXIT; .text.second_kernel:; UMOV UR8, URZ; {LOAD}", "UR9 is never written before it"),
         ("STS [R1+UR4+0x10], R2", "UR4 is never written before it"),
         (f"{POLICY}; LDG.E R1, desc[UR9][R2.64]", "its descriptor starts in the odd register UR9"),
         (f"{POLICY}; @P0 LDG.E R1, desc[UR8][RZ]", "its global address is a constant"),

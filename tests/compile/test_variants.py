@@ -5,28 +5,22 @@ of those archs, with the dtypes and buckets of k spread over them. COMPILE_ALL l
 """
 
 import itertools
-import os
 import re
 import shutil
 import subprocess
 from collections import Counter, defaultdict
 
 import pytest
+from compile_matrix import archs_in, assert_fits, lacks_compiler
 
 from dsa_indexer.gate.suites import SUITES
 from dsa_indexer.jit import cache, key, store
 from dsa_indexer.jit.ahead import warm_configs
-from dsa_indexer.kernels.archs import ARCHS, DRIVER_SHARED_BYTES
+from dsa_indexer.kernels.archs import ARCHS
 from dsa_indexer.ops.top_k import plan
 from scripts import machine_code
 
 KS = (512, 1024, 2048, 4096)
-REGISTERS_PER_SM = 65536
-
-
-def archs_in(variable):
-    named = os.environ.get(variable, "").split()
-    return list(ARCHS) if named == ["all"] else named
 
 
 def every_variant(arch):
@@ -63,30 +57,14 @@ CONFIGS = list(dict.fromkeys(SAMPLE + SPREAD + EVERYTHING))
 SHRUNKEN = plan.shrunken(SAMPLE[-1])
 
 
-def lacks_compiler(config):
-    return config.arch == "sm_107a" and "for CUDA 12" in key.toolchain()
-
-
 @pytest.fixture(scope="module", autouse=True)
 def warmed(cold_cache):
     warm_configs([*itertools.filterfalse(lacks_compiler, CONFIGS), SHRUNKEN], progress=False)
 
 
-@pytest.fixture
-def binary(config):
-    if lacks_compiler(config):
-        pytest.skip("the DSL's CUDA 12 build lacks this arch")
-    return store.read(key.entry_name(config))
-
-
 @pytest.mark.parametrize("config", CONFIGS, ids=str)
 def test_the_binary_fits_the_planned_occupancy(config, binary):
-    used = machine_code.resources(binary)
-    assert used["LOCAL"] == used["STACK"] == 0, "registers spill to local memory"
-    registers = -(-used["REG"] // 8) * 8  # they are allocated in eights
-    assert registers * config.threads * config.blocks_per_sm <= REGISTERS_PER_SM
-    shared = config.shared_bytes + max(used["SHARED"], DRIVER_SHARED_BYTES)
-    assert shared * config.blocks_per_sm <= ARCHS[config.arch].shared_per_sm
+    assert_fits(config, binary, config.blocks_per_sm)
 
 
 @pytest.mark.parametrize("config", [*CONFIGS, SHRUNKEN], ids=str)

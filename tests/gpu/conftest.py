@@ -2,6 +2,7 @@ import os
 
 import pytest
 import torch
+from stream_order import capture, hold_the_stream
 
 from dsa_indexer.gate.top_k.runner import SAMPLE
 from dsa_indexer.jit import cache
@@ -21,3 +22,19 @@ def all_variants(arch):
     first = worker * len(configs) // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
     for config in configs[first:] + configs[:first]:
         cache.load(config)
+
+
+@pytest.fixture(params=["stream", "graph"])
+def back_to_back(request):
+    """Runs steps with no gap, which is when programmatic dependent launch lets a kernel start early."""
+
+    def run(*steps):
+        if request.param == "graph":
+            capture(*steps).replay()
+        else:
+            hold_the_stream()
+            for step in steps:
+                step()
+        torch.cuda.synchronize()
+
+    return run

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from stream_order import capture, held_streams, hold_the_stream
 
 from dsa_indexer import top_k
 from dsa_indexer.ops.results import TopKResult
@@ -71,43 +72,6 @@ def random_inputs(rows, cols):
     scores[::2] = 1 + torch.randint_like(scores[::2], 4000) * 2**-23
     scores[::2, :K:2] = 1e4
     return scores, torch.randint(cols // 2, cols + 1, (rows,), dtype=torch.int32, device="cuda")
-
-
-def hold_the_stream():
-    """What is launched next piles up behind this, then runs with no gaps."""
-    torch.cuda._sleep(40_000_000)
-
-
-def held_streams(count):
-    streams = [torch.cuda.Stream() for _ in range(count)]
-    hold_the_stream()
-    for stream in streams:
-        stream.wait_stream(torch.cuda.current_stream())
-    return streams
-
-
-def capture(*steps, pool=None):
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, pool=pool):
-        for step in steps:
-            step()
-    return graph
-
-
-@pytest.fixture(params=["stream", "graph"])
-def back_to_back(request):
-    """Runs steps with no gap, which is when programmatic dependent launch lets a kernel start early."""
-
-    def run(*steps):
-        if request.param == "graph":
-            capture(*steps).replay()
-        else:
-            hold_the_stream()
-            for step in steps:
-                step()
-        torch.cuda.synchronize()
-
-    return run
 
 
 def test_long_short_long_rows_leave_nothing_behind(shape):

@@ -5,36 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from green_contexts import checked, driver, green_context, stream_of
 
 from dsa_indexer import top_k
 from dsa_indexer.ops.target import stream_target, target_of
 from dsa_indexer.ops.top_k.call import Call
 from dsa_indexer.ops.top_k.verify import find_fault
-
-driver = pytest.importorskip("cuda.bindings.driver")
-
-
-def checked(error, *results):
-    assert not error, error
-    return results[0] if results else None
-
-
-@functools.cache
-def green_context(sms, flags=0):
-    """Never destroyed, since torch's allocator remembers its streams."""
-    device = torch.empty(1, device="cuda").get_device()
-    whole = checked(*driver.cuDeviceGetDevResource(device, driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM))
-    if whole.sm.smCount <= sms:
-        pytest.skip(f"needs more than {sms} SMs")
-    parts = checked(*driver.cuDevSmResourceSplitByCount(1, whole, flags, sms))
-    description = checked(*driver.cuDevResourceGenerateDesc(parts[:1], 1))
-    flag = driver.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM
-    return checked(*driver.cuGreenCtxCreate(description, device, flag))
-
-
-def stream_of(context):
-    flag = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
-    return torch.cuda.ExternalStream(int(checked(*driver.cuGreenCtxStreamCreate(context, flag, 0))))
 
 
 def few_long_rows(rows=3):

@@ -53,7 +53,8 @@ def test_require_arch_fails_without_a_gpu(no_gpu, tmp_path):
 
 def test_require_arch_fails_on_another_gpu(hopper):
     assert cli.main(["check", "--require-arch", "sm_100"]) == 1 and not hopper
-    assert cli.main(["check", "--require-arch", "sm_90"]) == 0 and len(hopper) == 12
+    assert cli.main(["check", "--require-arch", "sm_90"]) == 0
+    assert Counter(job.operator for job in hopper) == {name: len(suite.families) for name, suite in SUITES.items()}
 
 
 def test_the_version(capsys):
@@ -67,8 +68,8 @@ def test_operators_are_chosen_and_each_is_sanitized(hopper, monkeypatch):
     assert cli.main(["check", "--operator", "other", "--sanitize", "memcheck"]) == 0
     assert Counter((job.operator, job.tool) for job in hopper) == {("other", None): 2, ("other", "memcheck"): 1}
     hopper.clear()
-    assert cli.main(["check", "--quick"]) == 0
-    assert Counter(job.operator for job in hopper) == {"top_k": 4, "other": 1}
+    assert cli.main(["check", "--quick", "--operator", "top_k", "score", "other"]) == 0
+    assert Counter(job.operator for job in hopper) == {"top_k": 4, "score": 4, "other": 1}
 
 
 def test_filters_and_sanitizers_choose_the_jobs(hopper):

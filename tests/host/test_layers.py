@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from dsa_indexer import moved
+from dsa_indexer.kernels.indexer.config import Config as ScorerConfig
 from dsa_indexer.ops.top_k import plan
 
 PACKAGE = Path(__file__).parents[2] / "dsa_indexer"
@@ -78,7 +79,7 @@ def test_the_jit_knows_no_kernel():
     assert [module for module in reached if module.startswith("kernels")] == []
 
 
-@pytest.mark.parametrize("config", [plan.Config], ids=lambda config: config.entry)
+@pytest.mark.parametrize("config", [plan.Config, ScorerConfig], ids=lambda config: config.entry)
 def test_a_configs_sources_cover_what_its_entry_imports(config):
     entry = config.entry.removeprefix("dsa_indexer.")
     covered = {path for pattern in config.sources for path in PACKAGE.glob(pattern)}

@@ -47,12 +47,10 @@ DOUBLE = Operator(
 )
 
 
-def test_variants_are_judged_by_tolerance_guard_bands_and_each_other():
+def test_variants_are_judged_by_tolerance_and_guard_bands():
     call, configs = Call(torch.randn(3, 5)), ["wrong", "sound", "rounds otherwise", "overruns", "sound too"]
     faults = {"wrong": "row 2: out of tolerance", "overruns": "a store landed 0 bytes past the end of out"}
     assert dict(judge_variants(DOUBLE, call, configs, random.Random(0))) == faults
-    faults["rounds otherwise"] = "row 1: the products differ in their bits from an earlier launch's"
-    assert dict(judge_variants(DOUBLE, call, configs, random.Random(0), same_bits=True)) == faults
 
 
 def test_a_call_is_laid_bare_for_a_sanitizer_and_described():

@@ -1,0 +1,131 @@
+"""Shapes and windows at the edges of the kernel's tiles, ring, shares and waves. A case's first trial is small."""
+
+import itertools
+from collections.abc import Iterator
+
+import torch
+
+from dsa_indexer.gate.score.draw import Draw
+from dsa_indexer.gate.score.trials import Form, Trial, alike, in_each_layout, packed, paged, relaid
+from dsa_indexer.ops.indexer.call import Call
+
+
+def odd_widths(draw: Draw) -> Iterator[Trial]:
+    """A store that is rounded up to a tile would land in the next row, or past the last."""
+    for cols in (257, 300, 513, 1, 64, 127):
+        yield in_each_layout(draw, draw.call([[cols] * 3], cols))
+
+
+def draft_tokens(draw: Draw) -> Iterator[Trial]:
+    """Odd counts take the ratio too. The drafts' ends straddle a tile's edge, and some are negative."""
+    for next_n in (3, 5, 7, 1, 2, 4, 6, 8):
+        ratio = 4 if next_n in (5, 8) else 1
+        lengths = torch.tensor([128 * ratio + 2, 2, 65 * ratio])
+        call = draw.call(lengths, 140, normal=True, next_n=next_n, compress_ratio=ratio)
+        each_row = call._replace(seq_lens=draw.indices(lengths[:, None] - torch.arange(next_n).flip(0)))
+        calls = [
+            packed(call),
+            paged(draw, call, 64),
+            paged(draw, call, 16),
+            packed(each_row),
+            paged(draw, each_row, 64),
+        ]
+        yield alike(calls, "magnitudes")
+
+
+def no_work(draw: Draw) -> Iterator[Trial]:
+    """No tile at all, then fewer tiles than SMs, then no rows and no columns."""
+    for batch, length, ratio in ((33, 0, 1), (8192, 1, 4), (31, 1, 4), (32, 0, 1)):
+        call = _with_rows(draw, torch.full((batch,), length), 64)._replace(compress_ratio=ratio)
+        yield in_each_layout(draw, call, page_sizes=(64, 16))
+    for lengths, cols in (([0] * 32 + [1], 64), ([], 64), ([5, 0], 0)):
+        yield in_each_layout(draw, draw.call(lengths, cols))
+
+
+def causal_edges(draw: Draw) -> Iterator[Trial]:
+    """The rows of one tile end, and then start, on both sides of a key tile's edge. Each count has other teams."""
+    for rows in dict.fromkeys((draw.row_tile + 1, draw.row_tile // 2, max(draw.row_tile // 4, 1), 3 * draw.row_tile)):
+        edge = 129 - (rows + 1) // 2 + torch.arange(rows)
+        yield in_each_layout(draw, draw.call(edge[None], 260, normal=True), "magnitudes")
+        yield in_each_layout(draw, draw.call(edge[None] + 128, 400, starts=edge))
+
+
+def two_requests_in_a_tile(draw: Draw) -> Iterator[Trial]:
+    """Packed requests with keys of their own, and a gap between them. Then a table with a row for each draft."""
+    firsts = torch.tensor([0, 333, 131])
+    for rows in (3, draw.row_tile + 1):
+        lengths, starts = firsts[:, None] + 60 + torch.arange(rows), firsts.repeat_interleave(rows)
+        yield in_each_layout(draw, draw.call(lengths, 470, starts=starts))
+    call = draw.call([[70, 3, 200], [129, 64, 0]], 200, next_n=3)
+    assert call.seq_lens is not None
+    by_row = call._replace(seq_lens=call.seq_lens.flatten(), next_n=1)
+    yield alike([paged(draw, by_row, size)._replace(seq_lens=call.seq_lens, next_n=3) for size in (64, 8)])
+
+
+def lone_row(draw: Draw) -> Iterator[Trial]:
+    """A dimension of size 1 may have any stride."""
+
+    def with_any_strides(call: Call) -> Call:
+        table = None if call.key_table is None else relaid(call.key_table, 2**33 + 1, 1)
+        queries, weights = relaid(call.queries, 7, draw.dim, 1), relaid(call.weights, 0, 1)
+        return call._replace(queries=queries, weights=weights, seq_lens=relaid(call.seq_lens, 5), key_table=table)
+
+    trial = in_each_layout(draw, draw.call([300], 300)).changed(with_any_strides)
+    yield trial._replace(forms=[form._replace(out_stride=3) for form in trial.forms])
+
+
+def untrusted_lengths(draw: Draw) -> Iterator[Trial]:
+    """Negative, huge and crossed bounds, also those that look sound once cut to 32 bits."""
+    narrow = [-(2**31), -1, 0, 70, 201, 2**31 - 1]
+    wide = [-(2**63), -(2**32) + 70, 2**31, 2**32 + 70, 2**63 - 1]
+    yield in_each_layout(draw, draw.call([[*narrow, *wide]], 200, starts=[*wide, *narrow][::-1]))
+    for bounds in narrow, wide:
+        lengths, starts = zip(*itertools.product(bounds, [*bounds, 5]), strict=True)
+        yield in_each_layout(draw, draw.call(lengths, 200, starts=starts))
+        yield in_each_layout(draw, draw.call(bounds, 200, next_n=3, compress_ratio=2))
+    yield in_each_layout(draw, draw.call([256] * 4, 256)._replace(seq_lens=None, next_n=2))
+
+
+def ring_laps(draw: Draw) -> Iterator[Trial]:
+    """One block laps its ring, with work items whose tiles are no multiple of a team or of the loaders."""
+    lap = max(config.max_stages * config.tile_keys for config in draw.configs)
+    for rows in (1, draw.row_tile, max(draw.row_tile // 2, 1)):
+        ends = [lap + 1, 129] if draw.small else [2 * lap + 1, 1, 0, 64, 3 * 64 - 5, lap, 5 * 64, 7 * 128]
+        lengths = torch.tensor(ends)[:, None].expand(-1, rows).contiguous()
+        yield in_each_layout(draw, draw.call(lengths, max(ends), normal=True), "magnitudes")._replace(few_sms=1)
+
+
+def many_waves(draw: Draw) -> Iterator[Trial]:
+    """More row tiles than a wave lists, few of them live. Then one block whose list is just full."""
+    listed = max(config.max_items for config in draw.configs)
+    lengths = torch.zeros(2 * listed + 5, draw.row_tile, dtype=torch.int64)
+    lengths[[0, listed, -1]] = 20
+    if not draw.small:
+        lengths[::7] = draw.integers(0, 21, *lengths[::7].shape)
+    yield in_each_layout(draw, _with_rows(draw, lengths, 20), page_sizes=(64, 16))
+    full = _with_rows(draw, draw.integers(1, 9, listed, draw.row_tile), 8)
+    yield in_each_layout(draw, full, page_sizes=(64, 4))._replace(few_sms=1)
+
+
+def batch_invariance(draw: Draw) -> Iterator[Trial]:
+    """One query alone, in a prefill, and in a decode batch, with its keys at other columns each time."""
+    cols = 200
+    alone, forms = draw.call([cols], cols, normal=True), list[Form]()
+    batches = ((1, 1, 0), (1, 9, 37), (2, 3, 64)) if draw.small else ((1, 1, 0), (4, 256, 37), (11, 3, 64))
+    for requests, rows, shift in batches:
+        lengths, starts = torch.full((requests, rows), shift + cols), [shift] * (requests * rows)
+        call, row = draw.call(lengths, shift + cols, normal=True, starts=starts), requests * rows * 2 // 3
+        for name, place in ("queries", row), ("weights", row), ("keys", shift), ("key_scales", shift):
+            own = getattr(alone, name)
+            getattr(call, name)[place : place + len(own)] = own
+        shared = slice(row, row + 1), slice(shift, shift + cols)
+        forms += [form._replace(shared=shared) for form in in_each_layout(draw, call).forms]
+    yield Trial(forms, "magnitudes")
+
+
+def _with_rows(draw: Draw, lengths: torch.Tensor, cols: int) -> Call:
+    """For very many rows. Each row's heads begin one vector after those of the row before, which saves memory."""
+    rows, dim = lengths.numel(), draw.dim
+    queries = draw.vectors(rows + draw.heads).as_strided((rows, draw.heads, dim), (dim, dim, 1))
+    weights, seq_lens = draw.numbers(rows, draw.heads), draw.indices(lengths)
+    return draw.call([0], cols)._replace(queries=queries, weights=weights, seq_lens=seq_lens)

@@ -1,0 +1,123 @@
+"""Where the inputs lie: caches, tables, strides and addresses."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from dsa_indexer.gate.score.draw import Draw
+from dsa_indexer.gate.score.trials import TABLE_PADDINGS, Form, Trial, alike, in_each_layout, packed, paged, relaid
+from dsa_indexer.ops.indexer.call import Call
+from dsa_indexer.ops.indexer.validation import ALIGNMENT, PAGE_SIZES
+
+
+def cache_layout(draw: Draw) -> Iterator[Trial]:
+    """A server's pages back to back, padded, and among those of other layers. Then keys and scales apart."""
+    call = draw.call([[130, 131], [200, 64]], 200)
+    yield alike([paged(draw, call, size, gap) for size in (64, 16) for gap in (0, 48, 3 * 64 * (draw.dim + 4))])
+    key_stride = draw.dim + ALIGNMENT // draw.dtype.itemsize
+
+    def apart(call: Call) -> Call:
+        pages, page_size, _ = call.keys.shape
+        keys = relaid(call.keys, page_size * key_stride, key_stride, 1)
+        return call._replace(keys=keys, key_scales=relaid(call.key_scales, 1, pages))
+
+    yield alike([apart(paged(draw, call, size)) for size in (128, 4)])
+
+
+def page_sizes(draw: Draw) -> Iterator[Trial]:
+    """The tables have no spare column."""
+    yield in_each_layout(draw, draw.call([[512, 511], [257, 1]], 512, normal=True), "magnitudes", PAGE_SIZES)
+
+
+def stale_pages(draw: Draw) -> Iterator[Trial]:
+    """Windows that begin and end within a page, or at its edge. Every paged call has such stale bytes around it."""
+    call = draw.call([1, 63, 64, 65, 200], 256, starts=[0, 17, 0, 64, 129])
+    yield alike([paged(draw, call, size, padding=padding) for size in (64, 16) for padding in TABLE_PADDINGS])
+
+
+def missing_pages(draw: Draw) -> Iterator[Trial]:
+    """Entries inside the windows that name no page, of which the int64 ones would if they were cut to 32 bits."""
+
+    def with_holes(size: int, dtype: torch.dtype) -> Call:
+        call = paged(draw, draw.call([[640, 639]], 640), size)
+        assert call.key_table is not None
+        table, pages = call.key_table.to(dtype), len(call.keys)
+        holes = [-1, pages, 2**30, -(2**31), 2**31 - 1] if dtype is torch.int32 else [2**32 + 1, 1 - 2**32, -(2**63)]
+        table[0, draw.permutation(table.shape[1])[: len(holes)]] = torch.tensor(holes, dtype=dtype)
+        return call._replace(key_table=table)
+
+    for dtype in torch.int64, torch.int32:
+        yield _unrelated([with_holes(size, dtype) for size in (64, 8)])
+
+
+def degenerate_caches(draw: Draw) -> Iterator[Trial]:
+    """No page at all, one page, and pages that all lie at the same address."""
+
+    def of_pages(size: int, pages: int) -> Call:
+        call = draw.call([[3 * size, 3 * size - 1]], size)
+        assert call.key_scales is not None
+        keys, scales = call.keys[None][:pages].expand(pages, -1, -1), call.key_scales[None][:pages].expand(pages, -1)
+        return call._replace(keys=keys, key_scales=scales, key_table=draw.indices([[2, 0, 1]]))
+
+    for pages in (0, 3, 1):
+        yield _unrelated([of_pages(size, pages) for size in (64, 16)])
+
+
+def alignment(draw: Draw) -> Iterator[Trial]:
+    """Packed keys and scales that are sliced from a later token, then with gaps between them."""
+    call = draw.call([[133] * 4], 133, starts=[0, 1, 2, 3])
+    sliced = [
+        call._replace(keys=relaid(call.keys, offset=token * draw.dim), key_scales=relaid(call.key_scales, offset=token))
+        for token in (1, 2, 3, 5)
+    ]
+    yield alike([*sliced, paged(draw, call, 64), paged(draw, call, 2)])
+    items = ALIGNMENT // draw.dtype.itemsize
+    keys, scales = relaid(call.keys, draw.dim + items, 1, offset=items), relaid(call.key_scales, 3)
+    yield alike([call._replace(keys=keys, key_scales=scales)])
+
+
+def query_strides(draw: Draw) -> Iterator[Trial]:
+    """Queries that are read in place though not contiguous, and those that have to be copied."""
+    rows, heads, dim = 5, draw.heads, draw.dim
+    trial = in_each_layout(draw, draw.call([[100] * rows], 100))
+    padded, heads_first, dense = (heads * (dim + 16) + 32, dim + 16, 1), (dim, rows * dim, 1), (heads * dim, dim, 1)
+    for strides, offset in (padded, 16), (dense, 1), (heads_first, 0), ((heads * dim + 1, 1, heads), 0):
+        yield _with(trial, queries=relaid(trial.forms[0].call.queries, *strides, offset=offset))
+
+
+def index_strides(draw: Draw) -> Iterator[Trial]:
+    """Lengths, starts and tables that are views of something else."""
+
+    def strided(call: Call) -> Call:
+        table = None if call.key_table is None else relaid(call.key_table, 1, 3, offset=1)
+        lengths, starts = relaid(call.seq_lens, 1, 5), relaid(call.starts, 2, offset=1)
+        return call._replace(seq_lens=lengths, starts=starts, key_table=table)
+
+    yield in_each_layout(draw, draw.call([[70, 9, 200], [129, 64, 1]], 200, starts=range(6))).changed(strided)
+
+
+def weight_formats(draw: Draw) -> Iterator[Trial]:
+    """Each dtype, transposed and at an odd address, gives the bits of fp32. Then none, and no scales."""
+    rows = 5
+    call = draw.call([[100] * rows], 100, normal=True)
+    for dtype in torch.bfloat16, torch.float16:
+        weights = draw.numbers(rows, draw.heads, normal=True).to(dtype)
+        trial = in_each_layout(draw, call._replace(weights=relaid(weights, 1, rows + 2, offset=1)), "magnitudes")
+        in_fp32 = packed(call._replace(weights=relaid(weights.float(), 2 * draw.heads + 1, 2)))
+        yield trial._replace(forms=[*trial.forms, Form(in_fp32)])
+
+
+def absent_factors(draw: Draw) -> Iterator[Trial]:
+    """No weights, no scales, or neither."""
+    call = draw.call([[100, 130, 7]], 130)
+    for weights, scales in (None, None), (None, call.key_scales), (call.weights, None):
+        yield in_each_layout(draw, call._replace(weights=weights, key_scales=scales))
+
+
+def _unrelated(calls: list[Call]) -> Trial:
+    return Trial([Form(call, shared=(slice(0), slice(0))) for call in calls])
+
+
+def _with(trial: Trial, queries: Tensor) -> Trial:
+    return trial.changed(lambda call: call._replace(queries=queries))

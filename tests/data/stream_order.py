@@ -1,0 +1,24 @@
+"""For GPU tests that need launches to overlap, or to follow each other with no gap."""
+
+import torch
+
+
+def hold_the_stream():
+    """What is launched next piles up behind this, then runs with no gaps."""
+    torch.cuda._sleep(40_000_000)
+
+
+def held_streams(count):
+    streams = [torch.cuda.Stream() for _ in range(count)]
+    hold_the_stream()
+    for stream in streams:
+        stream.wait_stream(torch.cuda.current_stream())
+    return streams
+
+
+def capture(*steps, pool=None):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, pool=pool):
+        for step in steps:
+            step()
+    return graph

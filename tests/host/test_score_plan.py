@@ -1,0 +1,127 @@
+"""The scorer's plan and launch without a GPU: the configs, the grid, and the arguments that go by position."""
+
+import inspect
+import itertools
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dsa_indexer.kernels.archs import ARCHS, DRIVER_SHARED_BYTES
+from dsa_indexer.kernels.indexer import entry
+from dsa_indexer.kernels.indexer.config import DIMS, FP8, ITEM_BYTES, MAX_HEADS
+from dsa_indexer.ops.indexer import launch, plan
+from dsa_indexer.ops.indexer.call import Call
+from dsa_indexer.ops.indexer.validation import PAGE_SIZES
+
+LAYOUTS = ("packed", "paged", "small_pages")
+MODELS = list(itertools.product(ITEM_BYTES, DIMS, range(1, MAX_HEADS + 1)))
+GRID = plan.Grid(*range(1001, 1001 + len(plan.Grid._fields)))
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_every_model_fits_with_at_most_three_binaries(arch):
+    for model, page_layout in itertools.product(MODELS, LAYOUTS[1:]):
+        configs = [config for layout in ("packed", page_layout) for config in plan.variants(*model, layout, arch)]
+        assert len({config.label for config in configs}) == len(configs) <= 3
+        for config in configs:
+            assert config.shared_bytes + DRIVER_SHARED_BYTES <= ARCHS[arch].shared_per_sm
+            assert config.heads // 2 < model[2] <= config.heads, "a padded head repeats one of the first half"
+            assert (config.mma == "wgmma") == (arch == "sm_90a")
+
+
+@pytest.mark.parametrize(
+    ("like", "mma"), [("sm_80", "mma_sync_widened"), ("sm_89", "mma_sync"), ("sm_100a", "mma_sync_widened")]
+)
+def test_hopper_can_build_the_products_of_other_gpus(like, mma):
+    (config,) = plan.variants(FP8, 128, 64, "paged", "sm_90a", like)
+    assert (config.arch, config.mma, config.limits) == ("sm_90a", mma, ARCHS[like])
+
+
+def test_a_tile_never_crosses_a_page_that_tma_reads():
+    for size in PAGE_SIZES:
+        for config in plan.variants(FP8, 128, 64, plan.layout_of(size), "sm_90a"):
+            assert config.uses_tma == (size >= config.tile_keys)
+
+
+def up_to(limit):
+    return st.integers(0, limit.bit_length() - 1).flatmap(lambda bits: st.integers(-(-(2**bits) // 2), 2**bits))
+
+
+@settings(max_examples=500, deadline=None, derandomize=True)
+@given(
+    st.sampled_from(MODELS), st.sampled_from(LAYOUTS), st.sampled_from(list(ARCHS)),
+    up_to(plan.MAX_ROWS), up_to(plan.MAX_ROWS), up_to(plan.MAX_COLS), st.integers(1, 200),
+)  # fmt: skip
+def test_any_shape_gets_a_legal_grid(model, layout, arch, per_request, requests, cols, sms):
+    # At most 2^40 scores, which is 4 TiB. Only far beyond that would there be too many waves.
+    per_request = min(per_request, 2**40 // cols)
+    rows = per_request * min(requests, min(plan.MAX_ROWS, 2**40 // cols) // per_request)
+    config = plan.choose(*model, layout, per_request, arch)
+    grid = plan.lay_out(config, rows, per_request, cols, sms)
+    assert config in plan.variants(*model, layout, arch)
+    assert grid.query_tiles in (1, 2, 4) and config.warpgroups % grid.query_tiles == 0
+    assert 0 < grid.stages <= config.max_stages and grid.stages % config.warpgroups == 0
+    assert grid.stages * config.key_tile_bytes + grid.query_tiles * config.query_tile_bytes <= config.arena_bytes
+
+    tile_rows = grid.query_tiles * config.query_tile_rows
+    assert (grid.row_tiles_per_request - 1) * tile_rows < per_request <= grid.row_tiles_per_request * tile_rows
+    assert grid.row_tiles == rows // per_request * grid.row_tiles_per_request <= grid.waves * grid.row_tiles_per_wave
+    assert grid.row_tiles_per_wave <= config.max_items and grid.waves * grid.blocks_per_wave < 2**31
+    assert grid.row_tiles_per_wave * (-(-cols // config.tile_keys) + grid.item_cost) + sms < 2**31
+
+
+@pytest.fixture
+def passed(monkeypatch):
+    """Runs `launch` up to the binary, and gives what it passes by the names of `entry.launch`."""
+    calls = []
+    monkeypatch.setattr(launch, "_prepare", lambda *_: (lambda *arguments: calls.append(arguments), GRID))
+
+    def run(call, out, **options):
+        launch.launch(call, out, **options)
+        arguments = inspect.signature(entry.launch).bind("config", "stream", *calls.pop()).arguments
+        assert arguments["out"] is out
+        return {name: value for name, value in arguments.items() if name not in ("config", "stream", "out")}
+
+    return run
+
+
+def strided(shape, strides, dtype):
+    return torch.empty_strided(shape, strides, dtype=dtype)
+
+
+@pytest.mark.parametrize("wide", ["lengths", "starts", "table"])
+def test_every_argument_arrives_under_its_name(passed, wide):
+    """All values differ, but for the item sizes, of which one differs in each run, and the flags."""
+    dtype = {name: torch.int64 if name == wide else torch.int32 for name in ("lengths", "starts", "table")}
+    tensors = dict(
+        queries=strided((12, 3, 64), (400, 80, 1), torch.float16),
+        keys=strided((21, 32, 64), (4000, 72, 1), torch.float16),
+        weights=strided((12, 3), (37, 7), torch.bfloat16),
+        lengths=strided((2, 6), (211, 13), dtype["lengths"]),
+        scales=strided((21, 32), (503, 11), torch.float32),
+        table=strided((2, 10), (199, 17), dtype["table"]),
+        starts=strided((12,), (19,), dtype["starts"]),
+    )
+    assert passed(Call(*tensors.values(), 6, 9), torch.empty(12, 320), min_length=23) == {
+        **{name: tensor.data_ptr() for name, tensor in tensors.items()},
+        **{f"{name}_bytes": tensors[name].itemsize for name in ("weights", "scales", *dtype)},
+        **dict(masks=0, min_length=23, queries_row_stride=400, queries_head_stride=80, heads=3),
+        **dict(weights_row_stride=37, weights_head_stride=7, bf16_weights=1),
+        **dict(keys_page_stride=4000, keys_stride=72, pages=21, page_size=32, page_shift=5),
+        **dict(scales_page_stride=503, scales_stride=11, table_row_stride=199, table_column_stride=17),
+        **dict(lengths_stride=211, draft_stride=13, rows_per_length=6, staggered=0, compress_ratio=9, starts_stride=19),
+        **GRID._asdict(),
+    }
+
+
+def test_packed_keys_are_one_page_and_absent_tensors_all_zeros(passed):
+    queries, keys = torch.empty(12, 3, 64).half(), strided((99, 64), (72, 1), torch.float16)
+    arguments = passed(Call(queries, keys, None, None), torch.empty(12, 99), masks=True)
+    assert {name: value for name, value in arguments.items() if value and name != "page_shift"} == {
+        **dict(masks=1, min_length=1, queries=queries.data_ptr(), queries_row_stride=192, queries_head_stride=64),
+        **dict(keys=keys.data_ptr(), keys_page_stride=64, keys_stride=72, pages=1, page_size=99),
+        **dict(heads=3, rows_per_length=1, compress_ratio=1),
+        **GRID._asdict(),
+    }
