@@ -10,7 +10,6 @@ import re
 import sys
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -22,13 +21,11 @@ from dsa_indexer.ops.top_k import plan
 from .clocks import copy_bandwidth, product_rate
 from .compare import find_slowdowns
 from .kernels import OURS, all_kernels, describe_peers, find_peers
-from .measure import Task
 from .results import Results, Row
 from .scoring import kernels as scorers
-from .scoring import measure as scoring
 from .scoring.suites import SUITES as SCORE_SUITES
 from .scoring.worker import run_tasks as run_score_tasks
-from .suites import PEERS, SUITES, Suite
+from .suites import PEERS, SUITES, Suite, Task
 from .table import to_markdown
 from .workers import run_tasks
 
@@ -92,7 +89,7 @@ def _measure(args: argparse.Namespace) -> Results:
     return results
 
 
-def _rows(tasks: list[Task], score_tasks: list[scoring.Task]) -> Iterator[Row]:
+def _rows(tasks: list[Task], score_tasks: list[Task]) -> Iterator[Row]:
     target = target_of(torch.cuda.current_device())
     if tasks:
         cases = [task.case for task in tasks]
@@ -105,26 +102,24 @@ def _rows(tasks: list[Task], score_tasks: list[scoring.Task]) -> Iterator[Row]:
 
 def choose_tasks(suites: list[str], pattern: str, kernels: list[str] | None, peers_file: Path | None) -> list[Task]:
     """Those of `top_k`."""
-    chosen = _choose(SUITES, suites, pattern, kernels, all_kernels(peers_file), find_peers(peers_file))
-    return [Task(suite, case, names, clock, "cuda", peers_file) for suite, case, names, clock in chosen]
+    tasks = _choose(SUITES, suites, pattern, kernels, all_kernels(peers_file), find_peers(peers_file))
+    return [task._replace(peers_file=peers_file) for task in tasks]
 
 
-def choose_score_tasks(suites: list[str], pattern: str, kernels: list[str] | None) -> list[scoring.Task]:
-    chosen = _choose(SCORE_SUITES, suites, pattern, kernels, scorers.all_kernels(), scorers.find_peers())
-    return [scoring.Task(*task, "cuda") for task in chosen]
+def choose_score_tasks(suites: list[str], pattern: str, kernels: list[str] | None) -> list[Task]:
+    return list(_choose(SCORE_SUITES, suites, pattern, kernels, scorers.all_kernels(), scorers.find_peers()))
 
 
 def _choose(
     offered: dict[str, Suite], suites: list[str], pattern: str, kernels: list[str] | None,
     known: Collection[str], peers: Collection[str],
-) -> Iterator[tuple[str, Any, list[str], str]]:  # fmt: skip
-    """The suite, case, kernels and clock of each task of one operator."""
+) -> Iterator[Task]:  # fmt: skip
     for suite in filter(offered.__contains__, dict.fromkeys(suites)):
         if unknown := set(kernels or ()) - {*known, PEERS}:
             raise ValueError(f"{suite} has no kernel {', '.join(sorted(unknown))}; at hand are {', '.join(known)}")
         cases, default, clock = offered[suite]
         names = [name for each in kernels or default for name in (peers if each == PEERS else [each])]
-        yield from ((suite, case, names, clock) for case in cases if case.matches(pattern))
+        yield from (Task(suite, case, names, clock, "cuda") for case in cases if case.matches(pattern))
 
 
 def _report(results: Results, args: argparse.Namespace) -> None:

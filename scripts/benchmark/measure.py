@@ -3,7 +3,6 @@
 import functools
 import sys
 import warnings
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -18,18 +17,9 @@ from . import clocks
 from .inputs import make_lengths, make_scores
 from .kernels import all_kernels
 from .results import NO_KERNEL, Time
-from .suites import Case
+from .suites import Case, Task
 
 _INPUT_BYTES = 2**28  # a graph's inputs exceed L2 when they are large, as they do behind a scoring kernel
-
-
-class Task(NamedTuple):
-    suite: str
-    case: Case
-    kernels: list[str]
-    clock: str
-    device: str
-    peers_file: Path | None
 
 
 class _Inputs(NamedTuple):

@@ -1,6 +1,7 @@
 """What is measured."""
 
 import re
+from pathlib import Path
 from typing import Any, NamedTuple
 
 K = 1024
@@ -32,6 +33,17 @@ class Suite(NamedTuple):
     cases: list[Any]  # of one operator
     kernels: tuple[str, ...] = ("ours",)
     clock: str = "graph"  # or "host", or for `score` "error", which is no time at all
+
+
+class Task(NamedTuple):
+    """One case of a suite, as a worker gets it."""
+
+    suite: str
+    case: Any
+    kernels: list[str]
+    clock: str
+    device: str
+    peers_file: Path | None = None
 
 
 _MAIN = [

@@ -9,8 +9,8 @@ from tqdm import tqdm
 from dsa_indexer.child import Child
 
 from . import measure
-from .measure import Task
 from .results import Row, Time
+from .suites import Task
 
 
 def run_tasks(tasks: list[Task], worker_count: int) -> Iterator[Row]:

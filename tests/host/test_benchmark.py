@@ -5,9 +5,8 @@ import torch
 
 from scripts.benchmark import inputs, kernels
 from scripts.benchmark.command import choose_tasks, main
-from scripts.benchmark.measure import Task
 from scripts.benchmark.results import Results, Row
-from scripts.benchmark.suites import SUITES, Case
+from scripts.benchmark.suites import SUITES, Case, Task
 from scripts.benchmark.summary import summarize
 from scripts.benchmark.workers import run_tasks
 

@@ -12,6 +12,7 @@ from scripts.benchmark.results import Results, Row
 from scripts.benchmark.scoring import kernels, measure, peers, worker
 from scripts.benchmark.scoring.inputs import make_inputs
 from scripts.benchmark.scoring.suites import FP8, SUITES, Case
+from scripts.benchmark.suites import Task
 from scripts.benchmark.summary import summarize
 
 TINY = Case("prefill", 1, 3, 70, 32)
@@ -33,7 +34,7 @@ def test_every_kind_of_case_is_scored_right():
     tiny = {case._replace(group="", requests=2, tokens=3, cols=70, heads=4) for case in cases}
     for case in tiny:
         case = case if case.lengths == "full" else case._replace(cols=6144)
-        row = measure.measure(measure.Task("score-error", case, ["ours", "allocating"], "error", "cpu"))
+        row = measure.measure(Task("score-error", case, ["ours", "allocating"], "error", "cpu"))
         assert row.times["ours"] == row.times["allocating"] < 1e-6, case
 
 
@@ -55,7 +56,7 @@ def test_only_right_answers_are_timed(page_size, eager_graphs, monkeypatch):
         "refuses": lambda inputs: 1 / 0,
     }
     monkeypatch.setattr(kernels, "find_peers", lambda: others)
-    row = measure.measure(measure.Task("score", TINY._replace(page_size=page_size), [*others, "ours"], "graph", "cpu"))
+    row = measure.measure(Task("score", TINY._replace(page_size=page_size), [*others, "ours"], "graph", "cpu"))
     assert row.times == {"wrong": "WRONG", "idle": "WRONG", "absent": "-", "refuses": "ERROR", "ours": 2.0}
     assert (row.flops, row.moved_bytes) == (2 * 128 * 32 * 207, 70 * 132 + 3 * 32 * 128 + 4 * 207)
 
@@ -87,7 +88,7 @@ class Fatal(str):
 def test_a_peers_crash_leaves_ours_and_the_other_suites(monkeypatch):
     monkeypatch.setattr(worker, "_MAX_CRASHES", 1)
     monkeypatch.setattr(measure, "prepare", len)
-    crashing = measure.Task("score", TINY, ["ours", Fatal("peer")], "error", "cpu")
+    crashing = Task("score", TINY, ["ours", Fatal("peer")], "error", "cpu")
     first, second, third = worker.run_tasks([crashing, crashing, crashing._replace(suite="b", kernels=["ours"])], None)
     assert first.time("ours") and first.times["peer"] == "CRASH"
     assert second.times["ours"] == "SKIPPED" and third.time("ours")

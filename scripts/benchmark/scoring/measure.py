@@ -4,30 +4,22 @@ import contextlib
 import sys
 import warnings
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import clocks
 from ..results import NO_KERNEL, Row, Time
+from ..suites import Task
 from .inputs import Answer, Inputs, make_answers, make_inputs
 from .kernels import OURS, all_kernels
 from .peers import Way
-from .suites import FP8, Case
+from .suites import FP8
 
 _TOLERANCE = 2e-3  # of a row's largest score: Hopper sums FP8 products in a short accumulator
 _INPUT_BYTES = 2**28  # a graph walks through several layers' keys, so that they come from memory as in a model
 _GRAPH_FLOPS = 2e12  # some 2 ms, counting a byte as 400
 _ROUNDS, _MAIN_ROUNDS = 7, 21
-
-
-class Task(NamedTuple):
-    suite: str
-    case: Case
-    kernels: list[str]
-    clock: str
-    device: str
 
 
 def prepare(tasks: list[Task]) -> None:

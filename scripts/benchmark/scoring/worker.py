@@ -11,9 +11,9 @@ from dsa_indexer.child import Child
 from dsa_indexer.jit.ahead import warm_configs
 
 from ..results import Row
+from ..suites import Task
 from . import measure
 from .kernels import OURS, config_of
-from .measure import Task
 
 _TIMEOUT_S = 30
 _MAX_CRASHES = 2  # of one suite, whose other cases are then skipped: each new worker takes seconds to start
