@@ -1,6 +1,6 @@
 """`score` among other work: streams, threads, graphs and dependent launch. The gate has the hard inputs.
 
-Every test uses one model, so that they share three binaries.
+Every test uses one model, so that they share their binaries.
 """
 
 import functools

@@ -172,7 +172,7 @@ def test_racecheck_sees_every_case_and_variant_but_few_tiles(family, monkeypatch
     for case in runner.cases(family):
         before = len(seen)
         runner.launch_case(case, configs, "cpu", sparingly=True)
-        assert len(seen) - before == (len(configs) if case.races else 1)
+        assert len(seen) - before == (len(configs) + 1 if case.races else 1)
     assert {config for _, config, _ in seen} == set(configs) and max(sms for *_, sms in seen) <= 2
     for call, config, _ in seen:
         start, end = bounds(call, *shape_of(call), torch.device("cpu"))

@@ -15,7 +15,7 @@ class Case(NamedTuple):
     dtypes: tuple[str, ...] = tuple(ITEM_BYTES)
     large: bool = False  # only two families run it
     sanitized_trials: int = 2  # how many of its trials memcheck and synccheck watch
-    races: bool = False  # racecheck watches it on every variant, and any other case on one
+    races: bool = False  # racecheck watches those too, and the first on every variant
     heads: int = 0  # the family's, which its configs have rounded up
     aliases: tuple[str, ...] = ()
 

@@ -69,12 +69,14 @@ def run_case(case: Case, configs: Sequence[Config], device: str) -> list[str]:
 def launch_case(case: Case, configs: Sequence[Config], device: str, sparingly: bool = False) -> None:
     """The part of a case that a sanitizer watches: its first trials, into outputs of exactly the right size.
 
-    `sparingly` is for racecheck, whose time grows with every block and tile. It gets two blocks and one trial.
+    `sparingly` is for racecheck, whose time grows with every block and tile. It gets two blocks, and of most cases
+    one launch.
     """
     draw = Draw(configs, case.heads, device, seed=case.name, small=True)
-    for trial in itertools.islice(case.build(draw), 1 if sparingly else case.sanitized_trials):
+    trials = itertools.islice(case.build(draw), 1 if sparingly and not case.races else case.sanitized_trials)
+    for number, trial in enumerate(trials):
         forms = [(form, configs_for(form.call, configs)) for form in trial.forms]
-        if sparingly and not case.races:
+        if sparingly and (number or not case.races):
             form, own = draw.random.choice(forms)
             forms = [(form, [draw.random.choice(own)])]
         for form, own in forms:
