@@ -1,5 +1,7 @@
 """For GPU tests that need launches to overlap, or to follow each other with no gap."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import torch
 
 
@@ -22,3 +24,17 @@ def capture(*steps, pool=None):
         for step in steps:
             step()
     return graph
+
+
+def repeat_on_threads(steps, own_streams):
+    """A thread for each step. On the default stream, the step is the first thing that its thread asks of CUDA."""
+    streams = held_streams(len(steps)) if own_streams else [None] * len(steps)
+
+    def work(step, stream):
+        if stream is not None:
+            torch.cuda.set_stream(stream)
+        for _ in range(50):
+            step()
+
+    with ThreadPoolExecutor(len(steps)) as pool:
+        list(pool.map(work, steps, streams))

@@ -1,11 +1,10 @@
 """Calls that overlap, follow each other closely or replay from a graph give the answers that they give alone."""
 
 import functools
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from stream_order import capture, held_streams, hold_the_stream
+from stream_order import capture, held_streams, hold_the_stream, repeat_on_threads
 
 from dsa_indexer import top_k
 from dsa_indexer.ops.results import TopKResult
@@ -107,18 +106,8 @@ def test_streams_at_once(shape):
 
 @pytest.mark.parametrize("own_streams", [False, True])
 def test_threads_at_once(shape, own_streams):
-    """On the default stream, the call is the first thing that its thread asks of CUDA."""
     jobs = [Job(*random_inputs(*shape)) for _ in range(4)]
-    streams = held_streams(len(jobs)) if own_streams else [None] * len(jobs)
-
-    def work(job, stream):
-        if stream is not None:
-            torch.cuda.set_stream(stream)
-        for _ in range(50):
-            job.run()
-
-    with ThreadPoolExecutor(len(jobs)) as pool:
-        list(pool.map(work, jobs, streams))
+    repeat_on_threads([job.run for job in jobs], own_streams)
     for job in jobs:
         job.check()
 

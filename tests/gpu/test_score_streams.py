@@ -4,12 +4,11 @@ Every test uses one model, so that they share their binaries.
 """
 
 import functools
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from green_contexts import green_context, stream_of
-from stream_order import capture, held_streams, hold_the_stream
+from stream_order import capture, held_streams, hold_the_stream, repeat_on_threads
 
 from dsa_indexer import score, top_k
 from dsa_indexer.ops.indexer.call import Call, Result
@@ -98,18 +97,8 @@ def test_a_call_does_not_wait_for_the_gpu_and_with_out_allocates_nothing(layout)
 
 @pytest.mark.parametrize("own_streams", [False, True])
 def test_threads_at_once(own_streams):
-    """On the default stream, the call is the first thing that its thread asks of CUDA."""
     jobs = [Job(random_call(layout)) for layout in ("packed", "paged") * 2]
-    streams = held_streams(len(jobs)) if own_streams else [None] * len(jobs)
-
-    def work(job, stream):
-        if stream is not None:
-            torch.cuda.set_stream(stream)
-        for _ in range(30):
-            job.run()
-
-    with ThreadPoolExecutor(len(jobs)) as pool:
-        list(pool.map(work, jobs, streams))
+    repeat_on_threads([job.run for job in jobs], own_streams)
     for job in jobs:
         job.check()
 
