@@ -1,4 +1,4 @@
-"""The exact top-k of rows whose columns are spread over the ranks of a process group."""
+"""The exact top-k of rows whose columns, as scores or as keys, are spread over the ranks of a process group."""
 
 from dataclasses import dataclass
 
@@ -7,13 +7,19 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dsa_indexer.ops.checks import require_int
+from dsa_indexer.ops.dispatch import refuse_gradients
+from dsa_indexer.ops.index import api as index_api
+from dsa_indexer.ops.index import call as index_call
+from dsa_indexer.ops.index import validation as index_validation
+from dsa_indexer.ops.operator import map_tensors
 from dsa_indexer.ops.results import TopKResult
 from dsa_indexer.ops.top_k import api, reference
 from dsa_indexer.ops.top_k.call import Call
 from dsa_indexer.ops.top_k.plan import MAX_COLS
 from dsa_indexer.ops.top_k.validation import validate
+from dsa_indexer.ops.windows import bounds
 
-__all__ = ["Contiguous", "Interleaved", "top_k"]
+__all__ = ["Contiguous", "Interleaved", "index", "top_k"]
 
 
 @dataclass(frozen=True)
@@ -54,20 +60,48 @@ def top_k(
     call = Call(scores, seq_lens, k, starts, next_n, compress_ratio, deterministic, ties)
     validate(call)
     shard = _locate_shard(sharding, scores.shape[1], group)
-    columns, values = _exchange(*_nominate(call, shard), group)
-    columns, values, candidates = _line_up(columns, values)
-    # Always deterministic, or the ranks could disagree. As one-slot pages, the columns come out of the same launch.
-    return api.top_k(
-        values,
-        candidates,
-        k,
-        deterministic=True,
-        ties=ties,
-        page_table=columns,
-        page_size=1,
-        return_values=return_values,
-        return_counts=return_counts,
+    start, end = map(shard.count_below, reference.windows(call, cols=MAX_COLS))
+    local = call._replace(scores=scores.detach(), seq_lens=end, starts=start, next_n=1, compress_ratio=1)
+    return _merge(api.top_k(**local._asdict(), return_values=True), shard, group, ties, return_values, return_counts)
+
+
+def index(
+    queries: Tensor,
+    keys: Tensor,
+    weights: Tensor | None,
+    seq_lens: Tensor | None,
+    k: int,
+    *,
+    sharding: Contiguous | Interleaved,
+    group: dist.ProcessGroup | None = None,
+    key_scales: Tensor | None = None,
+    key_table: Tensor | None = None,
+    starts: Tensor | None = None,
+    next_n: int = 1,
+    compress_ratio: int = 1,
+    deterministic: bool | None = None,
+    ties: str = "first",
+    return_values: bool = False,
+    return_counts: bool = False,
+) -> TopKResult:
+    """Give every rank of `group` each query's k best keys of all ranks, as global columns. A collective.
+
+    `keys`, `key_scales` and `key_table` give this rank's columns, in ascending order, and `sharding` says which they
+    are. The other arguments are those of `dsa_indexer.index` for the whole rows, and must be equal on all ranks. On
+    GPUs of one architecture, a deterministic call's result is that of the unsharded call, bit for bit.
+    """
+    call = index_call.Call(
+        queries, keys, weights, seq_lens, k, key_scales, key_table, starts, next_n, compress_ratio, deterministic, ties
     )
+    rows, width = index_validation.validate(call)
+    if return_values:
+        refuse_gradients("index", queries=queries, keys=keys, weights=weights, key_scales=key_scales)
+    shard, batch = _locate_shard(sharding, width, group), index_call.count_requests(call, rows)
+    start, end = map(shard.count_below, bounds(call, rows, MAX_COLS, queries.device))
+    by_request = end.view(batch, rows // max(batch, 1))  # so that a request's rows still share their pages
+    local = map_tensors(call, Tensor.detach)._replace(seq_lens=by_request, starts=start, next_n=1, compress_ratio=1)
+    nominees = index_api.index(**local._asdict(), return_values=True)
+    return _merge(nominees, shard, group, ties, return_values, return_counts)
 
 
 @dataclass(frozen=True)
@@ -109,13 +143,26 @@ def _locate_shard(sharding: Contiguous | Interleaved, width: int, group: dist.Pr
     return shard
 
 
-def _nominate(call: Call, shard: _Shard) -> tuple[Tensor, Tensor]:
-    """This rank's k best of each row: global columns, with MAX_COLS for padding, and their scores."""
-    start, end = map(shard.count_below, reference.windows(call, cols=MAX_COLS))
-    local_call = call._replace(scores=call.scores.detach(), seq_lens=end, starts=start, next_n=1, compress_ratio=1)
-    local, values, _ = api.top_k(**local_call._asdict(), return_values=True)
-    assert values is not None
-    return shard.to_global(local.long()).masked_fill(local < 0, MAX_COLS).int(), values
+def _merge(
+    nominees: TopKResult, shard: _Shard, group: dist.ProcessGroup | None, ties: str, values: bool, counts: bool
+) -> TopKResult:
+    """The best of all ranks' `nominees`, which are local columns with their scores."""
+    local, scores, _ = nominees
+    assert scores is not None
+    columns = shard.to_global(local.long()).masked_fill(local < 0, MAX_COLS).int()  # so that padding sorts last
+    columns, scores, candidates = _line_up(*_exchange(columns, scores, group))
+    # Always deterministic, or the ranks could disagree. As one-slot pages, the columns come out of the same launch.
+    return api.top_k(
+        scores,
+        candidates,
+        local.shape[1],
+        deterministic=True,
+        ties=ties,
+        page_table=columns,
+        page_size=1,
+        return_values=values,
+        return_counts=counts,
+    )
 
 
 def _exchange(columns: Tensor, values: Tensor, group: dist.ProcessGroup | None) -> tuple[Tensor, Tensor]:

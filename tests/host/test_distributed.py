@@ -12,6 +12,8 @@ import torch.distributed as dist
 import dsa_indexer
 from dsa_indexer import distributed
 from dsa_indexer.distributed import Contiguous, Interleaved
+from dsa_indexer.ops.index.call import Call as IndexCall
+from dsa_indexer.ops.operator import map_tensors
 from dsa_indexer.ops.results import TopKResult
 from dsa_indexer.ops.top_k.call import Call
 from dsa_indexer.ops.top_k.verify import find_fault
@@ -77,15 +79,57 @@ def check_group(group, device):
     assert all(choices == free_choices for choices in everyones)
 
 
+def index_calls():
+    """The same on every rank. Few distinct keys and scales make ties across shards."""
+    torch.manual_seed(0)
+    queries, distinct = (torch.randn(*shape, 128).to(torch.float8_e4m3fn) for shape in [(ROWS, 64), (40,)])
+    keys = distinct.view(torch.uint8)[torch.randint(40, (COLS,))].view(queries.dtype)
+    call = IndexCall(queries, keys, torch.randn(ROWS, 64), None, K, torch.randint(1, 3, (COLS,)).float())
+    yield call._replace(seq_lens=torch.randint(-9, 700, (ROWS,)), starts=torch.randint(-9, 300, (ROWS,)), ties="last")
+    yield call._replace(seq_lens=torch.tensor([1, 190, 1201, 2404]), next_n=3, compress_ratio=4)
+    yield call._replace(queries=queries[:0], weights=None)
+
+
+def in_pages(call, requests):
+    """Pages of 64 keys in reverse order. The last one's tail lies outside the windows."""
+    pages = -(-len(call.keys) // 64)
+    table = torch.arange(pages).flip(0)
+    keys, scales = torch.zeros(pages * 64, 128, dtype=torch.uint8), torch.full((pages * 64,), torch.nan)
+    keys[: len(call.keys)], scales[: len(call.keys)] = call.keys.view(torch.uint8), call.key_scales
+    keys, scales = keys.view(pages, 64, 128)[table].view(call.keys.dtype), scales.view(pages, 64)[table]
+    return call._replace(keys=keys, key_scales=scales, key_table=table.repeat(requests, 1))
+
+
+def check_index(group, device):
+    rank, ranks = dist.get_rank(group), dist.get_world_size(group)
+    outputs = {"deterministic": True, "return_values": True, "return_counts": True}
+
+    def arguments(call):
+        given = map_tensors(call, lambda tensor: tensor.to(device))._asdict()
+        return {name: value for name, value in given.items() if name in IndexCall._fields[:-3]} | outputs
+
+    for number, call in enumerate(index_calls()):
+        expected = dsa_indexer.index(**arguments(call))
+        for sharding, columns in shardings(COLS, rank, ranks):
+            keys = call.keys.view(torch.uint8)[columns].view(call.keys.dtype)
+            local = call._replace(keys=keys, key_scales=call.key_scales[columns])
+            if call.next_n > 1 and isinstance(sharding, Interleaved):
+                local = in_pages(local, len(call.seq_lens))
+            result = distributed.index(**arguments(local), sharding=sharding, group=group)
+            assert as_bytes(result) == as_bytes(expected), (number, sharding)
+
+
 def run_rank(store, backend, device, rank, ranks):
     """Checks the whole world, then its last ranks as smaller groups, in which a rank has another number."""
     timeout = datetime.timedelta(seconds=240)
     dist.init_process_group(backend, f"file://{store}", timeout, world_size=ranks, rank=rank)
     check_group(None, device)
+    check_index(None, device)
     for size in range(ranks - 1, 1, -1):
         group = dist.new_group(list(range(ranks - size, ranks)))
         if rank >= ranks - size:
             check_group(group, device)
+            check_index(group, device)
         else:
             with pytest.raises(ValueError, match="group must include the calling rank"):
                 distributed.top_k(torch.zeros(1, 1), None, 1, sharding=Interleaved(1), group=group)
@@ -127,6 +171,14 @@ def test_only_k_candidates_a_row_travel(lone_rank, monkeypatch, dtype, bytes_per
     monkeypatch.setattr(dist, "all_gather", lambda to, x, group: sent.append(x.nbytes) or all_gather(to, x, group))
     distributed.top_k(torch.randn(3, 2**20 // 32).to(dtype), None, 2048, sharding=Interleaved(64))
     assert sent == [3 * 2048 * bytes_per_slot]
+
+
+def test_index_refuses_gradients_only_for_values(lone_rank):
+    queries, keys = torch.randn(2, 4, 64).half().requires_grad_(), torch.randn(9, 64).half()
+    result = distributed.index(queries, keys, None, None, 3, sharding=Contiguous(100))
+    assert torch.equal(result.indices, 100 + dsa_indexer.index(queries, keys, None, None, 3).indices)
+    with pytest.raises(ValueError, match="queries requires them"):
+        distributed.index(queries, keys, None, None, 3, sharding=Contiguous(100), return_values=True)
 
 
 def test_the_last_possible_columns(lone_rank):
