@@ -3,7 +3,6 @@
 docs/migrating.md lists the differences. The arguments keep DeepGEMM's names, since callers may give them by keyword.
 """
 
-import functools
 from typing import Any
 
 import torch
@@ -11,6 +10,8 @@ from torch import Tensor
 
 from dsa_indexer import score
 from dsa_indexer.ops.checks import INDEX_DTYPES, require_int, require_row_vector, require_tensor
+from dsa_indexer.ops.indexer.call import Call
+from dsa_indexer.ops.indexer.from_starts import score_from_starts
 from dsa_indexer.ops.indexer.plan import MAX_COLS
 from dsa_indexer.ops.target import target_of
 
@@ -51,22 +52,9 @@ def fp8_mqa_logits(
     rows, cols = queries.shape[0], keys.shape[0]
     require_row_vector("cu_seq_len_k_start", cu_seq_len_k_start, rows, queries.device)
     require_row_vector("cu_seq_len_k_end", cu_seq_len_k_end, rows, queries.device)
-    write = functools.partial(
-        score, queries, keys, weights, cu_seq_len_k_end, key_scales=scales, starts=cu_seq_len_k_start
-    )
-    if not max_seqlen_k:
-        return write(out=_new_logits(queries, rows, cols, clean_logits)[:, :cols])
-
-    # `score` writes a key's score in that key's column, so each row is then copied from its start on.
-    width = _padded(max_seqlen_k)
-    flat = queries.new_empty(rows * cols + width, dtype=torch.float32)
-    write(out=flat[: rows * cols].view(rows, cols))
-    starts = cu_seq_len_k_start.clamp(0, cols)
-    logits = flat.unfold(0, width, 1)[torch.arange(rows, device=flat.device) * cols + starts]
-    if clean_logits:
-        lengths = cu_seq_len_k_end.clamp(0, cols) - starts
-        logits.masked_fill_(torch.arange(width, device=flat.device) >= lengths[:, None], -torch.inf)
-    return logits[:, :max_seqlen_k]
+    call = Call(queries, keys, weights, cu_seq_len_k_end, key_scales=scales, starts=cu_seq_len_k_start)
+    logits = _new_logits(queries, rows, max_seqlen_k or cols, clean_logits)[:, : max_seqlen_k or cols]
+    return score_from_starts(call, logits) if max_seqlen_k else score(**call._asdict(), out=logits)
 
 
 def fp8_paged_mqa_logits(

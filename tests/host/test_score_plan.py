@@ -107,7 +107,8 @@ def test_every_argument_arrives_under_its_name(passed, wide):
     assert passed(Call(*tensors.values(), 6, 9), torch.empty(12, 320), min_length=23) == {
         **{name: tensor.data_ptr() for name, tensor in tensors.items()},
         **{f"{name}_bytes": tensors[name].itemsize for name in ("weights", "scales", *dtype)},
-        **dict(masks=0, min_length=23, queries_row_stride=400, queries_head_stride=80, heads=3),
+        **dict(cols=320, masks=0, from_start=0, min_length=23),
+        **dict(queries_row_stride=400, queries_head_stride=80, heads=3),
         **dict(weights_row_stride=37, weights_head_stride=7, bf16_weights=1),
         **dict(keys_page_stride=4000, keys_stride=72, pages=21, page_size=32, page_shift=5),
         **dict(scales_page_stride=503, scales_stride=11, table_row_stride=199, table_column_stride=17),
@@ -122,6 +123,6 @@ def test_packed_keys_are_one_page_and_absent_tensors_all_zeros(passed):
     assert {name: value for name, value in arguments.items() if value and name != "page_shift"} == {
         **dict(masks=1, min_length=1, queries=queries.data_ptr(), queries_row_stride=192, queries_head_stride=64),
         **dict(keys=keys.data_ptr(), keys_page_stride=64, keys_stride=72, pages=1, page_size=99),
-        **dict(heads=3, rows_per_length=1, compress_ratio=1),
+        **dict(cols=99, heads=3, rows_per_length=1, compress_ratio=1),
         **GRID._asdict(),
     }

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import cutlass.cute as cute
-from cutlass import Boolean, Int32, Int64, Uint8
+from cutlass import AddressSpace, Boolean, Int32, Int64, Uint8
 
 from dsa_indexer.kernels.indexer.config import Config
 from dsa_indexer.kernels.indexer.swizzle import PATTERN_BYTES, Tile
@@ -57,7 +57,7 @@ class Block:
     @staticmethod
     def current(config: Config) -> "Block":
         base = warp.opaque(Int32(cute.arch.get_dyn_smem(Uint8, alignment=PATTERN_BYTES).toint()))
-        storage = _storage(config)(cute.make_ptr(Uint8, base, cute.AddressSpace.smem, assumed_align=PATTERN_BYTES))
+        storage = _storage(config)(cute.make_ptr(Uint8, base, AddressSpace.smem, assumed_align=PATTERN_BYTES))
         shared = Shared(**{name: Array.of(getattr(storage, name)) for name in Shared.__annotations__})
         thread = Int32(cute.arch.thread_idx()[0])
         return Block(config, shared, thread, uniform(ptx.divide(thread, LANES)))

@@ -21,7 +21,7 @@ _MASK_BLOCK_COLUMNS = 8192
 def launch(
     config: cutlass.Constexpr[Config],
     stream: CUstream,
-    out: cute.Tensor, masks: Int32, min_length: Int32,
+    out: cute.Tensor, cols: Int32, masks: Int32, from_start: Int32, min_length: Int32,
     queries: Int64, queries_row_stride: Int64, queries_head_stride: Int64, heads: Int32,
     weights: Int64, weights_row_stride: Int64, weights_head_stride: Int64, weights_bytes: Int32, bf16_weights: Int32,
     keys: Int64, keys_page_stride: Int64, keys_stride: Int64, pages: Int32, page_size: Int32, page_shift: Int32,
@@ -37,7 +37,7 @@ def launch(
 
     launch.py passes these by position, under the same names. The last nine are a `plan.Grid`.
     """
-    rows, cols, item_bytes = Int32(out.shape[0]), Int32(out.shape[1]), Int32(ITEM_BYTES[config.dtype])
+    rows, width, item_bytes = Int32(out.shape[0]), Int32(out.shape[1]), Int32(ITEM_BYTES[config.dtype])
     scores = make_table(Int64(out.iterator.toint()), Int64(out.stride[0]), Int32(4))
     read_once = row_tiles_per_request == 1  # then L2 had better keep the scores, which the selection reads next
     inputs = Inputs(
@@ -81,7 +81,7 @@ def launch(
             grid=[rows, parts, 1], block=[store.MASK_THREADS, 1, 1], stream=stream
         )
     key_map = tma.map_keys(config, inputs.keys, page_size) if cutlass.const_expr(config.uses_tma) else None
-    kernel.score(config, inputs, key_map, scores).launch(
+    kernel.score(config, inputs, key_map, store.Output(scores, width, from_start)).launch(
         grid=[blocks_per_wave * waves, 1, 1],
         block=[config.threads, 1, 1],
         smem=config.shared_bytes,

@@ -10,16 +10,15 @@ from dsa_indexer.kernels.indexer import loader, ring, schedule, scorer
 from dsa_indexer.kernels.indexer.arguments import Inputs
 from dsa_indexer.kernels.indexer.block import Block
 from dsa_indexer.kernels.indexer.config import WARPGROUP_WARPS, Config
-from dsa_indexer.kernels.indexer.store import store_scores
+from dsa_indexer.kernels.indexer.store import Output, store_scores
 from dsa_indexer.kernels.indexer.tma import KeyMap
-from dsa_indexer.kernels.primitives.tables import Table
 
 # Five warpgroups start with 96 registers per thread. A width of 128 takes that many for products and weights alone.
 _LOADER_REGISTERS, _SCORER_REGISTERS = 32, 112
 
 
 @cute.kernel
-def score(config: cutlass.Constexpr[Config], inputs: Inputs, key_map: KeyMap | None, out: Table) -> None:
+def score(config: cutlass.Constexpr[Config], inputs: Inputs, key_map: KeyMap | None, out: Output) -> None:
     run(Block.current(config), inputs, key_map, partial(store_scores, out, inputs.windows))
 
 

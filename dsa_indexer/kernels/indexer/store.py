@@ -1,6 +1,7 @@
 """The consumer of `score`, which stores the windows' scores, and the small kernel that writes -inf around them."""
 
 import math
+from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
@@ -16,11 +17,21 @@ from dsa_indexer.kernels.primitives.windows import Windows, window
 MASK_THREADS = 256
 
 
-def store_scores(out: Table, windows: Windows, row: OwnRow) -> Consume:
+class Output(NamedTuple):
+    scores: Table
+    width: Int32
+    from_start: Int32  # 1 if each window goes to the front of its row, and is cut to the width
+
+
+def store_scores(out: Output, windows: Windows, row: OwnRow) -> Consume:
     """Every store has its own predicate, so nothing is rounded up to a tile."""
     start, end = window(windows, row.index)
-    target = Array(pinned(tables.entry(out, row.index).at(row.first_key).address), 4, "global")
-    start, length = pinned(start - row.first_key), ptx.choose(row.live, end - start, 0)
+    first = tables.entry(out.scores, row.index).at(row.first_key - out.from_start * start)
+    target, length = (
+        Array(pinned(first.address), 4, "global"),
+        ptx.choose(row.live, cutlass.min(end - start, out.width), 0),
+    )
+    start = pinned(start - row.first_key)
 
     def store(column: Int32, offset: int, score: Float32) -> None:
         inside = Uint32(column - start + offset) < Uint32(length)

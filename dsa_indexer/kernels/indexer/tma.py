@@ -29,7 +29,9 @@ class KeyMap(NamedTuple):
 def map_keys(config: Config, keys: Keys, page_size: Int32) -> KeyMap:
     """Runs in the host function."""
     vectors, item_bytes = keys.vectors, ITEM_BYTES[config.dtype]
-    pointer = cute.make_ptr(_DTYPES[config.dtype], vectors.address, cute.AddressSpace.gmem, assumed_align=VECTOR_BYTES)
+    pointer = cute.make_ptr(
+        _DTYPES[config.dtype], vectors.address, cutlass.AddressSpace.gmem, assumed_align=VECTOR_BYTES
+    )
     shape = (page_size, config.dim, cutlass.max(keys.pages, 1))  # a map may not be empty
     strides = (vectors.column_stride // item_bytes, 1, vectors.row_stride // item_bytes)
     tensor = cute.make_tensor(pointer, cute.make_layout(shape, stride=strides))
@@ -41,7 +43,7 @@ def fetch(
     config: Config, key_map: KeyMap, page: Int32, key: Int32, target: Tile, barrier: Array, policy: Int64
 ) -> None:
     """Start copying the tile that begins at a `key` of a `page`. A whole warp calls it, with the same arguments."""
-    dtype, layout, shared = _DTYPES[config.dtype], _tile_layout(config), cute.AddressSpace.smem
+    dtype, layout, shared = _DTYPES[config.dtype], _tile_layout(config), cutlass.AddressSpace.smem
     pointer = cute.make_ptr(dtype, target.address, shared, assumed_align=PATTERN_BYTES)
     tile = cute.make_tensor(cute.recast_ptr(pointer, layout.inner, dtype), layout.outer)
     box = cute.local_tile(key_map.tensor, (config.tile_keys, config.dim), (ptx.divide(key, config.tile_keys), 0, page))

@@ -8,7 +8,7 @@ from torch import Tensor
 from dsa_indexer.jit import cache
 from dsa_indexer.kernels.indexer.config import ITEM_BYTES, Config
 from dsa_indexer.ops.indexer import plan
-from dsa_indexer.ops.indexer.call import Call
+from dsa_indexer.ops.indexer.call import Call, shape_of
 from dsa_indexer.ops.indexer.validation import ALIGNMENT, has_aligned_strides
 from dsa_indexer.ops.tables import NO_LENGTHS, NO_TABLE, pack_lengths, pack_table
 from dsa_indexer.ops.target import target_of
@@ -24,16 +24,20 @@ def launch(
     config: Config | None = None,
     sms: int | None = None,
     min_length: int = 1,
+    from_start: bool = False,
 ) -> None:
     """Write the windows of `out` on the current stream, and if it `masks`, -inf around them.
 
-    Windows under `min_length` may be left unwritten. The gate picks the config, which must be of the keys' layout,
-    and plans for fewer SMs.
+    Windows under `min_length` may be left unwritten. With `from_start`, each goes to the front of its row, and `out`
+    may have any width. The gate picks the config, which must be of the keys' layout, and plans for fewer SMs.
     """
     query_vectors, key_vectors, weight_matrix, seq_lens, key_scales, key_table, start_table, next_n, compress_ratio = (
         call
     )
     (rows, cols), (_, heads, dim) = out.shape, query_vectors.shape
+    if from_start:
+        assert not masks, "the -inf would go around the windows' own columns"
+        _, cols = shape_of(call)
     if not rows or not cols:
         return
     if query_vectors.data_ptr() % ALIGNMENT or not (
@@ -67,7 +71,7 @@ def launch(
         out.get_device(), config, sms,
     )  # fmt: skip
     kernel(  # the parameters of kernels/indexer/entry.py, by position since keywords cost host time
-        out, masks, min_length,
+        out, cols, masks, from_start, min_length,
         queries, queries_row_stride, queries_head_stride, heads,
         weights, weights_row_stride, weights_head_stride, weights_bytes, bf16_weights,
         keys, keys_page_stride, keys_stride, pages, page_size, page_shift,

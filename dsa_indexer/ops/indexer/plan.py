@@ -104,7 +104,8 @@ def _size(
     """The most warpgroups, and then the deepest ring, that shared memory holds."""
     key_bytes, available = dim * ITEM_BYTES[dtype], ARCHS[like or arch].shared_per_sm - DRIVER_SHARED_BYTES
     # Two products for one turn of the ring halve its instructions, which count where a product is as quick as FP8's.
-    tile_keys = 2 * MMA_KEYS if layout == "packed" and mma == "wgmma" and key_bytes <= 128 else MMA_KEYS
+    # With fewer heads, a lane's several rows leave no registers for that.
+    tile_keys = 2 * MMA_KEYS if layout == "packed" and mma == "wgmma" and key_bytes <= 128 and heads >= 16 else MMA_KEYS
     key_tile, query_tile = tile_keys * key_bytes, query_tile_bytes(key_bytes, width, mma)
 
     def fitting(warpgroups: int, query_tiles: int, items: int) -> Config | None:
