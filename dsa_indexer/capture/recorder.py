@@ -15,7 +15,7 @@ from torch import Tensor
 
 from dsa_indexer.capture import file
 from dsa_indexer.capture.layout import Layout
-from dsa_indexer.capture.recording import Recording, operator_of
+from dsa_indexer.capture.recording import Recording, operator_of, origin_of
 from dsa_indexer.ops.dispatch import fixes_order, recorders
 from dsa_indexer.ops.operator import AnyCall, device_of
 from dsa_indexer.ops.top_k.call import Call
@@ -29,19 +29,26 @@ _warned: set[tuple[Path, str]] = set()
 
 
 class Recorder:
-    """Saves top-k inputs into `folder`, keeping this process's last `keep` calls within `max_gb` gigabytes.
+    """Saves inputs into `folder`, keeping this process's last `keep` calls within `max_gb` gigabytes.
 
-    Inside `with Recorder(folder):` every `top_k` call of the process is saved before its launch, and `save` does the
-    same in front of any other kernel. Saving waits for the GPU. A call that cannot be saved still runs, and each
-    cause is logged once. Files of other processes are never deleted, so a restarted job leaves the evidence alone.
+    Inside `with Recorder(folder):` every `top_k`, `score` and `index` call of the process is saved before its launch,
+    and `save` does the same in front of any other top-k kernel. A call that cannot be saved still runs, and each cause
+    is logged once. Files of other processes are never deleted, so a restarted job leaves the evidence alone.
+
+    Saving waits for the GPU, so it can be held to the calls `start`, `start + every` and so on. They are counted from
+    1, over all recorders of the process, as in the files' names.
     """
 
-    def __init__(self, folder: str | os.PathLike[str], *, keep: int = 4, max_gb: float = 8.0) -> None:
-        if type(keep) is not int or keep < 1:
-            raise ValueError(f"keep must be an int of at least 1, got {keep!r}")
+    def __init__(
+        self, folder: str | os.PathLike[str], *, keep: int = 4, max_gb: float = 8.0, start: int = 1, every: int = 1
+    ) -> None:
+        for name, count in ("keep", keep), ("start", start), ("every", every):
+            if type(count) is not int or count < 1:
+                raise ValueError(f"{name} must be an int of at least 1, got {count!r}")
         if not max_gb > 0:
             raise ValueError(f"max_gb must be positive, got {max_gb!r}")
         self._folder, self._keep, self._max_bytes = Path(folder).absolute(), keep, max_gb * 1e9
+        self._start, self._every = start, every
 
     def __enter__(self) -> Self:
         recorders.append(self)
@@ -68,22 +75,29 @@ class Recorder:
         mode = options.pop("deterministic", False)
         call = Call(scores, seq_lens, k, deterministic=fixes_order(None) if mode is None else bool(mode), **options)
         validate(call)
-        return self._save(Recording.with_dense_outputs(call, return_values, return_counts))
+        number = self._number_if_due()
+        return self._save(Recording.with_dense_outputs(call, return_values, return_counts), number) if number else None
 
     def record(self, call: AnyCall, result: tuple[Tensor | None, ...]) -> None:
         """Save a call that an operator is about to launch."""
-        buffers = zip(operator_of(call).outputs(call), result, strict=True)
-        self._save(Recording(call, {name: Layout.of(buffer) for name, buffer in buffers if buffer is not None}))
+        if number := self._number_if_due():
+            buffers = zip(operator_of(call).outputs(call), result, strict=True)
+            layouts = {name: Layout.of(buffer) for name, buffer in buffers if buffer is not None}
+            self._save(Recording(call, layouts), number)
 
-    def _save(self, recording: Recording) -> Path | None:
-        device, number = device_of(recording.call), next(_call_numbers)
+    def _number_if_due(self) -> int | None:
+        number = next(_call_numbers)
+        return number if number >= self._start and (number - self._start) % self._every == 0 else None
+
+    def _save(self, recording: Recording, number: int) -> Path | None:
+        device = device_of(recording.call)
         if device.type == "meta":
             return None
         try:
             if _in_graph_capture(device):
                 self._warn("graph", "calls in a CUDA graph are not saved: run the job eagerly to capture them")
                 return None
-            contents = file.pack(recording)
+            contents = file.pack(recording._replace(origin=origin_of(device)))
             if contents.nbytes > self._max_bytes:
                 self._warn("size", f"call {number} needs {contents.nbytes / 1e9:.3g} GB: raise max_gb to save it")
                 return None
@@ -138,7 +152,7 @@ def _from_environment() -> list[Recorder]:
     if not (folder := os.environ.get(FOLDER_VARIABLE)):
         return []
     limits: dict[str, Any] = {}
-    for keyword, number in (("keep", int), ("max_gb", float)):
+    for keyword, number in (("keep", int), ("max_gb", float), ("start", int), ("every", int)):
         variable = f"DSA_INDEXER_CAPTURE_{keyword.upper()}"
         if text := os.environ.get(variable):
             try:

@@ -1,4 +1,4 @@
-"""What a capture holds: a call, and the layouts of the buffers that it was to fill."""
+"""What a capture holds: a call, the layouts of the buffers that it was to fill, and where it was made."""
 
 from typing import Any, NamedTuple
 
@@ -6,20 +6,41 @@ import torch
 from torch import Tensor
 
 from dsa_indexer.capture.layout import Layout, rebuild
+from dsa_indexer.ops.index.operator import INDEX
+from dsa_indexer.ops.indexer.operator import SCORE
 from dsa_indexer.ops.operator import AnyCall, Operator, device_of, tensors_of
 from dsa_indexer.ops.top_k.operator import TOP_K
+from dsa_indexer.version import __version__
 
-_OPERATORS = {operator.call_type: operator for operator in (TOP_K,)}  # those that are captured and replayed
+OPERATORS = {"top_k": TOP_K, "score": SCORE, "index": INDEX}  # those that are captured and replayed
+_NAMES = {operator.call_type: name for name, operator in OPERATORS.items()}
 
 
 def operator_of(call: AnyCall) -> Operator:
-    return _OPERATORS[type(call)]
+    return OPERATORS[_NAMES[type(call)]]
+
+
+class Origin(NamedTuple):
+    library: str
+    torch: str
+    gpu: str | None  # None for CPU tensors
+
+    def __str__(self) -> str:
+        return f"by dsa-indexer {self.library} with torch {self.torch}, on {self.gpu or 'the CPU'}"
+
+
+def origin_of(device: torch.device) -> Origin:
+    """For a call that this process makes there."""
+    gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else None
+    return Origin(__version__, str(torch.__version__), gpu)
 
 
 class Recording(NamedTuple):
     call: AnyCall
-    outputs: dict[str, Layout]  # only those that were asked for
+    outputs: dict[str, Layout]  # only those that were asked for, so none for a `score` without `out`
     ignored: tuple[str, ...] = ()  # the entries of a foreign file that the call leaves out
+    origin: Origin | None = None  # unknown for foreign files, and for version 1
+    compacted: bool = False  # whether the pages were moved together, since their cache was too large
 
     @staticmethod
     def with_dense_outputs(call: AnyCall, values: bool = False, counts: bool = False) -> "Recording":
@@ -28,19 +49,28 @@ class Recording(NamedTuple):
         return Recording(call, {name: Layout.dense(output.shape) for name, output in outputs.items() if wanted[name]})
 
     @property
+    def name(self) -> str:
+        """Of the operator's function."""
+        return _NAMES[type(self.call)]
+
+    @property
     def operator(self) -> Operator:
         return operator_of(self.call)
 
     @property
     def rows(self) -> int:
-        return self.outputs["out"].shape[0]
+        return len(self.call[0])
 
     @property
     def nbytes(self) -> int:
         """Of the inputs, were they dense, and the outputs."""
-        outputs = self.operator.outputs(self.call)
-        written = sum(layout.extent * outputs[name].dtype.itemsize for name, layout in self.outputs.items())
+        outputs, layouts = self.operator.outputs(self.call), self.with_result().outputs
+        written = sum(layout.extent * outputs[name].dtype.itemsize for name, layout in layouts.items())
         return written + sum(tensor.nbytes for tensor in tensors_of(self.call).values())
+
+    def with_result(self) -> "Recording":
+        """Also with the output that the operator would have allocated itself."""
+        return self._replace(outputs=self.outputs or Recording.with_dense_outputs(self.call).outputs)
 
     def new_buffers(self) -> dict[str, Tensor]:
         """Laid out as the recorded ones."""

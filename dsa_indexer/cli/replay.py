@@ -1,7 +1,8 @@
 """Run saved inputs again, check every answer, and explain the input.
 
-Reads captures, .pt, .safetensors, .npy and .npz files, and FlashInfer's and SGLang's dump folders. With no path it
-runs a built-in example. Exit codes: 0 exact, 1 wrong or crashed, 2 bad input, 3 a failure of the tool itself.
+Reads captures of top_k, score and index. For top_k it also reads .pt, .safetensors, .npy and .npz files, and
+FlashInfer's and SGLang's dump folders. With no path it runs a built-in example of index. Exit codes: 0 exact, 1 wrong
+or crashed, 2 bad input, 3 a failure of the tool itself.
 """
 
 import argparse
@@ -24,9 +25,12 @@ from dsa_indexer.ops.top_k.call import Call
 from dsa_indexer.ops.top_k.plan import ITEM_BYTES
 from dsa_indexer.replay import Hints, Settings, Verdict, examine, replay
 from dsa_indexer.replay.containers import read_entries
-from dsa_indexer.replay.inputs import example, find_inputs, read_input
+from dsa_indexer.replay.explainers import EXPLAINERS
+from dsa_indexer.replay.index import example as index_example
+from dsa_indexer.replay.inputs import find_inputs, read_input
 from dsa_indexer.replay.shrink import shrink, take_rows
 from dsa_indexer.replay.supervisor import Supervisor
+from dsa_indexer.replay.top_k import example as top_k_example
 
 _log = logging.getLogger("dsa_indexer")
 
@@ -36,13 +40,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("running").add_argument
     add("--repeat", type=int, default=Settings.repeat, metavar="N", help="checked runs of each input (%(default)s)")
-    add("--kernel", metavar="MODULE:FUNCTION", help="another kernel, with the signature of cuDNN's")
+    add("--kernel", metavar="MODULE:FUNCTION", help="another top-k kernel, with the signature of cuDNN's")
     add("--device", choices=("cuda", "cpu"), help="the default is the GPU, if there is one")
     add("--timeout", type=float, default=Settings.timeout, metavar="S", help="seconds to a hang (%(default)g per run)")
     add("--sanitize", action="store_true", help="also run under compute-sanitizer")
     add("--tool", action="append", choices=sanitizer.TOOLS, help="a tool for --sanitize (memcheck); may be repeated")
 
-    add = parser.add_argument_group("what a file does not say").add_argument
+    add = parser.add_argument_group("what a file of scores does not say").add_argument
     add("-k", "--top-k", type=int, dest="k", help="how many to select")
     add("--seq-lens", metavar="N|FILE", help="one length for all rows, or a file with a vector")
     add("--starts", metavar="N|FILE", help="one first column for all rows, or a file with a vector")
@@ -54,7 +58,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--deterministic", action="store_true", default=None, help="ask for ordered slots, as top_k does in training")
     add("--dtype", choices=ITEM_BYTES, help="convert the scores")
     add("--return-values", action="store_true", help="ask for the values too")
-    add("--max-gb", type=float, default=Hints.max_gb, metavar="GB", help="refuse larger inputs (%(default)g)")
+    add(
+        "--max-gb", type=float, default=Hints.max_gb, metavar="GB", help="refuse or compact larger inputs (%(default)g)"
+    )
 
     add = parser.add_argument_group("reporting").add_argument
     add("--json", action="store_true", help="print one JSON object per line")
@@ -72,7 +78,8 @@ def run(args: argparse.Namespace) -> int:
         verdicts.append(verdict)
         if args.json:
             findings = [finding._asdict() for finding in verdict.findings]
-            print(json.dumps(dataclasses.asdict(verdict) | {"findings": findings}), flush=True)
+            captured = verdict.captured and verdict.captured._asdict()
+            print(json.dumps(dataclasses.asdict(verdict) | {"findings": findings, "captured": captured}), flush=True)
         else:
             print(verdict, file=sys.stderr if verdict.status == "refused" else sys.stdout, flush=True)
     if len(verdicts) > 1 and not args.json:
@@ -140,12 +147,15 @@ def _check_reporting(args: argparse.Namespace) -> None:
 
 def _investigate(args: argparse.Namespace, settings: Settings, hints: Hints) -> Iterator[Verdict]:
     """Replay one input, then plot and shrink it."""
+    example = (top_k_example if settings.kernel else index_example).example
     name, recording = _only_input(args.paths, hints) if args.paths else ("built-in example", example())
+    if args.plot and not EXPLAINERS[recording.name].selection_from:
+        raise BadInput(f"--plot draws a row's cutoff, and a call of {recording.name} has none")
     with Supervisor(settings) as supervisor:
         verdict = examine(supervisor, recording, name)
         yield verdict
         if args.plot:
-            _plot(recording.call, verdict, args.row, args.plot)
+            _plot(recording, verdict, args.row, args.plot)
         if args.shrink:
             _shrink(supervisor, recording, verdict, args.shrink)
 
@@ -157,12 +167,17 @@ def _only_input(paths: list[Path], hints: Hints) -> tuple[str, Recording]:
     return str(found[0]), read_input(found[0], hints)
 
 
-def _plot(call: Call, verdict: Verdict, row: int | None, path: Path) -> None:
+def _plot(recording: Recording, verdict: Verdict, row: int | None, path: Path) -> None:
     from dsa_indexer.replay.top_k.plot import plot_row  # matplotlib is optional
 
     fullest = [finding.row for finding in verdict.findings if finding.kind == "cutoff_bin"]
     row = next(choice for choice in (row, verdict.row, *fullest, 0) if choice is not None)
-    plot_row(call, row, path)
+    if not 0 <= row < recording.rows:
+        raise BadInput(f"--row must be one of the {recording.rows} rows, got {row}")
+    selection_from = EXPLAINERS[recording.name].selection_from
+    assert selection_from
+    selection, first_row = selection_from(recording.call, row)
+    plot_row(selection, row, path, first_row)
     _log.info("drew row %d in %s", row, path)
 
 

@@ -8,10 +8,10 @@ from pathlib import Path
 from dsa_indexer.capture.recording import Recording
 from dsa_indexer.child import one_line
 from dsa_indexer.harness.errors import BadInput
+from dsa_indexer.replay.explainers import EXPLAINERS
 from dsa_indexer.replay.inputs import find_inputs, read_input
 from dsa_indexer.replay.settings import Hints, Settings
 from dsa_indexer.replay.supervisor import Supervisor
-from dsa_indexer.replay.top_k.explain import explain, summarize
 from dsa_indexer.replay.verdict import Verdict
 
 __all__ = ["Hints", "Settings", "Verdict", "replay"]
@@ -34,9 +34,20 @@ def replay(paths: Iterable[Path], settings: Settings | None = None, hints: Hints
 
 def examine(supervisor: Supervisor, recording: Recording, name: str) -> Verdict:
     """The kernel's verdict, with an account of the input."""
-    summary, findings = summarize(recording.call), explain(recording.call)
-    verdict = supervisor.judge(recording)
-    return dataclasses.replace(verdict, path=name, input=summary, findings=findings, ignored=list(recording.ignored))
+    supervisor.require_runnable(recording)
+    explainer = EXPLAINERS[recording.name]
+    summary, findings = explainer.summarize(recording.call), explainer.explain(recording.call)
+    if recording.compacted:
+        summary += "; its pages were moved together, since the cache is over --max-gb"
+    return dataclasses.replace(
+        supervisor.judge(recording),
+        path=name,
+        operator=recording.name,
+        captured=recording.origin,
+        input=summary,
+        findings=findings,
+        ignored=list(recording.ignored),
+    )
 
 
 def _replay_input(supervisor: Supervisor, path: Path, hints: Hints) -> Verdict:

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from dsa_indexer.capture.file import HEADER_KEY, open_safetensors
+from dsa_indexer.capture.file import HEADER_KEY
+from dsa_indexer.capture.reading import open_safetensors
 from dsa_indexer.child import one_line
 from dsa_indexer.harness.errors import BadInput
 from dsa_indexer.replay.settings import Hints

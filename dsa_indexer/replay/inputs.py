@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from dsa_indexer.capture import file
+from dsa_indexer.capture import file, reading
 from dsa_indexer.capture.recording import Recording
 from dsa_indexer.harness.errors import BadInput, printable, refusing
 from dsa_indexer.replay.containers import READERS, kind_of, read_entries
@@ -44,18 +44,12 @@ def read_input(path: Path, hints: Hints) -> Recording:
         if hints != Hints(max_gb=hints.max_gb):
             _log.warning("%s is a capture, which has every argument: the flags that supply them are not used", path)
         with refusing():
-            recording = file.read(path, torch.device("cpu"))
+            recording = reading.read(path, torch.device("cpu"), hints.max_gb)
     else:
         recording = to_recording(entries, hints)
     # A small file can describe a huge call, through a stride of 0 or a wide output.
     hints.require_fit("the call", recording.nbytes)
     return recording
-
-
-def example() -> Recording:
-    """Four requests of a decode step, in a buffer that is wider than they are long."""
-    scores = torch.randn(4, 32768, generator=torch.Generator().manual_seed(0))
-    return to_recording({"scores": scores, "seq_lens": [32768, 20000, 9000, 5000], "k": 2048}, Hints())
 
 
 def _search(folder: Path, seen: set[Path]) -> Iterator[tuple[Path, str | None]]:

@@ -7,8 +7,10 @@ from collections.abc import Callable
 from torch import Tensor
 
 from dsa_indexer.capture.recording import Recording
-from dsa_indexer.ops.operator import tensors_of
+from dsa_indexer.ops.operator import AnyCall, tensors_of
 from dsa_indexer.ops.windows import Windowed
+
+_MAX_DRAFT_ROWS = 8  # a request of more rows is a prefill, which may be all of the call
 
 _log = logging.getLogger("dsa_indexer")
 
@@ -16,36 +18,55 @@ _log = logging.getLogger("dsa_indexer")
 def shrink(recording: Recording, fails: Callable[[Recording], bool], suspect: int | None) -> range:
     """Consecutive rows that still fail: the suspect's alone if they do, or else what bisecting both ends leaves.
 
-    Consecutive rows keep their stride, addresses and neighbours, and some faults need many rows. Requests stay whole.
+    Consecutive rows keep their stride, addresses and neighbours, and some faults need many rows. Requests stay whole,
+    unless a single long one is left.
     """
-    rows, group = recording.rows, _rows_per_request(recording.call)
 
     def still_fails(first: int, end: int) -> bool:
         failed = fails(take_rows(recording, range(first, end)))
         _log.info("rows %d to %d %s", first, end - 1, "fail" if failed else "pass")
         return failed
 
-    if suspect is not None and still_fails(first := suspect - suspect % group, first + group):
-        return range(first, first + group)
-    # Whatever bisection settles on was seen to fail, even if failing is not monotone in the rows.
-    ends = range(group, rows, group)
-    end = min(rows, group * (1 + bisect.bisect_left(ends, True, key=lambda end: still_fails(0, end))))
-    firsts = range(group, end, group)
-    return range(group * bisect.bisect_left(firsts, True, key=lambda first: not still_fails(first, end)), end)
+    group = _rows_per_request(recording.call)
+    rows = _narrow(range(recording.rows), group, still_fails, suspect)
+    return _narrow(rows, 1, still_fails, suspect) if len(rows) == group > _MAX_DRAFT_ROWS else rows
 
 
 def take_rows(recording: Recording, rows: range) -> Recording:
-    """Views of the given rows, which must be whole requests."""
+    """Views of the given rows, which must be whole requests or lie within one."""
     total = max(recording.rows, 1)
 
     def cut(tensor: Tensor) -> Tensor:  # it has an entry for each row, or for each request
-        return tensor[rows.start * len(tensor) // total : rows.stop * len(tensor) // total]
+        return tensor[rows.start * len(tensor) // total : -(-rows.stop * len(tensor) // total)]
 
     operator, tensors = recording.operator, tensors_of(recording.call)
     call = recording.call._replace(**{name: cut(tensors[name]) for name in operator.row_inputs if name in tensors})
+    if 0 < len(rows) < (group := _rows_per_request(recording.call)):
+        call = _within_request(call, rows.start % group, len(rows))
     shapes = operator.outputs(call)
     outputs = {name: layout._replace(shape=shapes[name].shape) for name, layout in recording.outputs.items()}
-    return Recording(call, outputs)
+    return recording._replace(call=call, outputs=outputs)
+
+
+def _narrow(rows: range, group: int, still_fails: Callable[[int, int], bool], suspect: int | None) -> range:
+    """In steps of `group` rows. What it settles on was seen to fail, even if failing is not monotone in the rows."""
+    if suspect is not None and suspect in rows and still_fails(first := suspect - suspect % group, first + group):
+        return range(first, first + group)
+    ends = range(rows.start + group, rows.stop, group)
+    groups = 1 + bisect.bisect_left(ends, True, key=lambda end: still_fails(rows.start, end))
+    end = min(rows.stop, rows.start + group * groups)
+    firsts = range(rows.start + group, end, group)
+    return range(rows.start + group * bisect.bisect_left(firsts, True, key=lambda row: not still_fails(row, end)), end)
+
+
+def _within_request(call: AnyCall, skipped: int, count: int) -> AnyCall:
+    """Gives `count` rows of the only request the ends that they had after `skipped` others."""
+    lengths = call.seq_lens
+    if lengths is not None and lengths.dim() == 2:
+        lengths = lengths[:, skipped : skipped + count]
+    elif lengths is not None:
+        lengths = lengths.clamp(min=-1) - (call.next_n - skipped - count)
+    return call._replace(seq_lens=lengths, next_n=count)
 
 
 def _rows_per_request(call: Windowed) -> int:

@@ -10,7 +10,7 @@ from dsa_indexer.capture import file
 from dsa_indexer.capture.recording import Recording
 from dsa_indexer.child import Child, ChildDied
 from dsa_indexer.harness import sanitizer
-from dsa_indexer.harness.errors import explain_error, is_out_of_memory
+from dsa_indexer.harness.errors import BadInput, explain_error, is_out_of_memory
 from dsa_indexer.replay import worker
 from dsa_indexer.replay.settings import Settings
 from dsa_indexer.replay.verdict import Status, Verdict
@@ -31,6 +31,10 @@ class Supervisor:
 
     def __exit__(self, *_: object) -> None:
         self._child.__exit__()
+
+    def require_runnable(self, recording: Recording) -> None:
+        if self._settings.kernel and recording.name != "top_k":
+            raise BadInput(f"--kernel names a top-k kernel, and this is a call of {recording.name}")
 
     def judge(self, recording: Recording) -> Verdict:
         with tempfile.TemporaryDirectory(prefix="dsa-indexer-") as folder:

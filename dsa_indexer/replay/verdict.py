@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from dsa_indexer.capture.recording import Origin
 from dsa_indexer.harness.errors import printable
 
 Status = Literal["exact", "wrong", "crashed", "hung", "unsafe", "refused", "error"]
@@ -32,6 +33,8 @@ class Verdict:
     findings: list[Finding] = field(default_factory=list)
     sanitizers: dict[str, str] = field(default_factory=dict)  # each tool's problem, or "clean"
     ignored: list[str] = field(default_factory=list)  # the file's entries that were not used
+    operator: str | None = None
+    captured: Origin | None = None
 
     @property
     def failed(self) -> bool:
@@ -42,8 +45,9 @@ class Verdict:
             return printable(f"{self.path}: REFUSED: {self.reason}")
         headline = self.reason or f"{self.runs} run(s) match the reference"
         time = None if self.microseconds is None else f"{self.microseconds:,.0f} us per call, launch and wait included"
-        details = [("ran on", self.ran_on), ("time", time), *self.sanitizers.items(), ("input", self.input)]
-        details += [("ignored", ", ".join(self.ignored))]
+        details = [("ran on", self.ran_on), ("time", time), *self.sanitizers.items()]
+        details += [("captured", self.captured and str(self.captured)), ("operator", self.operator)]
+        details += [("input", self.input), ("ignored", ", ".join(self.ignored))]
         # Under a right answer they are no warnings: they say how hard a test the input was.
         details += [("covers" if self.status == "exact" else "note", finding.text) for finding in self.findings]
         lines = (f"  {label:<10}{text}" for label, text in details if text)

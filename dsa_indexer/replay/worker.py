@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dsa_indexer.capture import file
-from dsa_indexer.capture.recording import Recording, operator_of
+from dsa_indexer.capture import reading
+from dsa_indexer.capture.recording import Recording
 from dsa_indexer.child import one_line
 from dsa_indexer.harness.errors import BadInput, is_out_of_memory
 from dsa_indexer.harness.guarded import Guard
 from dsa_indexer.ops.operator import device_of
+from dsa_indexer.replay.score.into import SCORE_INTO
 from dsa_indexer.replay.top_k.foreign import ForeignKernel, find_malformed
 from dsa_indexer.replay.verdict import Status, Verdict
 
@@ -40,11 +41,12 @@ class OwnKernel:
     """The recorded operator, into buffers that are laid out as the recorded ones."""
 
     def __init__(self, recording: Recording) -> None:
-        self.call, self._operator, self._recording = recording.call, recording.operator, recording
+        self.call, self._recording = recording.call, recording.with_result()
+        self.operator = SCORE_INTO if recording.name == "score" and recording.outputs else recording.operator
 
     def describe(self) -> str:
         on_gpu = device_of(self.call).type == "cuda"
-        return self._operator.describe(self.call) if on_gpu else "the torch reference on the CPU"
+        return self.operator.describe(self.call) if on_gpu else "the torch reference on the CPU"
 
     def run(self) -> None:
         self._fill(self._plain_result)
@@ -54,12 +56,12 @@ class OwnKernel:
         return functools.partial(self._fill, guard.outputs_like(self._recording.outputs))
 
     def _fill(self, result: Any) -> Any:
-        self._operator.run(self.call, result, None)
+        self.operator.run(self.call, result, None)
         return result
 
     @functools.cached_property
     def _plain_result(self) -> Any:
-        return self._operator.result(self.call, self._recording.new_buffers())
+        return self.operator.result(self.call, self._recording.new_buffers())
 
 
 Kernel = OwnKernel | ForeignKernel
@@ -98,7 +100,7 @@ def _steps(job: Job, verdict: Verdict) -> Iterator[Step]:
     """Fills in `verdict` on the way."""
     kernel = _load(job)
     verdict.ran_on = kernel.describe()
-    operator = operator_of(kernel.call)
+    operator = kernel.operator
     expected = operator.reference(kernel.call)
     for run in (f"run {number + 1}" for number in range(job.repeat)):
         guard = Guard(kernel.call)
@@ -124,7 +126,7 @@ def _steps(job: Job, verdict: Verdict) -> Iterator[Step]:
 
 
 def _load(job: Job) -> Kernel:
-    recording = file.read(job.capture, torch.device(job.device))
+    recording = reading.read(job.capture, torch.device(job.device))
     return ForeignKernel(recording, job.kernel) if job.kernel else OwnKernel(recording)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from server_calls import served
 
 import dsa_indexer
 from dsa_indexer import capture
@@ -62,6 +63,25 @@ def test_a_padded_offset_view_round_trips_bit_for_bit(tmp_path):
     code, (verdict,) = replay(path)
     assert code == 0 and torch.cuda.get_device_name() in verdict["ran_on"]
     assert f"strides (3001, 1), address {scores.data_ptr() % 256} mod 256" in verdict["input"]
+
+
+def test_score_and_index_replay_from_a_few_pages_past_4_gib(tmp_path):
+    table = [[4200, -1, *range(14)], [*range(4190, 4206)]]
+    arguments = served(table, [1000, 900], pages=4202, page_stride=2**20, device="cuda")
+    with capture.Recorder(tmp_path):
+        scores = dsa_indexer.score(**arguments)
+        dsa_indexer.score(**arguments, out=torch.empty_like(scores))
+        result = dsa_indexer.index(**arguments, k=512, deterministic=True)
+    scoring, _, indexing = sorted(tmp_path.iterdir())
+    assert indexing.stat().st_size < 300_000
+    assert torch.equal(dsa_indexer.score(**capture.load(scoring, "cuda")), scores)
+    assert torch.equal(dsa_indexer.index(**capture.load(indexing, "cuda", max_gb=1)).indices, result.indices)
+    del arguments
+    torch.cuda.empty_cache()
+    code, verdicts = replay(tmp_path, "--repeat", 1)
+    assert (code, [verdict["operator"] for verdict in verdicts]) == (0, ["score", "score", "index"])
+    assert all(verdict["captured"]["gpu"] == torch.cuda.get_device_name() for verdict in verdicts)
+    assert "far_keys" in [finding["kind"] for finding in verdicts[2]["findings"]]
 
 
 @pytest.mark.parametrize(

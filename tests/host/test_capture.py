@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import subprocess
@@ -105,6 +106,24 @@ def test_the_last_calls_are_kept_across_recorders_and_other_runs_are_left_alone(
     assert saved_ks(tmp_path) == [4, 17, 18, 19]
 
 
+@pytest.mark.parametrize(
+    ("options", "saved"), [({"start": 7}, [7, 8, 9]), ({"every": 4}, [1, 5, 9]), ({"start": 3, "every": 4}, [3, 7])]
+)
+@pytest.mark.parametrize("from_variables", [False, True])
+def test_saving_starts_at_a_given_call_and_takes_every_nth(tmp_path, monkeypatch, options, saved, from_variables):
+    monkeypatch.setattr(capture.recorder, "_call_numbers", itertools.count(1))
+    for name, value in (options | {"dir": tmp_path}).items():
+        monkeypatch.setenv(f"DSA_INDEXER_CAPTURE_{name.upper()}", str(value))
+    for k in range(1, 10):
+        recorder = capture.recorder._from_environment()[0] if from_variables else capture.Recorder(tmp_path, **options)
+        if k % 2:
+            with recorder:
+                dsa_indexer.top_k(torch.randn(2, 8), None, k)
+        else:
+            assert (recorder.save(torch.randn(2, 8), None, k) is not None) == (k in saved)
+    assert saved_ks(tmp_path) == saved == [int(path.stem[-9:]) for path in sorted(tmp_path.iterdir())]
+
+
 def test_the_disk_budget_holds(tmp_path, caplog):
     recorder = capture.Recorder(tmp_path, keep=100, max_gb=100e-6)
     for k in range(1, 6):
@@ -157,7 +176,10 @@ def test_the_environment_captures_a_job_that_dies(tmp_path):
     assert all(path.name.startswith("rank5-") for path in tmp_path.iterdir())
 
 
-@pytest.mark.parametrize(("name", "text"), [("KEEP", "0"), ("KEEP", "all"), ("MAX_GB", "2G"), ("MAX_GB", "nan")])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("KEEP", "0"), ("KEEP", "all"), ("MAX_GB", "2G"), ("MAX_GB", "nan"), ("START", "0"), ("EVERY", "1.5")],
+)
 def test_a_bad_variable_is_named(tmp_path, monkeypatch, name, text):
     monkeypatch.setenv("DSA_INDEXER_CAPTURE_DIR", str(tmp_path))
     monkeypatch.setenv(f"DSA_INDEXER_CAPTURE_{name}", text)
@@ -202,7 +224,7 @@ def test_version_1_stays_readable():
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda header: header.update(version=2), "version 2.*upgrade"),
+        (lambda header: header.update(version=3), "version 3.*upgrade"),
         (lambda header: header.pop("inputs"), "damaged"),
         (lambda header: header["scalars"].update(k="4"), "k must be an int"),
         (lambda header: header["inputs"]["scores"].update(strides=[10**9, 1]), "does not fit"),

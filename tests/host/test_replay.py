@@ -32,7 +32,13 @@ def test_the_built_in_example(capsys):
     assert main(["replay", "--device", "cpu"]) == 0
     report = capsys.readouterr().out
     assert re.match(r"built-in example: EXACT: 3 run.*\n  ran on +the torch reference on the CPU\n  time +\d", report)
-    assert re.findall(r"^  (\w+)", report, re.MULTILINE) == ["ran", "time", "input", "covers"]
+    assert re.findall(r"^  (\w+)", report, re.MULTILINE) == ["ran", "time", "operator", "input"]
+    assert "operator  index" in report
+
+
+def test_the_built_in_example_gives_another_kernel_scores(replay):
+    code, (verdict,) = replay("--kernel", "dsa_indexer.compat.cudnn:indexer_top_k_wrapper", "--device", "cpu")
+    assert (code, verdict["operator"]) == (0, "top_k") and verdict["input"].startswith("float32 4 x 32768, k 2048")
 
 
 def test_a_bad_file_does_not_stop_the_others_and_nothing_is_captured(tmp_path, monkeypatch, replay):

@@ -5,7 +5,7 @@ import torch
 
 from dsa_indexer.capture.layout import Layout
 from dsa_indexer.capture.recording import Recording
-from dsa_indexer.harness import sanitizer
+from dsa_indexer.harness import guarded, sanitizer
 from dsa_indexer.harness.guarded import Guard
 from dsa_indexer.ops.top_k import dispatch, reference
 from dsa_indexer.ops.top_k.call import Call
@@ -37,10 +37,14 @@ def test_guard_bands(device, place, damage):
     assert Layout.of(indices) == layout and guard.find_damage() == damage
 
 
-def test_a_write_to_an_inputs_padding_is_damage(device):
-    call = Call(torch.randn(2, 9, device=device)[:, :6], None, 5)
+@pytest.mark.parametrize("place", [-64, 7, 170])
+@pytest.mark.parametrize("max_copied", [2**20, 0], ids=["copy", "checksum"])
+def test_a_write_to_an_inputs_padding_is_damage(device, monkeypatch, max_copied, place):
+    monkeypatch.setattr(guarded, "_MAX_COPIED_BYTES", max_copied)
+    call = Call(torch.randn(4, 101, device=device)[1:3, :6], None, 5)
     guard = Guard(call)
-    poke(call.scores, 7)
+    assert guard.find_damage() is None
+    poke(call.scores, place)
     assert guard.find_damage() == "the input scores was written to"
 
 
@@ -89,6 +93,9 @@ def test_an_idle_request_is_clamped_and_empty_inputs_are_explained():
         ({59}, None, 3, range(57, 60)),
         ({10, 41}, 41, 1, range(10, 42)),
         ({0, 59}, 0, 2, range(60)),
+        ({41}, 41, 20, range(41, 42)),
+        ({23, 31}, None, 20, range(23, 32)),
+        ({19, 20}, 19, 20, range(40)),
     ],
 )
 def test_shrinking_keeps_the_rows_that_a_failure_needs(needed, suspect, next_n, rows):
@@ -103,6 +110,15 @@ def test_rows_are_taken_with_their_arguments_and_addresses():
     part = take_rows(Recording.with_dense_outputs(call), range(2, 4))
     assert torch.equal(reference.top_k(part.call).indices, reference.top_k(call).indices[2:4])
     assert Layout.of(part.call.scores) == Layout.of(scores[2:4]) and part.outputs["out"].shape == (2, 5)
+
+
+@pytest.mark.parametrize("lengths", [None, torch.tensor([70, 60]), torch.tensor([70, 3]), torch.randint(80, (2, 10))])
+def test_rows_within_a_request_keep_their_windows(lengths):
+    paging = {"page_table": torch.randint(99, (2, 10)), "page_size": 4}
+    call = Call(torch.randn(20, 40), lengths, 35, next_n=10, compress_ratio=2, **paging)
+    part = take_rows(Recording.with_dense_outputs(call), range(13, 17))
+    part.operator.validate(part.call)
+    assert torch.equal(reference.top_k(part.call).indices, reference.top_k(call).indices[13:17])
 
 
 @pytest.mark.parametrize(
@@ -127,8 +143,6 @@ def test_the_plot_shows_the_window_and_its_cutoff():
     lines = {line.get_label(): line for line in draw_row(call, 0).axes[0].lines}
     assert list(lines["chosen: 3 (1 not finite, on the frame)"].get_xdata()) == [2, 4]
     assert list(lines["cutoff 3 (1 in its fp16 bin)"].get_ydata()) == [3, 3]
-    with pytest.raises(ValueError, match="--row"):
-        draw_row(call, 1)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from dsa_indexer.ops.dispatch import recorders
 from dsa_indexer.ops.index import chunks
 from dsa_indexer.ops.index.call import Call
 from dsa_indexer.ops.index.validation import validate
@@ -16,6 +17,8 @@ def run_now(call: Call, result: TopKResult, workspace: Tensor | None = None) -> 
     scoring.require_aligned(call.keys)
     if workspace is not None:
         require_aligned(workspace)
+    for recorder in recorders[-1:]:  # a copy, since another thread may just be leaving its block
+        recorder.record(call, result)
     queries = call.queries
     if queries.is_cuda or queries.is_cpu:
         chunks.run(call, result, workspace)

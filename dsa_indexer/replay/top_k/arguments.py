@@ -25,6 +25,7 @@ _NAMES = {argument: (argument,) for argument in Call._fields} | {
     "k": ("top_k", "topk", "k"),
     "starts": ("starts", "row_starts", "cu_seqlen_ks"),
 }
+_SCORER_NAMES = {"weights", "keys", "key_scales"}  # matrices that are no scores
 _SCALARS = ("k", "next_n", "compress_ratio", "deterministic", "page_size")
 
 _log = logging.getLogger("dsa_indexer")
@@ -86,6 +87,11 @@ def _match_names(entries: Entries, hints: Hints) -> dict[str, str]:
             names[argument] = present[0]
     if "scores" not in names:
         matrices = [name for name, value in entries.items() if _is_matrix(value)]
+        if _SCORER_NAMES & set(matrices):
+            raise BadInput(
+                "it seems to hold the inputs of score or index, which replay reads from captures only. "
+                "If it holds scores, give --key scores=NAME"
+            )
         if len(matrices) != 1:
             raise BadInput(f"cannot tell the scores among {_listed(entries)}: give --key scores=NAME")
         names["scores"] = matrices[0]

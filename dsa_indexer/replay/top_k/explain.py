@@ -5,11 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dsa_indexer.capture.layout import ALIGNMENT, Layout
 from dsa_indexer.ops.top_k import reference
 from dsa_indexer.ops.top_k.call import Call
 from dsa_indexer.ops.top_k.verify import tie_keys
-from dsa_indexer.ops.windows import stated_ends
+from dsa_indexer.replay.findings import clamped, dtype_and_shape, most, options, placement, rows_with
 from dsa_indexer.replay.verdict import Finding
 
 _FP16_MAX = torch.finfo(torch.float16).max
@@ -26,31 +25,23 @@ class Census(NamedTuple):
 
 
 def summarize(call: Call) -> str:
-    scores, layout = call.scores, Layout.of(call.scores)
-    parts = [f"{str(scores.dtype).removeprefix('torch.')} {layout.shape[0]} x {layout.shape[1]}", f"k {call.k}"]
-    parts += [f"strides {layout.strides}", f"address {layout.alignment} mod {ALIGNMENT}"]
-    for name, default in Call._field_defaults.items():
-        if isinstance(value := getattr(call, name), Tensor):
-            parts.append(f"with {name}")
-        elif value != default:
-            parts.append(f"{name} {value}")
-    return ", ".join(parts)
+    return ", ".join([dtype_and_shape(call.scores), f"k {call.k}", placement(call.scores), *options(call)])
 
 
 def explain(call: Call) -> list[Finding]:
     if len(call.scores) == 0:
         return []
     start, end = reference.windows(call)
-    census = _take_census(call)
+    census = take_census(call)
     short = end - start < call.k
     findings = [
-        _rows_with("clamped", _is_clamped(call, start, end), "a length or start out of range, which is clamped"),
-        _rows_with("short", short, "a window shorter than k"),
-        _rows_with("few_finite", ~short & (census.finite < call.k), "k columns but fewer than k finite scores"),
-        _most("nan", census.nan, "NaN"),
-        _most("beyond_fp16", census.beyond_fp16, "finite scores beyond fp16's range"),
-        _most("ties", census.tied, "ties at the cutoff"),
-        _most("cutoff_bin", census.in_cutoff_bin, "scores in the cutoff's bin (1 of 256, by fp16's top byte)"),
+        clamped(call, start, end),
+        rows_with("short", short, "a window shorter than k"),
+        rows_with("few_finite", ~short & (census.finite < call.k), "k columns but fewer than k finite scores"),
+        most("nan", census.nan, "NaN"),
+        most("beyond_fp16", census.beyond_fp16, "finite scores beyond fp16's range"),
+        most("ties", census.tied, "ties at the cutoff"),
+        most("cutoff_bin", census.in_cutoff_bin, "scores in the cutoff's bin (1 of 256, by fp16's top byte)"),
     ]
     return [finding for finding in findings if finding]
 
@@ -60,7 +51,7 @@ def coarse_bins(scores: Tensor) -> Tensor:
     return reference.order_keys(scores.half()) >> 8
 
 
-def _take_census(call: Call) -> Census:
+def take_census(call: Call) -> Census:
     return Census(*torch.cat([_count(part) for _, part in reference.row_chunks(call)], 1))
 
 
@@ -78,19 +69,3 @@ def _count(call: Call) -> Tensor:
         counts += (torch.stack(traits) & inside).sum(2, dtype=torch.int32)
     *plain, tied, in_cutoff_bin, not_below = counts
     return torch.stack([*plain, tied * (not_below > call.k), in_cutoff_bin * (end - start > call.k)])
-
-
-def _is_clamped(call: Call, start: Tensor, end: Tensor) -> Tensor:
-    clamped = torch.zeros_like(start, dtype=torch.bool) if call.starts is None else call.starts != start
-    return clamped if call.seq_lens is None else clamped | (stated_ends(call) != end)
-
-
-def _rows_with(kind: str, mask: Tensor, what: str) -> Finding | None:
-    rows, first = int(mask.sum()), int(mask.int().argmax())
-    return Finding(kind, rows, first, f"{rows} row(s) with {what}, from row {first}") if rows else None
-
-
-def _most(kind: str, counts: Tensor, what: str) -> Finding | None:
-    rows, worst = int(counts.count_nonzero()), int(counts.argmax())
-    text = f"{rows} row(s) with {what}: up to {int(counts[worst])}, in row {worst}"
-    return Finding(kind, rows, worst, text) if rows else None

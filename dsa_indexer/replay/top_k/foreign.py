@@ -32,7 +32,7 @@ class ForeignKernel:
             raise BadInput(f"cannot import --kernel {name}: {type(error).__name__}: {one_line(error)}") from error
         if not callable(self._function):
             raise BadInput(f"--kernel {name} is no function")
-        self._name, self.call = name, _in_cudnn_terms(recording.call)
+        self._name, self.call, self.operator = name, _in_cudnn_terms(recording.call), recording.operator
         self._keywords: dict[str, Any] = {"next_n": self.call.next_n, "return_val": "out_values" in recording.outputs}
         # The rest only when they matter, since earlier releases of cuDNN lack them.
         if self.call.starts is not None:

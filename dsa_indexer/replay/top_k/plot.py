@@ -8,7 +8,6 @@ from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from dsa_indexer.harness.errors import BadInput
 from dsa_indexer.ops.top_k import reference
 from dsa_indexer.ops.top_k.call import Call
 from dsa_indexer.replay.top_k.explain import coarse_bins
@@ -16,15 +15,15 @@ from dsa_indexer.replay.top_k.explain import coarse_bins
 FORMATS = tuple(FigureCanvasBase.get_supported_filetypes())
 
 
-def plot_row(call: Call, row: int, path: Path) -> None:
-    draw_row(call, row).savefig(path, dpi=150)
+def plot_row(call: Call, row: int, path: Path, first_row: int = 0) -> None:
+    draw_row(call, row, first_row).savefig(path, dpi=150)
 
 
-def draw_row(call: Call, row: int) -> Figure:
-    if not 0 <= row < len(call.scores):
-        raise BadInput(f"--row must be one of the {len(call.scores)} rows, got {row}")
-    start, end = (int(bound[row]) for bound in reference.windows(call))
-    scores, columns = call.scores[row, start:end].float(), torch.arange(start, end)
+def draw_row(call: Call, row: int, first_row: int = 0) -> Figure:
+    """`call` may hold only the rows from `first_row` on."""
+    place = row - first_row
+    start, end = (int(bound[place]) for bound in reference.windows(call))
+    scores, columns = call.scores[place, start:end].float(), torch.arange(start, end)
     best = reference.order_keys(scores).argsort(descending=True, stable=True)[: call.k]
     chosen = torch.zeros_like(scores, dtype=torch.bool).index_fill_(0, best, True)
 

@@ -1,0 +1,47 @@
+"""The words in which any operator's input is described."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from dsa_indexer.capture.layout import ALIGNMENT, Layout
+from dsa_indexer.ops.operator import AnyCall
+from dsa_indexer.ops.windows import Windowed, stated_ends
+from dsa_indexer.replay.verdict import Finding
+
+
+def dtype_and_shape(tensor: Tensor) -> str:
+    return f"{str(tensor.dtype).removeprefix('torch.')} {' x '.join(map(str, tensor.shape))}"
+
+
+def placement(tensor: Tensor) -> str:
+    layout = Layout.of(tensor)
+    return f"strides {layout.strides}, address {layout.alignment} mod {ALIGNMENT}"
+
+
+def options(call: AnyCall) -> Iterator[str]:
+    """The optional arguments that were given."""
+    for name, default in call._field_defaults.items():
+        if isinstance(value := getattr(call, name), Tensor):
+            yield f"with {name}"
+        elif value != default:
+            yield f"{name} {value}"
+
+
+def clamped(call: Windowed, start: Tensor, end: Tensor) -> Finding | None:
+    mask = torch.zeros_like(start, dtype=torch.bool) if call.starts is None else call.starts != start
+    if call.seq_lens is not None:
+        mask |= stated_ends(call) != end
+    return rows_with("clamped", mask, "a length or start out of range, which is clamped")
+
+
+def rows_with(kind: str, mask: Tensor, what: str) -> Finding | None:
+    rows, first = int(mask.sum()), int(mask.int().argmax())
+    return Finding(kind, rows, first, f"{rows} row(s) with {what}, from row {first}") if rows else None
+
+
+def most(kind: str, counts: Tensor, what: str) -> Finding | None:
+    rows, worst = int(counts.count_nonzero()), int(counts.argmax())
+    text = f"{rows} row(s) with {what}: up to {int(counts[worst])}, in row {worst}"
+    return Finding(kind, rows, worst, text) if rows else None

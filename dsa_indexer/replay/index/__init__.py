@@ -1,0 +1,1 @@
+"""What replay knows of `index` alone."""

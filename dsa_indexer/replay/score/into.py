@@ -1,0 +1,15 @@
+"""`score` with an `out`, of which it must leave all but the windows alone."""
+
+import functools
+import struct
+
+from dsa_indexer.harness.guarded import POISON
+from dsa_indexer.ops.indexer.operator import SCORE, run_variant
+from dsa_indexer.ops.indexer.verify import find_fault
+
+(_UNWRITTEN,) = struct.unpack("f", bytes([POISON] * 4))
+
+SCORE_INTO = SCORE._replace(
+    run=lambda call, result, config: run_variant(call, result.scores, False, config),
+    find_fault=functools.partial(find_fault, outside=_UNWRITTEN),
+)
