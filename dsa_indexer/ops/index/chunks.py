@@ -38,10 +38,12 @@ class Variant(NamedTuple):
 
     scorer: ScorerConfig | None = None
     selector: SelectorConfig | None = None
-    max_rows: int | None = None  # of a chunk
 
 
-class _Plan(NamedTuple):
+class Plan(NamedTuple):
+    rows: int
+    request_rows: int
+    cols: int
     chunk_rows: int
     pitch: int  # in scores
     spill_bytes: int
@@ -53,38 +55,41 @@ _PLANNED = Variant()
 
 def run(call: Call, result: TopKResult, workspace: Tensor | None = None, variant: Variant = _PLANNED) -> None:
     """Fill the buffers of `result`, for CPU tensors or on the current stream. A smaller workspace takes more chunks."""
-    rows, cols = shape_of(scoring_of(call))
+    available = SCRATCH_BYTES if workspace is None else workspace.nbytes
+    rows, request_rows, cols, chunk_rows, pitch, spill_bytes, allocation_bytes = plan_of(call, available, variant)
     if not rows:
         return
-    device, request_rows = call.queries.device, rows // count_requests(call, rows)
-    available = SCRATCH_BYTES if workspace is None else workspace.nbytes
-    plan = _plan(rows, request_rows, cols, call.k, call.key_table is None, device, available, variant)
     if workspace is None:
         # Through a storage, since torch's deterministic mode would fill a new tensor.
-        storage = torch.UntypedStorage(plan.allocation_bytes, device=device)
-        workspace = scratch = call.queries.new_empty(0, dtype=torch.float32).set_(storage)
+        storage = torch.UntypedStorage(allocation_bytes, device=call.queries.device)
+        scratch = call.queries.new_empty(0, dtype=torch.float32).set_(storage)
     else:
         scratch = workspace.flatten()[: available // 4 * 4].view(torch.float32)
-    first_score = scratch.storage_offset() + plan.spill_bytes // 4
-    scores = scratch.as_strided((plan.chunk_rows, cols), (plan.pitch, 1), first_score)
-    if plan.chunk_rows == rows:
-        _run_chunk(call, result, scores, workspace, variant)
+    scores = scratch.as_strided((chunk_rows, cols), (pitch, 1), scratch.storage_offset() + spill_bytes // 4)
+    if chunk_rows == rows:
+        _run_chunk(call, result, scores, scratch, variant)
         return
-    for chunk in _cut(rows, request_rows, plan.chunk_rows):
+    spill = scratch[: spill_bytes // 4]
+    for chunk in _cut(rows, request_rows, chunk_rows):
         part = _take(call, chunk, rows, request_rows)
-        _run_chunk(part, rows_of(result, chunk), scores[: chunk.stop - chunk.start], workspace, variant)
+        _run_chunk(part, rows_of(result, chunk), scores[: chunk.stop - chunk.start], spill, variant)
+
+
+def plan_of(call: Call, available: int = SCRATCH_BYTES, variant: Variant = _PLANNED) -> Plan:
+    """Within `available` bytes of scratch. Raises ValueError if they hold no row."""
+    rows, cols = shape_of(scoring_of(call))
+    requests, packed = count_requests(call, rows), call.key_table is None
+    return _plan(rows, requests, cols, call.k, packed, call.queries.device, available, bool(variant.selector))
 
 
 def describe(call: Call) -> str:
     """How many chunks a CUDA call takes, which kernels run the first, and on which GPU."""
-    (rows, cols), device = shape_of(scoring_of(call)), call.queries.device
-    if not rows:
+    plan, device = plan_of(call), call.queries.device
+    if not plan.rows:
         return f"no kernel on {torch.cuda.get_device_name(device)}"
-    request_rows = rows // count_requests(call, rows)
-    plan = _plan(rows, request_rows, cols, call.k, call.key_table is None, device, SCRATCH_BYTES, _PLANNED)
-    chunks = list(_cut(rows, request_rows, plan.chunk_rows))
-    first = _take(call, chunks[0], rows, request_rows)
-    scores = torch.empty(1, device=device).expand(plan.chunk_rows, cols)
+    chunks = list(_cut(plan.rows, plan.request_rows, plan.chunk_rows))
+    first = _take(call, chunks[0], plan.rows, plan.request_rows)
+    scores = torch.empty(1, device=device).expand(plan.chunk_rows, plan.cols)
     scoring = scorer.describe(scoring_of(first)).partition(" on ")[0]
     return f"{len(chunks)} x {scoring} and {selector.describe(selection_of(first, scores))}"
 
@@ -100,32 +105,29 @@ def _run_chunk(call: Call, result: TopKResult, scores: Tensor, spill: Tensor, va
 
 @functools.lru_cache(maxsize=4096)
 def _plan(
-    rows: int, request_rows: int, cols: int, k: int, packed: bool, device: torch.device, available: int,
-    variant: Variant,
-) -> _Plan:  # fmt: skip
-    pitch = _round_up(max(cols, 1), _LINE_SCORES)
-    max_rows, row_bytes = min(MAX_COLS // pitch, variant.max_rows or rows), 4 * pitch
+    rows: int, requests: int, cols: int, k: int, packed: bool, device: torch.device, available: int, any_selector: bool
+) -> Plan:
+    pitch, request_rows = _round_up(max(cols, 1), _LINE_SCORES), rows // max(requests, 1)
+    # Fewer rows never get smaller blocks, so a chunk needs no spill unless the whole call would.
     spill_bytes = selector.workspace_bytes(rows, cols, torch.float32, k, device)
-    whole_bytes = spill_bytes + rows * row_bytes
-    if rows <= max_rows and whole_bytes <= available and not variant.selector:
-        return _Plan(rows, pitch, spill_bytes, next(size for size in _ALLOCATION_BYTES if size >= whole_bytes))
-
-    spill_bytes = SPILL_BYTES if device.type == "cuda" else 0  # a chunk may get smaller blocks than the whole would
-    if available < spill_bytes + row_bytes:
-        raise ValueError(f"workspace must have {min(whole_bytes, spill_bytes + row_bytes)} bytes, got {available}")
-    max_rows = min(max_rows, (available - spill_bytes) // row_bytes)
+    if any_selector and device.type == "cuda":
+        spill_bytes = SPILL_BYTES
+    max_rows = min(MAX_COLS // pitch, (available - spill_bytes) // (4 * pitch))
+    if rows <= max_rows:
+        allocation_bytes = next(size for size in _ALLOCATION_BYTES if size >= spill_bytes + 4 * pitch * rows)
+        return Plan(rows, request_rows, cols, rows, pitch, spill_bytes, allocation_bytes)
+    if max_rows < 1:
+        raise ValueError(f"workspace must have at least {spill_bytes + 4 * pitch} bytes, got {available}")
     if request_rows > max_rows:
         chunk_rows = _even_share(request_rows, max_rows, _TILE_ROWS)
     else:  # paged requests share no tile of keys
         multiple = _TILE_ROWS // math.gcd(_TILE_ROWS, request_rows) if packed else 1
-        chunk_rows = request_rows * _even_share(rows // request_rows, max_rows // request_rows, multiple)
-    return _Plan(chunk_rows, pitch, spill_bytes, SCRATCH_BYTES)
+        chunk_rows = request_rows * _even_share(requests, max_rows // request_rows, multiple)
+    return Plan(rows, request_rows, cols, chunk_rows, pitch, spill_bytes, SCRATCH_BYTES)
 
 
 def _even_share(total: int, limit: int, multiple: int) -> int:
     """The size of the fewest parts, as equal as can be, that stay within `limit` and, if it allows, are multiples."""
-    if total <= limit:
-        return total
     multiple = multiple if multiple <= limit else 1
     parts = math.ceil(total / (limit - limit % multiple))
     return _round_up(math.ceil(total / parts), multiple)

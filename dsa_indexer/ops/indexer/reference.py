@@ -38,11 +38,19 @@ def write_windows(call: Call, out: Tensor, convert: Callable[[Tensor], Tensor] =
             column = torch.arange(columns.start, columns.stop, device=out.device)
             keys, scales, exists = _keys_at(call, chunk[0], column)
             terms = (own_queries.flatten(1, 2) @ convert(keys).mT).unflatten(1, (-1, heads)).relu_()
-            sums = (terms if weights is None else terms.mul_(convert(weights[chunk])[..., None])).sum(2)
+            sums = _sum_heads(terms if weights is None else terms.mul_(convert(weights[chunk])[..., None]))
             values = (sums if scales is None else sums * convert(scales)[:, None]).where(exists[:, None], -torch.inf)
             target = scores[(*chunk, columns)]
             target.copy_(values.to(out.dtype).where((column >= start[chunk]) & (column < end[chunk]), target))
     return out
+
+
+def _sum_heads(terms: Tensor) -> Tensor:
+    """Over dimension 2, overwriting `terms`. `sum` would add in an order that depends on a column's place."""
+    while (heads := terms.shape[2]) > 1:
+        terms[:, :, : heads // 2].add_(terms[:, :, heads - heads // 2 :])
+        terms = terms[:, :, : heads - heads // 2]
+    return terms[:, :, 0] + 0  # a sum of zeros is +0
 
 
 def _keys_at(call: Call, requests: slice, column: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:

@@ -1,0 +1,62 @@
+"""What only a GPU shows of `index`: its launches, its memory and its order on the stream. `check` runs its gate."""
+
+import pytest
+import torch
+from score_calls import packed, paged
+
+from dsa_indexer import index, score, top_k
+from dsa_indexer.ops.index import chunks
+from dsa_indexer.ops.index.call import Call
+from dsa_indexer.ops.indexer import launch as scorer
+from dsa_indexer.ops.top_k import launch as selector
+
+K, MIB = 512, 2**20
+
+
+def allocations():
+    return torch.cuda.memory_stats()["allocation.all.allocated"]
+
+
+def test_a_decode_step_is_two_launches_and_one_allocation(monkeypatch):
+    arguments, out = paged("cuda", width=512), torch.empty(6, K, dtype=torch.int32, device="cuda")
+    workspace, launches = torch.empty(33 * MIB, dtype=torch.uint8, device="cuda"), []
+    for module in scorer, selector:
+        monkeypatch.setattr(module, "launch", lambda *x, right=module.launch, **y: launches.append(right(*x, **y)))
+    before = allocations()
+    index(**arguments, k=K, out=out)
+    assert (allocations() - before, len(launches)) == (1, 2)
+    index(**arguments, k=K, out=out, workspace=workspace)
+    assert (allocations() - before, len(launches)) == (1, 4)
+
+
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+def test_a_prefill_of_several_chunks_takes_one_scratch_and_no_sync():
+    arguments = paged("cuda", batch=2, next_n=200, width=2048)
+    expected = top_k(score(**arguments), arguments["seq_lens"], K, next_n=200).indices
+    out = torch.empty_like(expected)
+    assert chunks.describe(Call(**arguments, k=K)).startswith("4 x kernel ")
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        index(**arguments, k=K, out=out)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.cuda.memory_stats()["requested_bytes.all.peak"] - before == 128 * MIB
+    assert torch.equal(out, expected)
+
+
+def test_no_chunk_overwrites_scores_that_are_still_read(back_to_back):
+    """Each kernel may start before the one ahead of it has ended, and all of them share one scratch."""
+    calls = [packed("cuda", rows=96, cols=20_000) for _ in range(2)]
+    workspace = torch.empty(32 * MIB + 8 * 4 * 20_000, dtype=torch.uint8, device="cuda")
+    outs = torch.empty(6, 96, K, dtype=torch.int32, device="cuda")
+
+    def step(number):
+        return lambda: index(**calls[number % 2], k=K, out=outs[number], workspace=workspace)
+
+    step(0)()
+    outs.zero_()
+    back_to_back(*map(step, range(6)))
+    expected = [top_k(score(**call), call["seq_lens"], K, starts=call["starts"]).indices for call in calls]
+    assert torch.equal(outs, torch.stack(expected * 3))
