@@ -1,7 +1,7 @@
 """What every operator's suite is made of: one call through many variants, judged or laid bare for a sanitizer."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -52,6 +52,17 @@ def bare_outputs(operator: Operator, call: AnyCall) -> Any:
     """A result of exactly the right size, since guard bands would hide a stray store from memcheck."""
     outputs = operator.outputs(call).values()
     return operator.result_type(*(torch.empty(shape, dtype=dtype, device=device_of(call)) for shape, dtype in outputs))
+
+
+def captured(step: Callable[[], None], on_gpu: bool) -> Callable[[], None]:
+    """`step` as a CUDA graph to replay. The CPU just repeats it."""
+    step()  # loads the binary, which a capture may not
+    if not on_gpu:
+        return step
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step()
+    return graph.replay
 
 
 def describe(call: AnyCall) -> str:

@@ -143,7 +143,7 @@ def test_a_schedule_that_is_fixed_at_capture_is_caught(monkeypatch):
         call, *rest = step.args
         return functools.partial(step.func, call._replace(seq_lens=call.seq_lens.clone()), *rest)
 
-    monkeypatch.setattr(judging, "_captured", frozen)
+    monkeypatch.setattr(judging, "captured", frozen)
     faults = faults_of("stale_schedule")
     assert faults and faults[0].startswith("replay 1 ")
 

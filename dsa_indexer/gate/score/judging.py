@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dsa_indexer.capture.layout import Layout
-from dsa_indexer.gate.launches import describe, moved
+from dsa_indexer.gate.launches import captured, describe, moved
 from dsa_indexer.gate.score.draw import Draw
 from dsa_indexer.gate.score.trials import Form, Trial
 from dsa_indexer.harness.guarded import POISON, Guard
@@ -61,7 +61,7 @@ def replay_graphs(draw: Draw, trials: Iterable[Trial]) -> Iterator[str]:
         for config in configs_for(call, draw.configs):
             guard, masks = Guard(call, SCORE, watches_inputs=False), draw.random.random() < 0.5
             out = _guarded_out(draw, guard, forms[0])
-            replay = _captured(functools.partial(operator.run_variant, call, out, masks, config), out.is_cuda)
+            replay = captured(functools.partial(operator.run_variant, call, out, masks, config), out.is_cuda)
             graphs.append((config, guard, masks, out, replay))
         for number, form in enumerate(forms):
             for name, fresh in tensors_of(form.call).items():
@@ -112,13 +112,3 @@ def _find_other_bits(bits: Tensor, first_bits: Tensor) -> str | None:
     return (
         f"{len(places)} of the shared scores differ in their bits from an earlier launch's, first {places[0].tolist()}"
     )
-
-
-def _captured(step: Callable[[], None], on_gpu: bool) -> Callable[[], None]:
-    step()  # loads the binary, which a capture may not
-    if not on_gpu:
-        return step
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        step()
-    return graph.replay

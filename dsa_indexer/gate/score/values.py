@@ -74,7 +74,7 @@ def misleading_order(draw: Draw) -> Iterator[Trial]:
     call = draw.call([[cols] * 3], cols)
     equal = call._replace(keys=call.keys[:1].expand(cols, -1).contiguous(), key_scales=None)
     yield in_each_layout(draw, equal)
-    yield in_each_layout(draw, _giving(draw, torch.arange(float(cols))))
+    yield in_each_layout(draw, giving(draw, torch.arange(float(cols))))
     call = draw.call([[99, 100], [199, 200], [299, 300]], cols, normal=True, starts=[0, 0, 100, 100, 200, 200])
     assert call.key_scales is not None
     call.key_scales[:100] *= 1000
@@ -85,14 +85,14 @@ def hard_scores(draw: Draw) -> Iterator[Trial]:
     """The rows of `top_k`'s cases come out as they went in, with their subnormals, infinities and NaN."""
     scores = ScoreDraw(top_k_plan.variants("float32", 512, "sm_90a"), "cpu", seed="hard_scores")
     rows = torch.cat([row for distribution in DISTRIBUTIONS for row in distribution(scores, 200, 32)])
-    yield in_each_layout(draw, _giving(draw, rows[::20].contiguous() if draw.small else rows))
+    yield in_each_layout(draw, giving(draw, rows[::20].contiguous() if draw.small else rows))
 
 
-def _giving(draw: Draw, scores: Tensor) -> Call:
+def giving(draw: Draw, scores: Tensor, rows: int = 3) -> Call:
     """With one-hot queries and keys, a score is its key's scale."""
     hot = torch.eye(draw.dim)[[draw.random.randrange(draw.dim)]].to(draw.dtype).view(torch.uint8)
-    keys, lengths = hot.repeat(len(scores), 1).view(draw.dtype), draw.indices([[len(scores)] * 3])
-    return Call(_in_one_head(draw, hot.repeat(3, 1)), keys, None, lengths, scores)
+    keys, lengths = hot.repeat(len(scores), 1).view(draw.dtype), draw.indices([[len(scores)] * rows])
+    return Call(_in_one_head(draw, hot.repeat(rows, 1)), keys, None, lengths, scores)
 
 
 def _in_one_head(draw: Draw, vectors: Tensor) -> Tensor:

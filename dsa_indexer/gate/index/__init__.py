@@ -1,0 +1,1 @@
+"""The gate's cases for `index`, made of those of `score` and `top_k`."""

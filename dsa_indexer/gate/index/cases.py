@@ -1,0 +1,120 @@
+"""The list of hard inputs. `dsa-indexer check` and the tests both run this one."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dsa_indexer.gate.index import judging
+from dsa_indexer.gate.index.draw import Draw
+from dsa_indexer.gate.launches import moved
+from dsa_indexer.gate.score import geometry, large, layouts, values
+from dsa_indexer.gate.score.trials import Trial, in_each_layout, packed, paged
+from dsa_indexer.gate.top_k.distributions import DISTRIBUTIONS, Distribution
+from dsa_indexer.gate.top_k.styles import PAGED, tour
+from dsa_indexer.ops.index.call import Call
+from dsa_indexer.ops.indexer.call import Call as Scoring
+
+_SMALL_K = 23  # below the lengths of score's cases
+
+
+class Case(NamedTuple):
+    name: str  # also the seed
+    build: Callable[[Draw], Iterator[Call]]
+    judge: judging.Judge = judging.launch_each
+    sanitized_calls: int = 0  # how many of its calls run under a sanitizer
+    heads: int = 0  # the family's, which its configs have rounded up
+    aliases: tuple[str, ...] = ()
+
+
+def through_scales(distribution: Distribution, draw: Draw) -> Iterator[Call]:
+    """Rows that top_k holds in shared memory, and rows that it streams, packed and paged."""
+    for (style, k), page_size in zip(draw.random.sample(tour(draw.scores), 2), (None, 64), strict=True):
+        lengths = k + k // 4 + 3, max(draw.scores.longest_resident, 2 * k) + 37
+        call = _giving(draw, [row for n in lengths for row in distribution(draw.scores, n, k)])
+        yield draw.selecting(paged(draw, call, page_size) if page_size else call, k, style)
+
+
+def misleading_threshold(draw: Draw) -> Iterator[Call]:
+    """Equal keys, every key better than the last, and a packed batch whose first request dwarfs the others."""
+    k, n = draw.scores.max_k, 2 * draw.scores.longest_resident + 5
+    yield draw.selecting(_giving(draw, [torch.ones(n), torch.arange(float(n))]), k)
+    ends = n * torch.arange(1, 4)[:, None] - torch.arange(5, -1, -1)
+    call = draw.call(ends, 3 * n, normal=True, starts=(n * torch.arange(3)).repeat_interleave(6))
+    assert call.key_scales is not None
+    call.key_scales[:n] *= 1000
+    yield draw.selecting(call, k)
+
+
+def windows_around_k(draw: Draw) -> Iterator[Call]:
+    """A window of at most k is not scored unless values are wanted. Such rows share a tile with those that are."""
+    k = draw.scores.max_k
+    call = draw.call([k + 12], k + 12, normal=True, next_n=21, starts=[row % 3 for row in range(21)])
+    yield from (draw.selecting(form.call, k) for form in in_each_layout(draw, call).forms)
+
+
+def requests_across_chunks(draw: Draw) -> Iterator[Call]:
+    """A paged prefill, with each kind of lengths, and with its two tables by request and by row."""
+    tokens, lengths = 37, torch.tensor([300, 30, 2**31 - 1])
+    staggered = draw.call(lengths, 256, normal=True, next_n=tokens, compress_ratio=2)
+    each_row = staggered._replace(seq_lens=draw.indices(draw.integers(-9, 600, 3, tokens)))
+    lowest = staggered._replace(seq_lens=torch.tensor([-(2**31), 400, 1 - 2**31], dtype=torch.int32))
+    by_row = itertools.cycle(((), ("key_table",), ("page_table",)))
+    for scoring in staggered, each_row, staggered._replace(seq_lens=None), lowest, staggered, each_row:
+        call = draw.selecting(paged(draw, scoring, draw.random.choice((16, 64))), _SMALL_K, PAGED)
+        yield call._replace(**{name: getattr(call, name).repeat_interleave(tokens, 0) for name in next(by_row)})
+    yield draw.selecting(packed(staggered), _SMALL_K)
+
+
+def as_scored(build: Callable[[Draw], Iterator[Trial]], draw: Draw) -> Iterator[Call]:
+    """One form of each trial of a case of `score`."""
+    for trial in build(draw):
+        yield draw.selecting(draw.random.choice(trial.forms).call, _SMALL_K)
+
+
+def stale_schedule(draw: Draw) -> Iterator[Call]:
+    """The same shapes every time, with other lengths and new tables."""
+    for trial in large.stale_schedule(draw):
+        yield draw.selecting(trial.forms[1].call, draw.scores.max_k, PAGED._replace(strided_indices=False))
+
+
+def creeping_memory(draw: Draw) -> Iterator[Call]:
+    """A prefill that grows in 64 steps, to a million keys."""
+    rows, step = (4, 64) if draw.small else (128, 2**14)
+    call = moved(draw.call([step], step, normal=True, next_n=rows), draw.device)
+    keys = call.keys.view(torch.uint8).repeat(64, 1).view(draw.dtype)
+    scales = (1 + draw.numbers(len(keys), normal=True).abs()).to(draw.device)
+    for cols in range(step, len(keys) + 1, step):
+        grown = call._replace(keys=keys[:cols], key_scales=scales[:cols], seq_lens=draw.indices([cols]))
+        yield Call(**grown._asdict(), k=draw.scores.max_k)
+
+
+def _giving(draw: Draw, rows: list[Tensor]) -> Scoring:
+    """A packed batch whose windows score as `rows`."""
+    ends = torch.tensor([len(row) for row in rows]).cumsum(0)
+    call = values.giving(draw, torch.cat(rows), len(rows))
+    return call._replace(seq_lens=draw.indices(ends), starts=draw.indices([0, *ends[:-1]]))
+
+
+_OF_SCORE = (
+    values.nan_inputs,
+    geometry.draft_tokens,
+    geometry.no_work,
+    geometry.untrusted_lengths,
+    layouts.missing_pages,
+    layouts.index_strides,
+    layouts.query_strides,
+    layouts.absent_factors,
+)
+CASES = (
+    *(Case(scores.__name__, functools.partial(through_scales, scores)) for scores in DISTRIBUTIONS),
+    *(Case(build.__name__, functools.partial(as_scored, build), judging.launch_two) for build in _OF_SCORE),
+    Case("misleading_threshold", misleading_threshold, sanitized_calls=1),
+    Case("windows_around_k", windows_around_k, sanitized_calls=2),
+    Case("requests_across_chunks", requests_across_chunks, sanitized_calls=2),
+    Case("stale_schedule", stale_schedule, judging.replay_graphs),
+    Case("creeping_memory", creeping_memory, judging.watch_memory),
+)

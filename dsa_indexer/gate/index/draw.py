@@ -1,0 +1,32 @@
+"""Seeded raw material for the cases: that of `score`, with `top_k`'s scores and output options."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from dsa_indexer.gate.score import draw as score
+from dsa_indexer.gate.top_k import draw as top_k
+from dsa_indexer.gate.top_k.styles import Style, tour, with_outputs
+from dsa_indexer.kernels.indexer.config import Config as ScorerConfig
+from dsa_indexer.ops.index.call import Call, selection_of
+from dsa_indexer.ops.indexer.call import Call as Scoring
+from dsa_indexer.ops.indexer.call import shape_of
+from dsa_indexer.ops.top_k import plan
+
+
+class Draw(score.Draw):
+    """`configs` are those of both kernels. If `small`, rows are sized for top_k's shrunken variants."""
+
+    def __init__(self, configs: Sequence[Any], heads: int, device: str, seed: str, small: bool = False) -> None:
+        super().__init__([each for each in configs if isinstance(each, ScorerConfig)], heads, device, seed, small)
+        self.selectors = [each for each in configs if isinstance(each, plan.Config)]
+        self.scores = top_k.Draw(list(map(plan.shrunken, self.selectors)) if small else self.selectors, "cpu", seed)
+
+    def selecting(self, scoring: Scoring, k: int, style: Style | None = None) -> Call:
+        """With the order, ties, offsets and page table of `style`, or of one by chance."""
+        call = Call(**scoring._asdict(), k=k)
+        shape_alone = selection_of(call, torch.empty(shape_of(scoring), device="meta"))
+        styled = with_outputs(self.scores, shape_alone, style or self.random.choice(tour(self.scores))[0])._asdict()
+        del styled["scores"]
+        return call._replace(**styled)

@@ -1,0 +1,115 @@
+"""The ways to run a case's calls. Each is judged by top_k's checker, on the scores that the scorer gives alone."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from dsa_indexer.capture.layout import Layout
+from dsa_indexer.gate.index.draw import Draw
+from dsa_indexer.gate.launches import bare_outputs, captured, describe, moved
+from dsa_indexer.gate.score.judging import configs_for
+from dsa_indexer.gate.score.trials import STALE
+from dsa_indexer.harness.guarded import POISON, Guard
+from dsa_indexer.ops.index import chunks, verify
+from dsa_indexer.ops.index.call import Call, scoring_of
+from dsa_indexer.ops.index.chunks import Variant
+from dsa_indexer.ops.index.operator import INDEX
+from dsa_indexer.ops.operator import tensors_of
+from dsa_indexer.ops.results import TopKResult, rows_of
+from dsa_indexer.ops.top_k import plan, reference
+from dsa_indexer.ops.top_k.verify import find_fault
+
+Judge = Callable[[Draw, Iterable[Call]], Iterator[str]]
+
+_PARTS = (2, 1, 6, 23)  # a launch's scratch holds only that part of the rows
+
+
+def variants(draw: Draw, call: Call) -> list[Variant]:
+    """The plan's own choice if it is among the configs, then each of top_k's, with the scorer's in turn."""
+    scorers = itertools.cycle(configs_for(scoring_of(call), draw.configs))
+    forced = [Variant(scorer, selector) for scorer, selector in zip(scorers, draw.selectors, strict=False)]
+    planned = not draw.configs[0].like and plan.bucket(call.k) == draw.scores.max_k
+    return [Variant(), *forced] if planned else forced
+
+
+def workspace_bytes(call: Call, variant: Variant, parts: int) -> int:
+    """Just enough for that part of the rows."""
+    whole = chunks.plan_of(call, variant=variant)
+    return whole.spill_bytes + -(-whole.rows // parts) * 4 * whole.pitch
+
+
+def launch_each(draw: Draw, calls: Iterable[Call], count: int | None = None) -> Iterator[str]:
+    """Every call on each variant or on `count` of them, in one chunk and in many."""
+    parts_in_turn = itertools.cycle(_PARTS)
+    for number, on_host in enumerate(calls):
+        call = moved(on_host, draw.device)
+        INDEX.validate(call)
+        own = variants(draw, call)
+        selection = verify.scored(call, own[-1].scorer)
+        expected = reference.top_k(selection)
+        for variant, parts in zip(draw.random.sample(own, count or len(own)), parts_in_turn, strict=False):
+            guard = Guard(call, INDEX)
+            result, workspace = _guarded(draw, guard, workspace_bytes(call, variant, parts))
+            chunks.run(call, result, workspace, variant)
+            if fault := guard.find_damage() or find_fault(selection, result, expected):
+                yield f"call {number} ({describe(call)}) on {_label(variant)}, 1/{parts} of it at a time: {fault}"
+
+
+launch_two = functools.partial(launch_each, count=2)
+
+
+def replay_graphs(draw: Draw, calls: Iterable[Call]) -> Iterator[str]:
+    """Capture the first call, whole and in chunks, and replay it on each call's inputs."""
+    first, *others = calls
+    call, graphs = moved(first, draw.device), []
+    own = variants(draw, call)
+    for variant, parts in (own[0], None), (own[0], 4), (own[-1], 2):
+        guard = Guard(call, INDEX, watches_inputs=False)
+        result, workspace = _guarded(draw, guard, workspace_bytes(call, variant, parts or 1))
+        step = functools.partial(chunks.run, call, result, workspace if parts else None, variant)
+        graphs.append((variant, guard, result, captured(step, call.queries.is_cuda)))
+    for number, inputs in enumerate((first, *others)):
+        for name, fresh in tensors_of(inputs).items():
+            getattr(call, name).view(torch.uint8).copy_(fresh.view(torch.uint8))
+        selection = verify.scored(call, own[-1].scorer)
+        for variant, guard, result, replay in graphs:
+            result.indices.view(torch.uint8).fill_(POISON)
+            replay()
+            if fault := guard.find_damage() or find_fault(selection, result):
+                yield f"replay {number} ({describe(call)}) on {_label(variant)}: {fault}"
+
+
+def watch_memory(draw: Draw, calls: Iterable[Call]) -> Iterator[str]:
+    """The calls grow. None may take more memory than the first, or than the scratch, and the last must be right."""
+    calls = [moved(call, draw.device) for call in calls]
+    result, own, used = bare_outputs(INDEX, calls[0]), variants(draw, calls[0]), []
+    if result.indices.is_cuda:
+        torch.cuda.empty_cache()  # or what other cases left would hide the growth
+        torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.max_memory_allocated()
+    for call in calls:
+        chunks.run(call, result, variant=own[0])
+        used.append((torch.cuda.max_memory_allocated() - before, torch.cuda.memory_reserved()))
+    if used[-1] != used[0] or used[0][0] > chunks.SCRATCH_BYTES:
+        yield f"the peak of scratch and the bytes reserved went from {used[0]} to {used[-1]}"
+    rows = len(result.indices)
+    last = slice(max(rows - 20, 0), rows)  # more than one chunk
+    if fault := find_fault(verify.scored(verify.take_rows(calls[-1], last), own[-1].scorer), rows_of(result, last)):
+        yield f"the last {last.stop - last.start} rows of ({describe(calls[-1])}): {fault}"
+
+
+def _guarded(draw: Draw, guard: Guard, nbytes: int) -> tuple[TopKResult, Tensor]:
+    """Outputs by chance, and a workspace of NaN, which would win wherever a score was read but not written."""
+    result = guard.outputs(values=draw.random.random() < 0.5, counts=draw.random.random() < 0.5)
+    layout = Layout((nbytes,), (1,), draw.random.choice((0, 16)))
+    return result, guard.allocate("workspace", layout, torch.uint8).fill_(STALE)
+
+
+def _label(variant: Variant) -> str:
+    scorer, selector = variant
+    if not scorer or not selector:
+        return "the planned kernels"
+    return f"{scorer.label} and {selector.label}{' (shrunken)' if selector == plan.shrunken(selector) else ''}"

@@ -1,0 +1,71 @@
+"""Runs a case through `index`. It has no binaries of its own, so its families pair those of the other samples."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from dsa_indexer.gate.index.cases import CASES, Case
+from dsa_indexer.gate.index.draw import Draw
+from dsa_indexer.gate.index.judging import variants, workspace_bytes
+from dsa_indexer.gate.launches import bare_outputs, moved
+from dsa_indexer.gate.score import runner as score
+from dsa_indexer.gate.suite import Suite
+from dsa_indexer.gate.top_k import runner as top_k
+from dsa_indexer.kernels.indexer.config import FP8
+from dsa_indexer.ops.index import chunks
+from dsa_indexer.ops.index.operator import INDEX
+from dsa_indexer.ops.results import TopKResult
+
+
+class Family(NamedTuple):
+    """The binaries that serve one model and one bucket of k."""
+
+    dtype: str
+    dim: int
+    heads: int
+    max_k: int
+
+    def __str__(self) -> str:
+        return f"index-{self.dtype}-h{self.heads}-d{self.dim}-k{self.max_k}"
+
+    def serves(self, k: int) -> bool:
+        return top_k.Family("float32", self.max_k).serves(k)
+
+    def configs(self, arch: str, like: str | None = None) -> list[Any]:
+        families = score.Family(self.dtype, self.dim, self.heads), top_k.Family("float32", self.max_k)
+        return [config for family in families for config in family.configs(arch, like)]
+
+
+SAMPLE = (Family(FP8, 128, 64, 2048), Family("float16", 64, 4, 512))
+FAMILIES = (*SAMPLE, Family(FP8, 128, 32, 512), Family("bfloat16", 256, 48, 2048))
+
+
+def cases(family: Family) -> list[Case]:
+    return [case._replace(heads=family.heads) for case in CASES]
+
+
+def run_case(case: Case, configs: Sequence[Any], device: str, small: bool = False) -> list[str]:
+    draw = Draw(configs, case.heads, device, case.name, small)
+    return list(case.judge(draw, case.build(draw)))
+
+
+def launch_case(case: Case, configs: Sequence[Any], device: str, sparingly: bool = False) -> None:
+    """The part of a case that a sanitizer watches: its first calls, in chunks, in a workspace of just the right size.
+
+    `sparingly` is for racecheck. It sees races within a block, where `index` has no code of its own, so it gets one
+    call on one variant.
+    """
+    draw = Draw(configs, case.heads, device, case.name, small=True)
+    calls = int(case.name == "windows_around_k") if sparingly else case.sanitized_calls
+    for on_host in itertools.islice(case.build(draw), calls):
+        call = moved(on_host, device)
+        result, own = bare_outputs(INDEX, call), variants(draw, call)
+        for variant, outputs in [(own[0], TopKResult(result.indices)), (own[-1], result)][: 1 if sparingly else 2]:
+            size = workspace_bytes(call, variant, 1 if sparingly else 5)
+            chunks.run(call, outputs, torch.empty(size, dtype=torch.uint8, device=device), variant)
+        result.indices.cpu()  # waits, and raises if a launch has died
+
+
+SUITE = Suite("cutlass_", FAMILIES, SAMPLE, cases, run_case, launch_case)  # the DSL names both kernels so

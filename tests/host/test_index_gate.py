@@ -1,0 +1,98 @@
+"""`index`'s gate on the CPU: every case passes, and each kind of planted fault fails its case."""
+
+import functools
+
+import pytest
+import torch
+
+from dsa_indexer.gate.index import judging, runner
+from dsa_indexer.gate.suites import SUITES
+from dsa_indexer.ops.index import chunks
+from dsa_indexer.ops.index.call import scoring_of, selection_of
+from dsa_indexer.ops.indexer.reference import write_windows
+from dsa_indexer.ops.top_k.reference import fill
+
+FAMILY = runner.SAMPLE[-1]
+CASES, CONFIGS = {case.name: case for case in runner.cases(FAMILY)}, FAMILY.configs("sm_90a")
+
+
+def faults_of(name):
+    """Since the CPU runs no variant, two of top_k's will do."""
+    return runner.run_case(CASES[name], CONFIGS[:-6], "cpu", small=True)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_reference_passes(name):
+    assert faults_of(name) == []
+
+
+def test_it_needs_no_binary_beyond_the_other_samples():
+    def binaries(*names):
+        return {each for name in names for family in SUITES[name].sample for each in family.configs("sm_90a")}
+
+    assert {each for family in runner.FAMILIES for each in family.configs("sm_90a")} <= binaries("top_k", "score")
+
+
+def keeping(*names):
+    """A chunk that takes these from the start of the call, and not from its own rows."""
+
+    def take(call, chunk, *sizes, right=chunks._take):
+        first = right(call, slice(0, chunk.stop - chunk.start), *sizes)
+        return right(call, chunk, *sizes)._replace(**{name: getattr(first, name) for name in names})
+
+    return "_take", take
+
+
+def scoring_from(least):
+    """A scorer that skips the windows of under `least(k)` columns."""
+
+    def run_chunk(call, result, scores, *_):
+        before, selection = scores.clone(), selection_of(call, scores)
+        start, end = judging.reference.windows(selection)
+        skipped = end - start < least(call.k)
+        write_windows(scoring_of(call), scores)[skipped] = before[skipped]
+        fill(selection, result)
+
+    return "_run_chunk", run_chunk
+
+
+def storing_past_the_scores(call, result, scores, *rest, right=chunks._run_chunk):
+    right(call, result, scores, *rest)
+    scores.as_strided((1,), (1,), scores.storage_offset() + len(scores) * scores.stride(0)).zero_()
+
+
+PLANTED = {
+    **{name: ("requests_across_chunks", *keeping(name)) for name in ("next_n", "key_table", "page_table", "offsets")},
+    "starts": ("sorted_rows", *keeping("starts")),
+    "skips a window of k + 1": ("windows_around_k", *scoring_from(lambda k: k + 2)),
+    "skips although values are wanted": ("windows_around_k", *scoring_from(lambda k: k + 1)),
+    "stores past the scratch": ("ordinary", "_run_chunk", storing_past_the_scores),
+}
+
+
+@pytest.mark.parametrize(("case", "name", "faulty"), PLANTED.values(), ids=PLANTED)
+def test_a_planted_fault_is_caught(case, name, faulty, monkeypatch):
+    monkeypatch.setattr(chunks, name, faulty)
+    assert faults_of(case)
+
+
+def test_lengths_that_are_fixed_at_capture_are_caught(monkeypatch):
+    def frozen(step, on_gpu):
+        return functools.partial(step.func, step.args[0]._replace(seq_lens=step.args[0].seq_lens + 0), *step.args[1:])
+
+    monkeypatch.setattr(judging, "captured", frozen)
+    assert faults_of("stale_schedule")[0].startswith("replay 1 ")
+
+
+def test_memory_that_creeps_is_caught(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "memory_reserved", functools.partial(next, iter(range(10**6))))
+    assert "from (0, 0) to (0, 63)" in faults_of("creeping_memory")[0]
+
+
+@pytest.mark.parametrize(("sparingly", "launches"), [(False, 10), (True, 1)])
+def test_the_sanitizers_watch_few_launches(sparingly, launches, monkeypatch):
+    seen = []
+    monkeypatch.setattr(chunks, "run", lambda *arguments, right=chunks.run: seen.append(right(*arguments)))
+    for case in CASES.values():
+        runner.launch_case(case, CONFIGS, "cpu", sparingly)
+    assert len(seen) == launches
