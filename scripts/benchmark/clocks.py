@@ -1,4 +1,4 @@
-"""The ways to time a launch, in microseconds."""
+"""The ways to time a launch, in microseconds, and to weigh its memory."""
 
 import random
 import statistics
@@ -77,6 +77,14 @@ def product_rate(dtype: str) -> float:
     product()
     graph, _ = capture([product] * 2)
     return 4 * size**3 / time_in_turn([graph], _SAMPLES)[0]
+
+
+def peak_bytes(launch: Callable[[], object]) -> int:
+    """The most that one eager launch takes from torch's allocator."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    launch()
+    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
 
 
 def wait() -> None:

@@ -1,8 +1,8 @@
 """Time dsa_indexer beside its peers on one GPU, in one run, and check every answer.
 
 A time is the median over CUDA graph replays, per launch. A graph walks through up to 16 different inputs, so large
-cases run from memory and small ones from L2. The suites whose names start with "score" measure `score`,
-and the others `top_k`. Exit codes: 0 fine, 1 ours is wrong or has slowed, 2 bad input.
+cases run from memory and small ones from L2. The suites whose names start with "score" or "index" measure
+those, and the others `top_k`. Exit codes: 0 fine, 1 ours is wrong or has slowed, 2 bad input.
 """
 
 import argparse
@@ -20,8 +20,11 @@ from dsa_indexer.ops.top_k import plan
 
 from .clocks import copy_bandwidth, product_rate
 from .compare import find_slowdowns
-from .kernels import OURS, all_kernels, describe_peers, find_peers
-from .results import Results, Row
+from .indexing import kernels as indexers
+from .indexing import measure as index_measure
+from .indexing.suites import SUITES as INDEX_SUITES
+from .kernels import all_kernels, describe_peers, find_peers
+from .results import OWN_KERNELS, Results, Row
 from .scoring import kernels as scorers
 from .scoring.suites import SUITES as SCORE_SUITES
 from .scoring.worker import run_tasks as run_score_tasks
@@ -42,7 +45,13 @@ def main(argv: list[str] | None = None) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m scripts.benchmark", description=__doc__)
     add = parser.add_argument
-    add("--suite", nargs="+", choices=SUITES | SCORE_SUITES, default=["main"], help="what to measure (main)")
+    add(
+        "--suite",
+        nargs="+",
+        choices=SUITES | SCORE_SUITES | INDEX_SUITES,
+        default=["main"],
+        help="what to measure (main)",
+    )
     add("--cases", default="", metavar="REGEX", help="only the cases whose name matches")
     add("--kernels", nargs="+", help="instead of the suite's own: ours, ordered, paged, torch, peers, or a peer's name")
     add("--peers-from", type=Path, metavar="FILE", help="a module whose PEERS maps names to adapters like peers.py's")
@@ -70,34 +79,42 @@ def _run(args: argparse.Namespace) -> int:
 def _measure(args: argparse.Namespace) -> Results:
     tasks = choose_tasks(args.suite, args.cases, args.kernels, args.peers_from)
     score_tasks = choose_score_tasks(args.suite, args.cases, args.kernels)
-    if not tasks and not score_tasks:
+    index_tasks = choose_index_tasks(args.suite, args.cases, args.kernels)
+    if not (tasks or score_tasks or index_tasks):
         raise ValueError(f"no case of {', '.join(args.suite)} matches {args.cases!r}")
     if not torch.cuda.is_available():
         raise ValueError("measuring needs a CUDA GPU; --load reports a saved run without one")
-    described = [describe_peers(args.peers_from)] if tasks else []
-    peers = " ".join([*described, scorers.describe_peers()] if score_tasks else described)
+    described = [describe_peers(args.peers_from)] if tasks or index_tasks else []
+    peers = " ".join([*described, scorers.describe_peers()] if score_tasks or index_tasks else described)
     print(peers, file=sys.stderr)
-    dtypes = dict.fromkeys(task.case.dtype for task in score_tasks if task.clock == "graph")
+    dtypes = dict.fromkeys(task.case.dtype for task in score_tasks + index_tasks if task.clock == "graph")
     bandwidth, rates = copy_bandwidth(), {dtype: product_rate(dtype) for dtype in dtypes}
     torch.cuda.empty_cache()
     software = f"torch {torch.__version__}, {key.toolchain()}"
     results = Results(torch.cuda.get_device_name(), software, peers, bandwidth, [], rates)
-    for row in _rows(tasks, score_tasks):
+    for row in _rows(tasks, score_tasks, index_tasks):
         results.rows.append(row)
         if args.json:  # so that an interrupted run keeps what it has
             results.save(args.json)
     return results
 
 
-def _rows(tasks: list[Task], score_tasks: list[Task]) -> Iterator[Row]:
+def _rows(tasks: list[Task], score_tasks: list[Task], index_tasks: list[Task]) -> Iterator[Row]:
     target = target_of(torch.cuda.current_device())
     if tasks:
         cases = [task.case for task in tasks]
         warm_configs(plan.choose(case.rows, case.cols, case.dtype, case.k, target) for case in cases)
-        peers_compile = any(name not in (*OURS, "torch") for task in tasks for name in task.kernels)
-        yield from run_tasks(tasks, min(job_count(None), 12) if peers_compile else 1)
+        yield from run_tasks(tasks, _count_workers(tasks))
     if score_tasks:
         yield from run_score_tasks(score_tasks, target.arch)
+    if index_tasks:
+        yield from run_score_tasks(index_tasks, target.arch, index_measure, _count_workers(index_tasks))
+
+
+def _count_workers(tasks: list[Task]) -> int:
+    """The peers' top-k kernels compile anew in every process, so many share that work."""
+    peers_compile = any(name not in (*OWN_KERNELS, "torch") for task in tasks for name in task.kernels)
+    return min(job_count(None), 12) if peers_compile else 1
 
 
 def choose_tasks(suites: list[str], pattern: str, kernels: list[str] | None, peers_file: Path | None) -> list[Task]:
@@ -108,6 +125,10 @@ def choose_tasks(suites: list[str], pattern: str, kernels: list[str] | None, pee
 
 def choose_score_tasks(suites: list[str], pattern: str, kernels: list[str] | None) -> list[Task]:
     return list(_choose(SCORE_SUITES, suites, pattern, kernels, scorers.all_kernels(), scorers.find_peers()))
+
+
+def choose_index_tasks(suites: list[str], pattern: str, kernels: list[str] | None) -> list[Task]:
+    return list(_choose(INDEX_SUITES, suites, pattern, kernels, indexers.all_kernels(), indexers.find_peers()))
 
 
 def _choose(

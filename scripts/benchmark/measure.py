@@ -107,7 +107,4 @@ def _inputs(case: Case, device: str) -> _Inputs:
 
 def _scratch_bytes(scores: Tensor, lengths: Tensor, k: int) -> int:
     out = lengths.new_empty(len(scores), k)
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-    top_k(scores, lengths, k, out=out)
-    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+    return clocks.peak_bytes(lambda: top_k(scores, lengths, k, out=out))

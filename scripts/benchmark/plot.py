@@ -11,6 +11,8 @@ from .results import Results
 _NAMES = {
     "ordered": "ours, deterministic",
     "paged": "ours, paged",
+    "two_calls": "ours, score then top_k",
+    "today": "best peers, scoring then top-k",
     "cudnn": "cuDNN",
     "deepgemm": "DeepGEMM",
     "gvr2": "GVR V2",
@@ -28,7 +30,7 @@ def plot(results: Results, path: Path) -> None:
         raise ValueError("--plot needs times of the kernel 'ours'")
     figure = Figure(figsize=(10, 1.6 + 0.24 * len(timed)), layout="constrained")
     axes = figure.subplots()
-    axes.axvline(1, color="black", label="ours" if timed[0][0].flops else "ours, free order")
+    axes.axvline(1, color="black", label="ours" if timed[0][0].case.k is None else "ours, free order")
     kernels = [kernel for kernel in timed[0][0].times if kernel != "ours"]
     for kernel, marker in zip(kernels, itertools.cycle("|osD^vx")):
         points = [(time / ours, line) for line, (row, ours) in enumerate(timed) if (time := row.time(kernel))]

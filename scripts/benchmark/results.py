@@ -10,7 +10,7 @@ from .suites import RENAMED_GROUPS, Case
 
 Time = float | str  # microseconds, or else NO_KERNEL, "WRONG", "ERROR", "CRASH" or "SKIPPED"
 NO_KERNEL = "-"
-OWN_KERNELS = ("ours", "ordered", "paged", "allocating", *scoring.LIKES)
+OWN_KERNELS = ("ours", "ordered", "paged", "allocating", "two_calls", *scoring.LIKES)
 
 
 class Row(NamedTuple):

@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from .indexing import suites as indexing
 from .results import Results, Row
 from .scoring import suites as scoring
 
@@ -29,8 +30,19 @@ class Measure(NamedTuple):
 
 def summarize(results: Results, rows: list[Row]) -> list[Measure]:
     """Those measures for which the suite's rows have figures."""
-    measures = (_of_score if rows[0].suite in scoring.SUITES else _of_top_k)(results, rows)
-    return [measure for measure in measures if measure.ratios]
+    suite = rows[0].suite
+    of_operator = _of_index if suite in indexing.SUITES else _of_score if suite in scoring.SUITES else _of_top_k
+    return [measure for measure in of_operator(results, rows) if measure.ratios]
+
+
+def _of_index(results: Results, rows: list[Row]) -> list[Measure]:
+    measures = [
+        *_leads(rows),
+        Measure("Two calls / ours", _over_ours(rows, "two_calls"), higher_is_better=True),
+        Measure("Ordered / ours", _over_ours(rows, "ordered")),
+        Measure("Other scores / bell-shaped ones", _over_plain(rows, keys="bell")),
+    ]
+    return measures + (_growths(rows, "requests", "tokens", "cols") if rows[0].suite == "index-scaling" else [])
 
 
 def _of_score(results: Results, rows: list[Row]) -> list[Measure]:

@@ -1,5 +1,6 @@
 """The results as Markdown that also reads well in a terminal."""
 
+from .indexing import suites as indexing
 from .results import Results, Row, Time
 from .scoring import suites as scoring
 from .summary import summarize
@@ -8,22 +9,30 @@ from .summary import summarize
 def to_markdown(results: Results) -> str:
     parts, suites = [f"{results.gpu}; {results.software}. {results.peers}"], results.by_suite()
     bandwidth = f"{results.bytes_per_us / 1e6:.2f} TB/s"
-    if suites.keys() - scoring.SUITES.keys():
+    rates = ", ".join(f"{rate / 1e6:.0f} TFLOP/s in {name}" for name, rate in (results.flops_per_us or {}).items())
+    of_keys = scoring.SUITES | indexing.SUITES
+    if suites.keys() - of_keys.keys():
         parts += [
             "Microseconds per launch. The floor is one read of the live scores and one write of the indices at the "
             f"measured {bandwidth}. A dash: no kernel for that case.",
             "`ours` and `paged` have `deterministic=False`, and `ordered` has `deterministic=True`.",
         ]
     if suites.keys() & scoring.SUITES.keys():
-        rates = ", ".join(f"{rate / 1e6:.0f} TFLOP/s in {name}" for name, rate in (results.flops_per_us or {}).items())
         parts.append(
             "Microseconds per call of `score`, or in `score-error` the largest error against fp64 as a share of a "
             "row's largest score. A case is requests x rows of each x keys, then heads. The floor is the arithmetic at "
             f"cuBLAS's rate ({rates}), or one read of the keys and one write of the scores at {bandwidth}, whichever "
             "is longer. `ours` has `out=`, and `allocating` has not. A dash: no kernel for that case."
         )
+    if suites.keys() & indexing.SUITES.keys():
+        parts.append(
+            "Microseconds per call of `index`. A case is requests x rows of each x keys, then heads. The floor is the "
+            f"arithmetic at cuBLAS's rate ({rates}), or one read of the keys at {bandwidth}, whichever is longer. "
+            "`ours` has `deterministic=False`, and `ordered` True. `two_calls` is `score` and then `top_k`. `today` is "
+            "DeepGEMM's scoring, or cuDNN's for training, and then the fastest peer's top-k."
+        )
     for suite, rows in suites.items():
-        clock = scoring.SUITES[suite].clock if suite in scoring.SUITES else "graph"
+        clock = of_keys[suite].clock if suite in of_keys else "graph"
         parts += [f"### {suite}", _times(results, rows) if clock == "graph" else _plain(rows, clock)]
         if measures := summarize(results, rows):
             lines = [
@@ -38,7 +47,7 @@ def _times(results: Results, rows: list[Row]) -> str:
     columns |= {kernel: [_cell(row.times[kernel]) for row in rows] for kernel in rows[0].times}
     if any(row.lead for row in rows):
         columns["Best peer / ours"] = [f"{row.lead:.2f}" if row.lead else "" for row in rows]
-    if rows[0].suite == "scaling":
+    if rows[0].suite in ("scaling", "index-scaling"):
         columns["Scratch, MiB"] = [_cell(row.scratch_bytes / 2**20) for row in rows]
     return _table(list(columns), [list(line) for line in zip(*columns.values(), strict=True)])
 

@@ -1,12 +1,10 @@
 """The benchmark's suites of `score`. The CPU reference stands in for the kernel."""
 
 import os
-import types
 
 import pytest
 import torch
 
-from scripts.benchmark import clocks
 from scripts.benchmark.command import choose_score_tasks, main
 from scripts.benchmark.results import Results, Row
 from scripts.benchmark.scoring import kernels, measure, peers, worker
@@ -16,17 +14,6 @@ from scripts.benchmark.suites import Task
 from scripts.benchmark.summary import summarize
 
 TINY = Case("prefill", 1, 3, 70, 32)
-
-
-@pytest.fixture
-def eager_graphs(monkeypatch):
-    """A graph that only repeats its launches, and always takes 32 us."""
-
-    def capture(launches):
-        return types.SimpleNamespace(replay=lambda: [each() for each in launches]), [each() for each in launches]
-
-    monkeypatch.setattr(clocks, "capture", capture)
-    monkeypatch.setattr(clocks, "time_in_turn", lambda graphs, rounds: [32.0] * len(graphs))
 
 
 def test_every_kind_of_case_is_scored_right():

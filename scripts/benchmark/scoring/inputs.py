@@ -64,8 +64,8 @@ def make_inputs(case: Case, device: str) -> Inputs:
     weights = torch.randn(case.rows, case.heads, device=device) / case.heads - 0.004
     keys = torch.randn(total, case.dim, device=device, dtype=torch.bfloat16 if case.dtype == FP8 else dtype).to(dtype)
     scales = 1 + 0.4 * (case.dtype == FP8) * torch.rand(total, device=device)
-    if case.keys == "recency":
-        weights, scales = weights.abs(), scales * torch.linspace(1, 3, total, device=device)
+    if case.keys != "bell":  # with positive weights, a larger scale gives a larger score
+        weights, (keys, scales) = weights.abs(), _shape_scores(case.keys, keys, scales)
     lengths = lengths.to(device, torch.int32)
     starts = (lengths.cumsum(0) - lengths).int().repeat_interleave(case.tokens)
     windows = (lengths[:, None] + torch.arange(1 - case.tokens, 1, device=device)).int().flatten()
@@ -87,6 +87,18 @@ def make_answers(inputs: Inputs, spread: int) -> list[Answer]:
 
 def round_up(count: int, step: int) -> int:
     return -(-count // step) * step
+
+
+def _shape_scores(kind: str, keys: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    column, ramp = torch.arange(len(keys), device=keys.device), torch.linspace(1, 3, len(keys), device=keys.device)
+    if kind in ("rising", "equal"):
+        return keys[:1].expand_as(keys).contiguous(), ramp if kind == "rising" else torch.ones_like(ramp)
+    factors = {
+        "recency": ramp,
+        "periodic": 1 + 3 * (column % 256 < 8),
+        "masked": torch.where(column // K % 8 == 0, 1, -torch.inf),
+    }
+    return keys, scales * factors[kind]
 
 
 def _scatter_into_pages(inputs: Inputs, page_size: int) -> Inputs:

@@ -31,12 +31,13 @@ class Way(NamedTuple):
 Adapter = Callable[[Inputs], Way | None]
 
 
-def deepgemm(inputs: Inputs) -> Way | None:
-    """DeepGEMM's Hopper kernels, which write whole tiles of rows and columns."""
+def deepgemm(inputs: Inputs, out: Tensor | None = None) -> Way | None:
+    """DeepGEMM's Hopper kernels, which write whole tiles of rows and columns. `out` may be an earlier way's scores."""
     case = inputs.case
     if (case.dtype, case.dim) != (FP8, 128) or case.heads not in (32, 64) or case.page_size not in (None, 64):
         return None
-    out = inputs.weights.new_empty(round_up(case.rows, 4), round_up(case.cols, 256))
+    if out is None:
+        out = inputs.weights.new_empty(round_up(case.rows, 4), round_up(case.cols, 256))
     if inputs.cache is None or inputs.table is None:
         ends, sizes = inputs.starts + inputs.windows, (case.rows, case.heads, len(inputs.keys), out.stride(0))
         packed = inputs.queries, inputs.keys, inputs.scales, inputs.weights, inputs.starts, ends, out, *sizes
