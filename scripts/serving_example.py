@@ -1,8 +1,9 @@
-"""Sparse attention as a server runs it: indexer scores, `top_k`, then attention over the chosen slots of a paged cache.
+"""Sparse attention as a server runs it: `index` on an FP8 paged cache, then attention over the slots that it chose.
 
-Scoring and attention are plain torch on random data, standing in for a server's fused kernels.
+The attention is plain torch on random data, standing in for a server's fused kernel.
 """
 
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,66 +12,50 @@ from torch import Tensor
 
 import dsa_indexer
 
+FP8 = torch.float8_e4m3fn
 INDEX_HEADS, INDEX_DIM = 64, 128
 HEADS, LATENT_DIM = 16, 512
 PAGE_SIZE = 64
-CHUNK_ROWS = 64  # scoring takes 64 heads' worth of memory for each row in flight
 
 
 class Cache(NamedTuple):
-    index_keys: Tensor  # [slots, INDEX_DIM]
+    index_pages: Tensor  # uint8 [pages, PAGE_SIZE * (INDEX_DIM + 4)]: a page's FP8 keys, then their fp32 scales
     latents: Tensor  # [slots, LATENT_DIM], both key and value
     page_table: Tensor  # [requests, pages]
 
-    def slots(self) -> Tensor:
-        """The slot of every position of every request."""
-        in_page = torch.arange(PAGE_SIZE, device=self.page_table.device)
-        return (self.page_table[:, :, None] * PAGE_SIZE + in_page).flatten(1)
-
 
 class Queries(NamedTuple):
-    indexer: Tensor  # [rows, INDEX_HEADS, INDEX_DIM]
-    head_weights: Tensor  # [rows, INDEX_HEADS]
+    indexer: Tensor  # FP8 [rows, INDEX_HEADS, INDEX_DIM]
+    head_weights: Tensor  # [rows, INDEX_HEADS], with the queries' scales multiplied in
     attention: Tensor  # [rows, HEADS, LATENT_DIM]
 
 
-class Batch(NamedTuple):
-    column_slots: Tensor  # [groups, cols]: the slot behind each score column, for equal groups of rows
-    selection: dict  # the arguments that tell top_k each row's window and pages
+def split_pages(index_pages: Tensor) -> tuple[Tensor, Tensor]:
+    """The keys and their scales, as views."""
+    keys, scales = index_pages.split([PAGE_SIZE * INDEX_DIM, PAGE_SIZE * 4], dim=1)
+    return keys.view(FP8).unflatten(1, (PAGE_SIZE, INDEX_DIM)), scales.view(torch.float32)
 
 
-def prefill_batch(cache: Cache, lengths: list[int], new_tokens: list[int]) -> Batch:
-    """All requests' keys share one axis. Each new token sees its own request's stretch of it, up to itself."""
-    column_slots = torch.cat([slots[:length] for slots, length in zip(cache.slots(), lengths, strict=True)])
-    rows = [
-        (request, sum(lengths[:request]), position)
-        for request, (length, new) in enumerate(zip(lengths, new_tokens, strict=True))
-        for position in range(length - new, length)
-    ]
-    request, start, position = cache.page_table.new_tensor(rows).T.contiguous()
-    window = {"starts": start, "seq_lens": start + position + 1}
-    return Batch(column_slots[None], {**window, "offsets": -start, "page_table": cache.page_table[request]})
+def select(
+    index_pages: Tensor, page_table: Tensor, queries: Tensor, weights: Tensor, seq_lens: Tensor, k: int
+) -> Tensor:
+    """The cache slots of each token's k best keys, for requests that have equally many new tokens.
 
-
-def decode_batch(cache: Cache, seq_lens: Tensor, next_n: int) -> Batch:
-    """Each request has `next_n` draft tokens, and rows as wide as the longest context, whatever its length."""
-    return Batch(cache.slots(), {"seq_lens": seq_lens, "next_n": next_n, "page_table": cache.page_table})
-
-
-def score(cache: Cache, queries: Queries, batch: Batch) -> Tensor:
-    """The lightning indexer: the weighted sum over heads of ReLU(q . k), as fp32 `[rows, cols]`."""
-    keys = cache.index_keys[batch.column_slots]
-    indexer, weights = (part.unflatten(0, (len(keys), -1)) for part in (queries.indexer, queries.head_weights))
-    chunks = []
-    for q, w in zip(indexer.split(CHUNK_ROWS, dim=1), weights.split(CHUNK_ROWS, dim=1), strict=True):
-        per_head = torch.einsum("grhd,gcd->grhc", q, keys).relu_()
-        chunks.append(torch.einsum("grh,grhc->grc", w.float(), per_head.float()))
-    return torch.cat(chunks, dim=1).flatten(0, 1)
-
-
-def select(scores: Tensor, batch: Batch, k: int) -> Tensor:
-    """One launch turns scores into cache slots."""
-    return dsa_indexer.top_k(scores, k=k, page_size=PAGE_SIZE, **batch.selection).indices
+    One table says both where the keys are read and which slots are written.
+    """
+    keys, scales = split_pages(index_pages)
+    return dsa_indexer.index(
+        queries,
+        keys,
+        weights,
+        seq_lens,
+        k,
+        key_scales=scales,
+        key_table=page_table,
+        next_n=len(queries) // len(page_table),
+        page_table=page_table,
+        page_size=PAGE_SIZE,
+    ).indices
 
 
 def attend(cache: Cache, queries: Queries, slots: Tensor) -> Tensor:
@@ -79,8 +64,20 @@ def attend(cache: Cache, queries: Queries, slots: Tensor) -> Tensor:
     return logits.masked_fill(slots[:, None] < 0, -torch.inf).softmax(-1) @ latents
 
 
-def step(cache: Cache, queries: Queries, batch: Batch, k: int) -> Tensor:
-    return attend(cache, queries, select(score(cache, queries, batch), batch, k))
+def prefill(cache: Cache, queries: Queries, lengths: list[int], new_tokens: list[int], k: int) -> Tensor:
+    """A call for each request, with only the pages that it has: the narrower the rows, the more fit in a chunk."""
+    seq_lens, slots = cache.page_table.new_tensor(lengths), []
+    for request, (first, end) in enumerate(itertools.pairwise([0, *itertools.accumulate(new_tokens)])):
+        table = cache.page_table[request, None, : -(-lengths[request] // PAGE_SIZE)]
+        own = queries.indexer[first:end], queries.head_weights[first:end], seq_lens[request, None]
+        slots.append(select(cache.index_pages, table, *own, k))
+    return attend(cache, queries, torch.cat(slots))
+
+
+def decode(cache: Cache, queries: Queries, seq_lens: Tensor, k: int) -> Tensor:
+    """One call for all requests' draft tokens. Its shapes do not depend on the lengths, so a graph can hold it."""
+    slots = select(cache.index_pages, cache.page_table, queries.indexer, queries.head_weights, seq_lens, k)
+    return attend(cache, queries, slots)
 
 
 def graphed(function: Callable[[], Tensor]) -> Callable[[], Tensor]:
@@ -98,37 +95,39 @@ def graphed(function: Callable[[], Tensor]) -> Callable[[], Tensor]:
 
 
 def random_cache(requests: int, context: int, device: str, dtype: torch.dtype) -> Cache:
-    pages = torch.randperm(requests * context // PAGE_SIZE, dtype=torch.int32, device=device)
-    keys, latents = (
-        torch.randn(requests * context, dim, device=device, dtype=dtype) for dim in (INDEX_DIM, LATENT_DIM)
-    )
-    return Cache(keys, latents, pages.view(requests, -1))
+    pages = requests * context // PAGE_SIZE
+    index_pages = torch.empty(pages, PAGE_SIZE * (INDEX_DIM + 4), dtype=torch.uint8, device=device)
+    keys, scales = split_pages(index_pages)
+    keys.copy_(torch.randn(keys.shape, device=device))
+    scales.uniform_(0.5, 1.5)
+    latents = torch.randn(requests * context, LATENT_DIM, device=device, dtype=dtype)
+    return Cache(index_pages, latents, torch.randperm(pages, dtype=torch.int32, device=device).view(requests, -1))
 
 
 def random_queries(rows: int, cache: Cache) -> Queries:
     shapes = (INDEX_HEADS, INDEX_DIM), (INDEX_HEADS,), (HEADS, LATENT_DIM)
-    return Queries(*(cache.latents.new_empty(rows, *shape).normal_() for shape in shapes))
+    indexer, weights, attention = (cache.latents.new_empty(rows, *shape).normal_() for shape in shapes)
+    return Queries(indexer.to(FP8), weights, attention)
 
 
-@torch.inference_mode()  # as in a server, and here top_k may leave the order of its slots free
+@torch.inference_mode()  # as in a server, and here index may leave the order of its slots free
 def main(k: int = 512, next_n: int = 2) -> None:
     device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
     lengths, new_tokens = [1500, 40, 700], [60, 40, 10]
     cache = random_cache(len(lengths), 2048, device, dtype)
-    output = step(cache, random_queries(sum(new_tokens), cache), prefill_batch(cache, lengths, new_tokens), k)
+    output = prefill(cache, random_queries(sum(new_tokens), cache), lengths, new_tokens, k)
     print(f"prefill on {device}: lengths {lengths} -> output {list(output.shape)}")
 
     seq_lens, queries = cache.page_table.new_tensor(lengths), random_queries(len(lengths) * next_n, cache)
-    batch = decode_batch(cache, seq_lens, next_n)
 
-    def decode() -> Tensor:
-        return step(cache, queries, batch, k)
+    def step() -> Tensor:
+        return decode(cache, queries, seq_lens, k)
 
-    run = graphed(decode) if device == "cuda" else decode
+    run = graphed(step) if device == "cuda" else step
     for _ in range(3):
         seq_lens += torch.randint_like(seq_lens, 1, next_n + 1)  # the accepted tokens, never read by the host
-        for buffer in queries:
-            buffer.normal_()
+        for buffer, fresh in zip(queries, random_queries(len(lengths) * next_n, cache), strict=True):
+            buffer.copy_(fresh)
         print(f"decode on {device}: lengths {seq_lens.tolist()} -> output {list(run().shape)}")
 
 

@@ -1,55 +1,81 @@
-"""Times the selection inside the steps of serving_example.py, beside `torch.topk`. Needs a GPU."""
+"""The time and peak memory of serving_example.py's indexer, beside DeepGEMM's scoring followed by `top_k`.
 
-import statistics
+It needs a GPU. DeepGEMM is measured if `python -m scripts.benchmark.build_peers` has built it and it is on the path.
+"""
+
+import functools
 import sys
-import time
 from collections.abc import Callable
 
 import serving_example as example
 import torch
+from benchmark import clocks
+from benchmark.scoring import peers
+from benchmark.scoring.inputs import Inputs, make_inputs
+from benchmark.scoring.suites import Case
 from torch import Tensor
 
+import dsa_indexer
+
 K = 2048
-CONTEXTS = 32768, 131072
-DECODE_REQUESTS, NEXT_N = 16, 2
-PREFILL_TOKENS = [768, 256]
-COLUMNS = "Step", "Scores", "Step, µs", "top_k, µs", "Share", "torch.topk, µs", "Share", "top_k on normal scores, µs"
+CONTEXTS = {"32K": 2**15, "128K": 2**17, "1M": 2**20}
+STEPS = {"prefill": (1, 2048), "decode": (16, 2)}  # requests, and the new tokens of each
+CHUNK_BYTES = 512 * 2**20  # of DeepGEMM's scores in a prefill
+COLUMNS = "Step", "index, µs", "DeepGEMM and top_k, µs", "index, MiB", "DeepGEMM and top_k, MiB", "Same slots"
+_ROUNDS, _DECODE_CALLS = 7, 10
+
+Step = Callable[[], Tensor]  # gives the slots
 
 
-def microseconds(function: Callable[[], Tensor], calls: int) -> float:
-    """The median time of one call, from replays of a CUDA graph of `calls` calls."""
-    replay = example.graphed(lambda: [function() for _ in range(calls)][-1])
-    time.sleep(0.5)  # a capture frees torch's cached memory, and for a moment after that all kernels run slower
-    times = []
-    for _ in range(5):
-        begin, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        replay()  # keeps the GPU busy while the timed replay is queued
-        begin.record()
-        replay()
-        end.record()
-        end.synchronize()
-        times.append(begin.elapsed_time(end) * 1000 / calls)
-    return statistics.median(times)
+def with_index(inputs: Inputs) -> Step:
+    assert inputs.cache is not None and inputs.table is not None
+    return functools.partial(
+        example.select, inputs.cache, inputs.table, inputs.queries, inputs.weights, inputs.lengths, K
+    )
 
 
-def measure(cache: example.Cache, batch: example.Batch, rows: int) -> list[str]:
-    queries = example.random_queries(rows, cache)
-    scores = example.score(cache, queries, batch)
-    noise = torch.randn_like(scores)
-    ours = microseconds(lambda: example.select(scores, batch, K), calls=10)
-    ours_on_noise = microseconds(lambda: example.select(noise, batch, K), calls=10)
-    # torch.topk is spared the masking and the page lookup that it would need.
-    theirs = microseconds(lambda: scores.topk(K, sorted=False).indices, calls=10)
-    whole = microseconds(lambda: example.step(cache, queries, batch, K), calls=1)
-    return [
-        f"{rows} x {scores.shape[1]}",
-        f"{whole:.0f}",
-        f"{ours:.1f}",
-        f"{ours / whole:.1%}",
-        f"{theirs:.1f}",
-        f"{theirs / (whole - ours + theirs):.1%}",
-        f"{ours_on_noise:.1f}",
-    ]
+def with_deepgemm(inputs: Inputs) -> Step:
+    """It is spared its planning, and in a prefill the gathering of the pages into the packed keys that it needs."""
+    case, slots = inputs.case, inputs.windows.new_empty(inputs.case.rows, K)
+    chunk_rows = min(case.rows, CHUNK_BYTES // (4 * case.cols)) if case.group == "prefill" else case.rows
+    scores, chunks = inputs.weights.new_empty(chunk_rows, case.cols), []
+    for first in range(0, case.rows, chunk_rows):
+        rows = slice(first, first + chunk_rows)
+        part = _packed_rows(inputs, rows) if case.group == "prefill" else inputs
+        scoring = peers.deepgemm(part, scores)
+        assert scoring, "it has a kernel for this model"
+        chunks.append((scoring, part.windows.view(case.requests, -1), slots[rows]))
+
+    def step() -> Tensor:
+        for scoring, ends, out in chunks:
+            dsa_indexer.top_k(scoring.launch(), ends, K, page_table=inputs.table, page_size=example.PAGE_SIZE, out=out)
+        return slots
+
+    return step
+
+
+def _packed_rows(inputs: Inputs, rows: slice) -> Inputs:
+    taken = {name: getattr(inputs, name)[rows] for name in ("queries", "weights", "starts", "windows")}
+    case = inputs.case._replace(tokens=len(taken["windows"]), page_size=None)
+    return inputs._replace(case=case, cache=None, table=None, **taken)
+
+
+def measure(inputs: Inputs) -> list[str]:
+    """The peak counts the scratch, the scores and the slots."""
+    ways = [with_index, with_deepgemm] if "deepgemm" in peers.find_peers() else [with_index]
+    peaks = [clocks.peak_bytes(functools.partial(_set_up_and_run, way, inputs)) for way in ways]
+    steps, calls = [way(inputs) for way in ways], _DECODE_CALLS if inputs.case.group == "decode" else 1
+    graphs, slots = zip(*(clocks.capture([step] * calls) for step in steps), strict=True)
+    times = [f"{time / calls:.0f}" for time in clocks.time_in_turn(list(graphs), _ROUNDS)]
+    sizes = [f"{peak / 2**20:.0f}" for peak in peaks]
+    if len(ways) == 1:
+        return [*times, "-", *sizes, "-", "-"]
+    ours, theirs = (own[-1][:: len(own[-1]) // 16] for own in slots)  # the two scorers round differently
+    return [*times, *sizes, f"{(ours[:, :, None] == theirs[:, None]).any(2).float().mean():.2%}"]
+
+
+def _set_up_and_run(way: Callable[[Inputs], Step], inputs: Inputs) -> None:
+    way(inputs)()
 
 
 def print_row(*cells: str) -> None:
@@ -60,17 +86,15 @@ def print_row(*cells: str) -> None:
 def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("serving_timing.py needs a CUDA GPU; serving_example.py runs without one")
-    torch.manual_seed(0)
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, k = {K}, free order (inference mode)\n")
+    heads, page_size = example.INDEX_HEADS, example.PAGE_SIZE
+    dsa_indexer.warm(K, heads=heads, dim=example.INDEX_DIM, key_dtype=example.FP8, page_size=page_size)
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {heads} heads, k = {K}, free order\n")
     print_row(*COLUMNS)
     print_row("---", *["--:"] * (len(COLUMNS) - 1))
-    for context in CONTEXTS:
-        cache = example.random_cache(DECODE_REQUESTS, context, "cuda", torch.bfloat16)
-        batch = example.decode_batch(cache, cache.page_table.new_full((DECODE_REQUESTS,), context), NEXT_N)
-        print_row(f"decode, {context // 1024}K", *measure(cache, batch, DECODE_REQUESTS * NEXT_N))
-        cache = example.random_cache(len(PREFILL_TOKENS), context, "cuda", torch.bfloat16)
-        batch = example.prefill_batch(cache, [context, context // 4], PREFILL_TOKENS)
-        print_row(f"prefill, {context // 1024}K", *measure(cache, batch, sum(PREFILL_TOKENS)))
+    for group, (requests, tokens) in STEPS.items():
+        for name, context in CONTEXTS.items():
+            inputs = make_inputs(Case(group, requests, tokens, context, heads, page_size=page_size), "cuda")
+            print_row(f"{group}, {requests} x {tokens} tokens, {name}", *measure(inputs))
 
 
 if __name__ == "__main__":
