@@ -33,7 +33,7 @@ def warm(
 ) -> list[Path]:
     """Put every binary that a model can need into the cache, so that no shape compiles later.
 
-    Each of the model's arguments takes one value or several.
+    Each of the model's arguments takes one value or several. `index` needs those of `score`, and of `top_k` in float32.
 
     Args:
         k: For `top_k`.

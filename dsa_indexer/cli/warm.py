@@ -1,6 +1,7 @@
 """Compile every binary that a deployment can need, so that no call ever has to.
 
 With --arch it needs no GPU, as in a container build. The binaries go to DSA_INDEXER_CACHE_DIR or the user's cache.
+For index, give the flags of score, and those of top_k in float32.
 """
 
 import argparse

@@ -8,7 +8,9 @@ import pytest
 DOCS = Path(__file__).parents[2] / "docs"
 
 
-@pytest.mark.parametrize("page", ["api.md", "score.md", "migrating.md", "integrations.md", "distributed.md"])
+@pytest.mark.parametrize(
+    "page", ["api.md", "score.md", "index.md", "migrating.md", "integrations.md", "distributed.md"]
+)
 def test_examples_run(page, monkeypatch):
     one_rank = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
     for name, value in {**one_rank, "GLOO_SOCKET_IFNAME": "lo"}.items():

@@ -36,7 +36,7 @@ def test_the_command_in_a_cache_miss_fills_it(layout, built):
         assert config in built
 
 
-def test_both_operators_at_once(built):
+def test_both_operators_at_once_as_index_needs(built):
     assert cli.main(f"warm --arch sm_90a --k 2048 {MODEL}".split()) == 0
     scorers = plan.variants("float8_e4m3fn", 128, 64, "packed", "sm_90a")
     assert built == {*scorers, *top_k_plan.variants("float32", 2048, "sm_90a")}
