@@ -20,7 +20,7 @@ from ..scoring.inputs import Inputs
 
 Adapter = Callable[[Inputs, Tensor], Launchers]
 
-_FP32_SELECTORS = ("gvr2", "sglang", "deepselect")  # without cuDNN's, whose scratch is larger than the scores
+_FP32_SELECTORS = ("gvr2", "sglang", "deepselect")  # without cuDNN's, whose scratch is a multiple of the scores
 
 
 def ours(inputs: Inputs, out: Tensor, deterministic: bool = False) -> Launchers:
