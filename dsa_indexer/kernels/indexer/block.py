@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import cutlass.cute as cute
-from cutlass import AddressSpace, Boolean, Int32, Int64, Uint8
+from cutlass import AddressSpace, Int32, Int64, Uint8
 
 from dsa_indexer.kernels.indexer.config import Config
 from dsa_indexer.kernels.indexer.swizzle import PATTERN_BYTES, Tile
@@ -65,12 +65,6 @@ class Block:
     @property
     def lane(self) -> Int32:
         return self.thread & (LANES - 1)
-
-    def elect(self) -> Boolean:
-        """True in one lane of the warp, which must call it together."""
-        if self.config.limits.has_sm90_instructions:  # needs no register, unlike the lane
-            return ptx.asm("elect.sync _|$0, -1;", [Boolean], volatile=True)[0]
-        return self.lane == 0
 
     def with_pinned_thread(self) -> "Block":
         """Nothing that is derived from the result's thread index can be computed ahead of this call."""

@@ -14,7 +14,7 @@ from cutlass import Int32
 from dsa_indexer.kernels.indexer import schedule
 from dsa_indexer.kernels.indexer.arguments import Tiling
 from dsa_indexer.kernels.indexer.block import Block
-from dsa_indexer.kernels.indexer.config import WARPGROUP_WARPS
+from dsa_indexer.kernels.indexer.config import WARPGROUP_THREADS
 from dsa_indexer.kernels.indexer.schedule import Item
 from dsa_indexer.kernels.primitives import mbarrier, ptx
 from dsa_indexer.kernels.primitives.warp import LANES
@@ -36,7 +36,7 @@ def set_up(block: Block, tiling: Tiling) -> None:
     """All threads call it, and sync before they walk. A warp would set up several barriers one after the other."""
     if (block.warp < tiling.stages) & (block.lane == 0):
         mbarrier.init(block.shared.full.at(block.warp), LANES + 1)  # each lane's copies, and then the loader itself
-        mbarrier.init(block.shared.empty.at(block.warp), tiling.query_tiles * WARPGROUP_WARPS)
+        mbarrier.init(block.shared.empty.at(block.warp), tiling.query_tiles * WARPGROUP_THREADS)
         if cutlass.const_expr(block.config.uses_tma):
             cute.arch.mbarrier_init_fence()
 
@@ -61,6 +61,8 @@ def walk(block: Block, tiling: Tiling, first: Int32, step: Int32 | int, begin: C
 
 def await_empty(block: Block, turn: Turn) -> None:
     mbarrier.wait(block.shared.empty.at(turn.stage), turn.parity ^ 1, block.config.limits.has_sm90_instructions)
+    if not block.config.uses_tma:  # long over, but it shows racecheck that this warp's last copies here have landed
+        mbarrier.wait(block.shared.full.at(turn.stage), turn.parity ^ 1, block.config.limits.has_sm90_instructions)
 
 
 def publish(block: Block, turn: Turn) -> None:
@@ -81,6 +83,5 @@ def await_full(block: Block, turn: Turn) -> None:
 
 
 def release(block: Block, turn: Turn) -> None:
-    """This warp has read all that it needs of the stage."""
-    cute.arch.sync_warp()
-    mbarrier.arrive(block.shared.empty.at(turn.stage), when=block.elect())
+    """This thread has read all that it needs of the stage. racecheck does not let one lane vouch for its warp."""
+    mbarrier.arrive(block.shared.empty.at(turn.stage))

@@ -14,8 +14,8 @@ def init(barrier: Array, arrivals: Int32 | int) -> None:
     ptx.do("mbarrier.init.shared.b64 [$0], $1;", barrier.address, arrivals)
 
 
-def arrive(barrier: Array, when: Boolean) -> None:
-    ptx.do("@$1 mbarrier.arrive.shared.b64 _, [$0];", barrier.address, when)
+def arrive(barrier: Array, when: Boolean = True) -> None:
+    ptx.do("@$1 mbarrier.arrive.shared.b64 _, [$0];", barrier.address, Boolean(when))
 
 
 def arrive_expecting(barrier: Array, tma_bytes: int, when: Boolean) -> None:
