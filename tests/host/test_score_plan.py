@@ -76,7 +76,7 @@ def test_any_shape_gets_a_legal_grid(model, layout, arch, per_request, requests,
 def passed(monkeypatch):
     """Runs `launch` up to the binary, and gives what it passes by the names of `entry.launch`."""
     calls = []
-    monkeypatch.setattr(launch, "_prepare", lambda *_: (lambda *arguments: calls.append(arguments), GRID))
+    monkeypatch.setattr(launch, "_plan", lambda *_: (lambda *arguments: calls.append(arguments), GRID))
 
     def run(call, out, **options):
         launch.launch(call, out, **options)

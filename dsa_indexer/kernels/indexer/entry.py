@@ -1,4 +1,4 @@
-"""The host function of a binary. It takes plain ints, which cost the least host time, and launches the kernels."""
+"""The host function of a binary. It takes plain ints, which cost the least host time, and launches the kernel."""
 
 import inspect
 
@@ -14,22 +14,22 @@ from dsa_indexer.kernels.primitives import ptx
 from dsa_indexer.kernels.primitives.tables import make_divisor, make_table
 from dsa_indexer.kernels.primitives.windows import make_windows
 
-_MASK_BLOCK_COLUMNS = 8192
-
 
 @cute.jit
 def launch(
     config: cutlass.Constexpr[Config],
     stream: CUstream,
-    out: cute.Tensor, cols: Int32, masks: Int32, from_start: Int32, min_length: Int32,
-    queries: Int64, queries_row_stride: Int64, queries_head_stride: Int64, heads: Int32,
-    weights: Int64, weights_row_stride: Int64, weights_head_stride: Int64, weights_bytes: Int32, bf16_weights: Int32,
-    keys: Int64, keys_page_stride: Int64, keys_stride: Int64, pages: Int32, page_size: Int32, page_shift: Int32,
-    scales: Int64, scales_page_stride: Int64, scales_stride: Int64, scales_bytes: Int32,
-    table: Int64, table_row_stride: Int64, table_column_stride: Int64, table_bytes: Int32,
-    lengths: Int64, lengths_stride: Int64, lengths_bytes: Int32,
+    out: cute.Tensor,
+    queries: Int64, weights: Int64, keys: Int64, scales: Int64, table: Int64, lengths: Int64, starts: Int64,
+    cols: Int32, masks: Int32, from_start: Int32, min_length: Int32,
+    queries_row_stride: Int64, queries_head_stride: Int64, heads: Int32,
+    weights_row_stride: Int64, weights_head_stride: Int64, weights_bytes: Int32, bf16_weights: Int32,
+    keys_page_stride: Int64, keys_stride: Int64, pages: Int32, page_size: Int32, page_shift: Int32,
+    scales_page_stride: Int64, scales_stride: Int64, scales_bytes: Int32,
+    table_row_stride: Int64, table_column_stride: Int64, table_bytes: Int32,
+    lengths_stride: Int64, lengths_bytes: Int32,
     draft_stride: Int64, rows_per_length: Int32, staggered: Int32, compress_ratio: Int32,
-    starts: Int64, starts_stride: Int64, starts_bytes: Int32,
+    starts_stride: Int64, starts_bytes: Int32,
     rows_per_request: Int32, query_tiles: Int32, row_tiles_per_request: Int32, row_tiles: Int32,
     row_tiles_per_wave: Int32, blocks_per_wave: Int32, waves: Int32, stages: Int32, item_cost: Int32,
 ) -> None:  # fmt: skip
@@ -75,13 +75,8 @@ def launch(
             item_cost=item_cost,
         ),
     )
-    if masks != 0:
-        parts = cutlass.min(ptx.divide(cols - 1, _MASK_BLOCK_COLUMNS) + 1, 65535)  # the most that a grid may have
-        store.score_mask(scores, inputs.windows).launch(
-            grid=[rows, parts, 1], block=[store.MASK_THREADS, 1, 1], stream=stream
-        )
     key_map = tma.map_keys(config, inputs.keys, page_size) if cutlass.const_expr(config.uses_tma) else None
-    kernel.score(config, inputs, key_map, store.Output(scores, width, from_start)).launch(
+    kernel.score(config, inputs, key_map, store.Output(scores, rows, width, masks, from_start)).launch(
         grid=[blocks_per_wave * waves, 1, 1],
         block=[config.threads, 1, 1],
         smem=config.shared_bytes,

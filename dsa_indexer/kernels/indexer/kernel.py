@@ -10,7 +10,7 @@ from dsa_indexer.kernels.indexer import loader, ring, schedule, scorer
 from dsa_indexer.kernels.indexer.arguments import Inputs
 from dsa_indexer.kernels.indexer.block import Block
 from dsa_indexer.kernels.indexer.config import WARPGROUP_WARPS, Config
-from dsa_indexer.kernels.indexer.store import Output, store_scores
+from dsa_indexer.kernels.indexer.store import Output, mask_outside, store_scores
 from dsa_indexer.kernels.indexer.tma import KeyMap
 
 # Five warpgroups start with 96 registers per thread. A width of 128 takes that many for products and weights alone.
@@ -19,25 +19,31 @@ _LOADER_REGISTERS, _SCORER_REGISTERS = 32, 112
 
 @cute.kernel
 def score(config: cutlass.Constexpr[Config], inputs: Inputs, key_map: KeyMap | None, out: Output) -> None:
-    run(Block.current(config), inputs, key_map, partial(store_scores, out, inputs.windows))
+    block = Block.current(config)
+    set_up(block, inputs, key_map)
+    schedule.take_share(block, inputs)
+    mask_outside(block, out, inputs.windows)
+    score_share(block, inputs, key_map, partial(store_scores, out, inputs.windows))
 
 
 @cute.jit
-def run(block: Block, inputs: Inputs, key_map: KeyMap | None, consumer: scorer.Consumer) -> None:
-    """Give `consumer` the score of every column of every window of `min_length` or more, once."""
+def set_up(block: Block, inputs: Inputs, key_map: KeyMap | None) -> None:
+    """It touches no tensor, so it may overlap the kernel before this one, which it then waits for."""
     config = block.config
-    moves_registers = config.warpgroups == 4 and config.width == 128
-
     ring.set_up(block, inputs.tiling)
     block.shared.item_count.store(0, 0, when=block.thread == 0)
     if cutlass.const_expr(config.uses_tma):  # noqa: SIM102 - one test is static and one is not
         if block.warp == config.warps - 1:
             cpasync.prefetch_descriptor(key_map.atom)  # type: ignore[union-attr]
     if cutlass.const_expr(config.limits.has_sm90_instructions):
-        cute.arch.griddepcontrol_wait()  # up to here the kernel may overlap the one before it
+        cute.arch.griddepcontrol_wait()
 
-    schedule.take_share(block, inputs)
 
+@cute.jit
+def score_share(block: Block, inputs: Inputs, key_map: KeyMap | None, consumer: scorer.Consumer) -> None:
+    """Between them, the blocks give `consumer` each score of each window of `min_length` or more, once."""
+    config = block.config
+    moves_registers = config.warpgroups == 4 and config.width == 128
     if block.warp >= config.warpgroups * WARPGROUP_WARPS:
         if cutlass.const_expr(moves_registers):
             cute.arch.setmaxregister_decrease(_LOADER_REGISTERS)

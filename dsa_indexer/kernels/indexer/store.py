@@ -1,4 +1,4 @@
-"""The consumer of `score`, which stores the windows' scores, and the small kernel that writes -inf around them."""
+"""The consumer of `score`, which stores the windows' scores, and the -inf around them."""
 
 import math
 from typing import NamedTuple
@@ -7,19 +7,22 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32, Uint32
 
-from dsa_indexer.kernels.indexer.block import pinned
+from dsa_indexer.kernels.indexer.block import Block, pinned
 from dsa_indexer.kernels.indexer.scorer import Consume, OwnRow
 from dsa_indexer.kernels.primitives import ptx, tables
 from dsa_indexer.kernels.primitives.memory import Array
 from dsa_indexer.kernels.primitives.tables import Table
+from dsa_indexer.kernels.primitives.warp import LANES
 from dsa_indexer.kernels.primitives.windows import Windows, window
 
-MASK_THREADS = 256
+_MASK_COLUMNS = 2048  # that a warp takes at a time
 
 
 class Output(NamedTuple):
     scores: Table
+    rows: Int32
     width: Int32
+    masks: Int32  # 1 if -inf is wanted outside the windows
     from_start: Int32  # 1 if each window goes to the front of its row, and is cut to the width
 
 
@@ -40,12 +43,21 @@ def store_scores(out: Output, windows: Windows, row: OwnRow) -> Consume:
     return store
 
 
-@cute.kernel
-def score_mask(out: Table, windows: Windows) -> None:
-    """The grid has a row of blocks for each row of scores."""
-    (row, part, _), (_, parts, _) = cute.arch.block_idx(), cute.arch.grid_dim()
-    start, end = window(windows, Int32(row))
-    scores, first = tables.entry(out, Int32(row)), part * MASK_THREADS + cute.arch.thread_idx()[0]
-    for outside in cutlass.range(first, windows.cols - (end - start), parts * MASK_THREADS, unroll=4):
-        column = ptx.choose(outside < start, outside, outside + (end - start))
+@cute.jit
+def mask_outside(block: Block, out: Output, windows: Windows) -> None:
+    """All warps of the grid share the rows out, in parts. No score goes where they write, so nothing waits for them."""
+    if out.masks != 0:
+        blocks, parts = Int32(cute.arch.grid_dim()[0]), ptx.divide(out.width - 1, _MASK_COLUMNS) + 1
+        own = block.warp * blocks + cute.arch.block_idx()[0]
+        for part in cutlass.range(own, out.rows * parts, block.config.warps * blocks, unroll=1):
+            row = ptx.divide(part, parts)
+            first = (part - row * parts) * _MASK_COLUMNS
+            last, (start, end) = cutlass.min(first + _MASK_COLUMNS, out.width), window(windows, row)
+            _mask(tables.entry(out.scores, row), first + block.lane, cutlass.min(last, start))
+            _mask(tables.entry(out.scores, row), cutlass.max(first, end) + block.lane, last)
+
+
+@cute.jit
+def _mask(scores: Array, first: Int32, end: Int32) -> None:
+    for column in cutlass.range(first, end, LANES, unroll=4):
         scores.store(column, Float32(-math.inf).bitcast(Int32))

@@ -6,7 +6,7 @@ from torch.autograd.graph import increment_version
 
 from dsa_indexer.ops.checks import validate_buffer
 from dsa_indexer.ops.dispatch import is_watched, refuse_gradients
-from dsa_indexer.ops.indexer import dispatch
+from dsa_indexer.ops.indexer import dispatch, repeats
 from dsa_indexer.ops.indexer.call import Call
 from dsa_indexer.ops.indexer.validation import validate
 
@@ -49,17 +49,22 @@ def score(
         TypeError, ValueError: An argument is outside the contract, or requires gradients. Nothing was launched.
     """
     call = Call(queries, keys, weights, seq_lens, key_scales, key_table, starts, next_n, compress_ratio)
-    shape = validate(call)
-    refuse_gradients("score", queries=queries, keys=keys, weights=weights, key_scales=key_scales)
     watched = is_watched(queries, keys, weights, seq_lens, key_scales, key_table, starts, out)
-    if out is None:
-        if watched:
-            return torch.ops.dsa_indexer.score(*call)
-        return dispatch.run_now(call, queries.new_empty(shape, dtype=torch.float32), masks=True)
-    validate_buffer("out", out, shape, torch.float32, queries)
+    shape, launcher = (not watched and repeats.recall(call, out)) or (validate(call), None)
+    if out is not None and not launcher:
+        validate_buffer("out", out, shape, torch.float32, queries)
+    refuse_gradients("score", queries=queries, keys=keys, weights=weights, key_scales=key_scales)
     if watched:
+        if out is None:
+            return torch.ops.dsa_indexer.score(*call)
         torch.ops.dsa_indexer.score.into(*call, out)
+        return out
+    scores = queries.new_empty(shape, dtype=torch.float32) if out is None else out
+    if launcher:
+        launcher.run(call, scores)
     else:
-        dispatch.run_now(call, out)
+        dispatch.run_now(call, scores, masks=out is None)
+        repeats.remember(call, out, scores)
+    if out is not None:
         increment_version(out)  # so that a backward pass that saved the old contents raises
-    return out
+    return scores

@@ -1,6 +1,7 @@
 """Runs a validated CUDA call: plan, find the binary, pass the arguments. Every microsecond here is the caller's."""
 
 import functools
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +15,6 @@ from dsa_indexer.ops.tables import NO_LENGTHS, NO_TABLE, pack_lengths, pack_tabl
 from dsa_indexer.ops.target import target_of
 
 _DTYPE_NAMES = {getattr(torch, name): name for name in ITEM_BYTES}
-_ABSENT = (0, 0, 0, 0)
 
 
 def launch(
@@ -31,56 +31,88 @@ def launch(
     Windows under `min_length` may be left unwritten. With `from_start`, each goes to the front of its row, and `out`
     may have any width. The gate picks the config, which must be of the keys' layout, and plans for fewer SMs.
     """
-    query_vectors, key_vectors, weight_matrix, seq_lens, key_scales, key_table, start_table, next_n, compress_ratio = (
-        call
-    )
-    (rows, cols), (_, heads, dim) = out.shape, query_vectors.shape
-    if from_start:
-        assert not masks, "the -inf would go around the windows' own columns"
-        _, cols = shape_of(call)
-    if not rows or not cols:
+    if not out.numel() or (from_start and 0 in shape_of(call)):
         return
-    if query_vectors.data_ptr() % ALIGNMENT or not (
-        query_vectors.is_contiguous() or has_aligned_strides(query_vectors)
-    ):
-        query_vectors = query_vectors.clone(memory_format=torch.contiguous_format)
-    queries, (queries_row_stride, queries_head_stride, _) = query_vectors.data_ptr(), query_vectors.stride()
-    weights, weights_row_stride, weights_head_stride, weights_bytes = _pack_matrix(weight_matrix)
-    bf16_weights = weights_bytes == 2 and weight_matrix is not None and weight_matrix.dtype is torch.bfloat16
+    if not reads_in_place(call.queries):
+        call = call._replace(queries=call.queries.clone(memory_format=torch.contiguous_format))
+    prepare(call, out, masks, config, sms, min_length, from_start).run(call, out)
 
+
+def reads_in_place(queries: Tensor) -> bool:
+    return not queries.data_ptr() % ALIGNMENT and (queries.is_contiguous() or has_aligned_strides(queries))
+
+
+class Launcher(NamedTuple):
+    """All of a launch but its addresses. It serves any tensors with the same shapes, strides, dtypes and device."""
+
+    kernel: cache.Kernel
+    arguments: tuple[int, ...]
+
+    def run(self, call: Call, out: Tensor) -> None:
+        """Passes the parameters of kernels/indexer/entry.py, by position since keywords cost host time."""
+        queries, keys, weights, lengths, scales, table, starts, _, _ = call
+        self.kernel(
+            out,
+            queries.data_ptr(),
+            0 if weights is None else weights.data_ptr(),
+            keys.data_ptr() or queries.data_ptr(),  # TMA wants an address even for a cache with no pages
+            0 if scales is None else scales.data_ptr(),
+            0 if table is None else table.data_ptr(),
+            0 if lengths is None else lengths.data_ptr(),
+            0 if starts is None else starts.data_ptr(),
+            *self.arguments,
+        )
+
+
+def prepare(
+    call: Call,
+    out: Tensor,
+    masks: bool,
+    config: Config | None = None,
+    sms: int | None = None,
+    min_length: int = 1,
+    from_start: bool = False,
+) -> Launcher:
+    """For a call that has rows and columns, and queries that are read in place. The arguments are `launch`'s."""
+    assert not (masks and from_start), "the -inf would go around the windows' own columns"
+    queries, keys, weights, seq_lens, key_scales, key_table, starts, next_n, compress_ratio = call
+    (rows, heads, dim), (queries_row_stride, queries_head_stride, _) = queries.shape, queries.stride()
+    weights_row_stride, weights_head_stride, weights_bytes = _layout(weights)
+    bf16_weights = weights is not None and weights.dtype is torch.bfloat16
     if key_table is None:
-        pages, page_size, rows_per_request, (keys_stride, _) = 1, cols, rows, key_vectors.stride()
-        scales, scales_stride, scales_bytes = NO_TABLE if key_scales is None else pack_table(key_scales)
-        keys_page_stride = scales_page_stride = 0
+        (page_size, _), (keys_stride, _) = keys.shape, keys.stride()
+        _, scales_stride, scales_bytes = NO_TABLE if key_scales is None else pack_table(key_scales)
+        pages, cols, rows_per_request, keys_page_stride, scales_page_stride = 1, page_size, rows, 0, 0
     else:
-        (pages, page_size, _), (keys_page_stride, keys_stride, _) = key_vectors.shape, key_vectors.stride()
-        scales, scales_page_stride, scales_stride, scales_bytes = _pack_matrix(key_scales)
-        rows_per_request = rows // key_table.shape[0]
-    # TMA wants an address and aligned strides even where it will not use them: with no pages, or only one.
-    keys = key_vectors.data_ptr() if pages else queries
+        (pages, page_size, _), (keys_page_stride, keys_stride, _) = keys.shape, keys.stride()
+        scales_page_stride, scales_stride, scales_bytes = _layout(key_scales)
+        requests, table_width = key_table.shape
+        cols, rows_per_request = table_width * page_size, rows // requests
+    # TMA wants aligned strides even where it will not use them.
     keys_page_stride, keys_stride = keys_page_stride if pages > 1 else dim, keys_stride if page_size > 1 else dim
     page_shift = page_size.bit_length() - 1
-    table, table_row_stride, table_column_stride, table_bytes = _pack_matrix(key_table)
-    lengths, lengths_stride, lengths_bytes, draft_stride, rows_per_length, staggered = (
+    table_row_stride, table_column_stride, table_bytes = _layout(key_table)
+    _, lengths_stride, lengths_bytes, draft_stride, rows_per_length, staggered = (
         NO_LENGTHS if seq_lens is None else pack_lengths(seq_lens, next_n)
     )
-    starts, starts_stride, starts_bytes = NO_TABLE if start_table is None else pack_table(start_table)
+    _, starts_stride, starts_bytes = NO_TABLE if starts is None else pack_table(starts)
 
-    kernel, grid = _prepare(
-        rows, rows_per_request, cols, heads, dim, query_vectors.dtype, None if key_table is None else page_size,
+    kernel, grid = _plan(
+        rows, rows_per_request, cols, heads, dim, queries.dtype, None if key_table is None else page_size,
         out.get_device(), config, sms,
     )  # fmt: skip
-    kernel(  # the parameters of kernels/indexer/entry.py, by position since keywords cost host time
-        out, cols, masks, from_start, min_length,
-        queries, queries_row_stride, queries_head_stride, heads,
-        weights, weights_row_stride, weights_head_stride, weights_bytes, bf16_weights,
-        keys, keys_page_stride, keys_stride, pages, page_size, page_shift,
-        scales, scales_page_stride, scales_stride, scales_bytes,
-        table, table_row_stride, table_column_stride, table_bytes,
-        lengths, lengths_stride, lengths_bytes, draft_stride, rows_per_length, staggered, compress_ratio,
-        starts, starts_stride, starts_bytes,
+    arguments = (
+        cols, masks, from_start, min_length,
+        queries_row_stride, queries_head_stride, heads,
+        weights_row_stride, weights_head_stride, weights_bytes, bf16_weights,
+        keys_page_stride, keys_stride, pages, page_size, page_shift,
+        scales_page_stride, scales_stride, scales_bytes,
+        table_row_stride, table_column_stride, table_bytes,
+        lengths_stride, lengths_bytes, draft_stride, rows_per_length, staggered, compress_ratio,
+        starts_stride, starts_bytes,
         *grid,
     )  # fmt: skip
+    return Launcher(kernel, arguments)
 
 
 def describe(call: Call) -> str:
@@ -93,7 +125,7 @@ def describe(call: Call) -> str:
 
 
 @functools.lru_cache(maxsize=4096)
-def _prepare(
+def _plan(
     rows: int, rows_per_request: int, cols: int, heads: int, dim: int, dtype: torch.dtype, page_size: int | None,
     device: int, config: Config | None, sms: int | None,
 ) -> tuple[cache.Kernel, plan.Grid]:  # fmt: skip
@@ -103,6 +135,6 @@ def _prepare(
     return cache.load(config), plan.lay_out(config, rows, rows_per_request, cols, sms or target.sms)
 
 
-def _pack_matrix(matrix: Tensor | None) -> tuple[int, ...]:
-    """The address, both strides and the item bytes."""
-    return _ABSENT if matrix is None else (matrix.data_ptr(), *matrix.stride(), matrix.itemsize)
+def _layout(matrix: Tensor | None) -> tuple[int, ...]:
+    """Both strides and the item bytes."""
+    return (0, 0, 0) if matrix is None else (*matrix.stride(), matrix.itemsize)
