@@ -40,7 +40,7 @@ class Config:
     mma: Mma
     width: int  # vectors in a query tile, which is the N of a warpgroup's product
     tile_keys: int
-    warpgroups: int  # that score. One more loads the keys, with a warp for each of these.
+    warpgroups: int  # that score. One more loads the keys.
     max_stages: int
     max_items: int  # row tiles that one grid of blocks shares out
     arena_bytes: int  # shared memory for key tiles and query tiles
@@ -61,7 +61,7 @@ class Config:
         require(stages % self.warpgroups == 0, f"{stages} stages: each must always meet the same warps")
         require(stages <= self.warps, f"{stages} stages: each has a warp that sets its barriers up")
         require(self.max_items <= self.threads, f"{self.max_items} items: each has a thread that measures it")
-        require(self.stages(1) > 0, f"an arena of {self.arena_bytes} bytes: each loader needs a stage")
+        require(self.stages(1) > 0, f"an arena of {self.arena_bytes} bytes: each warpgroup needs a stage")
         require(self.arena_bytes % 1024 == 0, f"an arena of {self.arena_bytes} bytes: tiles start on 1,024")
         require(
             self.shared_bytes + DRIVER_SHARED_BYTES <= self.limits.shared_per_sm,
@@ -124,7 +124,7 @@ class Config:
         )
 
     def stages(self, query_tiles: int) -> int:
-        """The key tiles that the arena holds beside so many query tiles, as many for each loader."""
+        """The key tiles that the arena holds beside so many query tiles, as many for each warpgroup."""
         fitting = (self.arena_bytes - query_tiles * self.query_tile_bytes) // self.key_tile_bytes
         return min(self.max_stages, fitting // self.warpgroups * self.warpgroups)
 

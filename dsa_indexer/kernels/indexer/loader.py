@@ -34,11 +34,13 @@ class _Place(NamedTuple):
 
 @cute.jit
 def run(block: Block, inputs: Inputs, key_map: KeyMap | None) -> None:
-    loaders = block.config.warpgroups
-    loader = block.warp - block.config.warpgroups * WARPGROUP_WARPS
+    """Each loader has one tile's copies in flight at a time, so all four warps load if they divide the stages."""
+    config, loaders = block.config, WARPGROUP_WARPS
+    if cutlass.const_expr(config.warpgroups < WARPGROUP_WARPS):
+        loaders = ptx.choose(inputs.tiling.stages & (WARPGROUP_WARPS - 1) == 0, WARPGROUP_WARPS, config.warpgroups)
+    loader = block.warp - config.warpgroups * WARPGROUP_WARPS
     if loader < loaders:
         ring.walk(block, inputs.tiling, loader, loaders, partial(_begin, block, inputs.keys, key_map))
-        ptx.do("cp.async.wait_all;")  # a thread may not leave before its copies have landed
 
 
 def _begin(block: Block, keys: Keys, key_map: KeyMap | None, item: Item) -> ring.Visit:

@@ -35,7 +35,7 @@ Visit = Callable[[Turn], None]
 def set_up(block: Block, tiling: Tiling) -> None:
     """All threads call it, and sync before they walk. A warp would set up several barriers one after the other."""
     if (block.warp < tiling.stages) & (block.lane == 0):
-        mbarrier.init(block.shared.full.at(block.warp), LANES + 1)  # each lane's copies, and then the loader itself
+        mbarrier.init(block.shared.full.at(block.warp), LANES)
         mbarrier.init(block.shared.empty.at(block.warp), tiling.query_tiles * WARPGROUP_THREADS)
         if cutlass.const_expr(block.config.uses_tma):
             cute.arch.mbarrier_init_fence()
@@ -61,25 +61,27 @@ def walk(block: Block, tiling: Tiling, first: Int32, step: Int32 | int, begin: C
 
 def await_empty(block: Block, turn: Turn) -> None:
     mbarrier.wait(block.shared.empty.at(turn.stage), turn.parity ^ 1, block.config.limits.has_sm90_instructions)
-    if not block.config.uses_tma:  # long over, but it shows racecheck that this warp's last copies here have landed
-        mbarrier.wait(block.shared.full.at(turn.stage), turn.parity ^ 1, block.config.limits.has_sm90_instructions)
 
 
 def publish(block: Block, turn: Turn) -> None:
-    """The stage is full once all that this warp has stored, or has begun to copy, is in it."""
-    full = block.shared.full.at(turn.stage)
-    mbarrier.arrive_after_copies(full)
-    cute.arch.sync_warp()
-    if block.config.uses_tma:
-        mbarrier.arrive_expecting(full, block.config.key_tile_bytes, when=block.lane == 0)
+    """The stage is full once every lane's stores and copies are in it, and TMA's bytes if there are any.
+
+    A lane waits for its copies itself. `cp.async.mbarrier.arrive` is 0.5% faster in decode, but racecheck (CUDA 13.0)
+    then reports races from the ring's second lap on.
+    """
+    config, full = block.config, block.shared.full.at(turn.stage)
+    ptx.do("cp.async.wait_all;")
+    if config.uses_tma:
+        mbarrier.arrive(full, when=block.lane != 0)
+        mbarrier.arrive_expecting(full, config.key_tile_bytes, when=block.lane == 0)
     else:
-        mbarrier.arrive(full, when=block.lane == 0)
+        if config.mma == "wgmma":
+            cute.arch.fence_view_async_shared()  # wgmma reads shared memory by another path than cp.async wrote it
+        mbarrier.arrive(full)
 
 
 def await_full(block: Block, turn: Turn) -> None:
     mbarrier.wait(block.shared.full.at(turn.stage), turn.parity, block.config.limits.has_sm90_instructions)
-    if block.config.mma == "wgmma" and not block.config.uses_tma:
-        cute.arch.fence_view_async_shared()  # wgmma reads past the path that cp.async wrote through
 
 
 def release(block: Block, turn: Turn) -> None:

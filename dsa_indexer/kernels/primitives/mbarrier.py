@@ -1,4 +1,4 @@
-"""Barriers in shared memory that threads arrive at without waiting, and that copies can complete.
+"""Barriers in shared memory that threads arrive at without waiting, and that TMA can complete.
 
 They are inline PTX, since `cute.arch` (DSL 4.8, 4.9) refuses its own before SM90, and SM80 has them.
 """
@@ -21,11 +21,6 @@ def arrive(barrier: Array, when: Boolean = True) -> None:
 def arrive_expecting(barrier: Array, tma_bytes: int, when: Boolean) -> None:
     """Arrive, and keep the phase open until TMA has delivered so many bytes."""
     ptx.do("@$2 mbarrier.arrive.expect_tx.shared.b64 _, [$0], $1;", barrier.address, tma_bytes, when)
-
-
-def arrive_after_copies(barrier: Array) -> None:
-    """Counts as this thread's arrival once its `cp.async` copies so far have landed."""
-    ptx.do("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", barrier.address)
 
 
 def wait(barrier: Array, parity: Int32, has_sm90_instructions: bool) -> None:
