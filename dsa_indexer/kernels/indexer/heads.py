@@ -73,15 +73,14 @@ class Heads:
 
     def weighted_sums(self, products: list[Float32], weights: list[Float32]) -> list[list[Float32]]:
         """The sum of weight * relu(product) over the heads, for each of `key_offsets` and then each of `rows`."""
-        # The products come in fours: two slots of the first key, then the same two of the second.
-        by_slot = [
-            (products[4 * (slot // 2) + slot % 2], products[4 * (slot // 2) + slot % 2 + 2])
-            for slot in range(self.slots)
-        ]
-        terms = [([_f32("max.NaN", x, Float32(0)) for x in pair], w) for pair, w in zip(by_slot, weights, strict=True)]
+        terms = []
+        for slot, weight in enumerate(weights):
+            first = 4 * (slot // 2) + slot % 2  # they come in fours: two slots of the first key, then of the second
+            terms.append(([_f32("max.NaN", products[i], Float32(0)) for i in (first, first + 2)], weight))
         length = min(self.slots, self.config.heads)
         chains = [_sum_chain(terms[first : first + length]) for first in range(0, self.slots, length)]
-        if self._lanes_per_chain == 2:  # every lane goes on from its neighbour's sums, and every second one is right to
+        if self._lanes_per_chain == 2:
+            # The odd lanes continue the chains that their neighbours began. The even ones do too, to avoid a branch.
             chains = [_sum_chain(terms, [cute.arch.shuffle_sync_bfly(begun, 1) for begun in chains[0]])]
         if not self._two_chains:
             return [list(per_key) for per_key in zip(*chains, strict=True)]

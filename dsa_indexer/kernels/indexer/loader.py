@@ -54,17 +54,14 @@ def _begin(block: Block, keys: Keys, key_map: KeyMap | None, item: Item) -> ring
         if key_map:
             page, key = Int32(0), turn.column
             if config.paged:  # the tile lies within one page, and for page -1 TMA reads nothing
-                page, key = (
-                    uniform(ptx.choose(places[0].exists, places[0].page, -1)),
-                    key & ptx.low_bits(keys.page_shift),
-                )
+                page = uniform(ptx.choose(places[0].exists, places[0].page, -1))
+                key &= ptx.low_bits(keys.page_shift)
             tma.fetch(config, key_map, page, key, tile, block.shared.full.at(turn.stage), keys.cache_policy)
         for first, place in zip(firsts, places, strict=True):
             if not key_map:
                 _gather(block, keys, place, tile, first)
-            _fetch_info(
-                block, keys, place, block.shared.key_info.at(turn.stage * config.tile_keys + first + block.lane)
-            )
+            position = turn.stage * config.tile_keys + first + block.lane
+            _fetch_info(block, keys, place, block.shared.key_info.at(position))
         ring.publish(block, turn)
 
     return load

@@ -58,8 +58,8 @@ class QueryLoad:
     def _fetch_vectors(self) -> None:
         config = self.block.config
         chunks = config.key_bytes // VECTOR_BYTES
-        for turn in cutlass.range(self.thread, config.width * chunks, self.threads, unroll=1):
-            self._fetch_chunk(ptx.divide(turn, chunks), turn & (chunks - 1))
+        for index in cutlass.range(self.thread, config.width * chunks, self.threads, unroll=1):
+            self._fetch_chunk(ptx.divide(index, chunks), index & (chunks - 1))
 
     def _fetch_chunk(self, position: Int32, chunk: Int32) -> None:
         row, head = self._source(Heads.of(self.block).index_at(position))
@@ -74,10 +74,8 @@ class QueryLoad:
     def _source(self, index: Int32) -> tuple[Int32, Int32]:
         """The row and the model's head at an index of the tile. Padding repeats the head half a row before it."""
         padded = self.block.config.heads
-        head = index & (padded - 1)
-        return self.first_row + ptx.divide(index, padded), ptx.choose(
-            head < self.queries.heads, head, head - padded // 2
-        )
+        row, head = self.first_row + ptx.divide(index, padded), index & (padded - 1)
+        return row, ptx.choose(head < self.queries.heads, head, head - padded // 2)
 
     def _weight(self, word: Int32, half: Int32) -> Float32:
         size, is_bf16 = self.queries.weights.item_bytes, self.queries.bf16_weights != 0

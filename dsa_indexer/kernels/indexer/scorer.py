@@ -48,9 +48,8 @@ class _Team(NamedTuple):
 def run(block: Block, inputs: Inputs, consumer: Consumer) -> None:
     warpgroup, query_tiles = ptx.divide(block.warp, WARPGROUP_WARPS), inputs.tiling.query_tiles
     shift = query_tiles >> 1  # the logarithm of 1, 2 or 4
-    team = _Team(
-        warpgroup & (query_tiles - 1), warpgroup >> shift, warp.opaque(Int32(block.config.warpgroups) >> shift)
-    )
+    size = warp.opaque(Int32(block.config.warpgroups) >> shift)
+    team = _Team(query_tile=warpgroup & (query_tiles - 1), member=warpgroup >> shift, size=size)
     ring.walk(block, inputs.tiling, team.member, team.size, partial(_begin, block, inputs, consumer, team))
 
 
@@ -68,9 +67,8 @@ def _begin(block: Block, inputs: Inputs, consumer: Consumer, team: _Team, item: 
     consumers = []
     for row in (first_row + own for own in heads.rows):
         exists = row < end_row
-        consumers.append(
-            consumer(OwnRow(ptx.choose(exists, row, item.first_row), exists & heads.finishes, heads.first_key))
-        )
+        own_row = OwnRow(ptx.choose(exists, row, item.first_row), exists & heads.finishes, heads.first_key)
+        consumers.append(consumer(own_row))
     weights = load.finish(weight_bits)
     own_info = Array(pinned(block.shared.key_info.at(heads.first_key).address), block.shared.key_info.item_bytes)
     multiply = wgmma.multiply if config.mma == "wgmma" else mma_sync.multiply
