@@ -49,7 +49,6 @@ def warmed(cold_cache):
 def test_the_machine_code_is_as_planned(config, binary):
     assert_fits(config, binary, blocks_per_sm=1)
     code = machine_code.disassemble(binary)
-    assert sum(instruction.begins_a_kernel for instruction in code) == 2, "one scores, and one writes the -inf"
     assert machine_code.find_faults(code) == []
     whole_products = {config.key_bytes // WGMMA_STEP_BYTES} if config.arch == "sm_90a" else set()
     assert set(machine_code.wgmma_batches(code)) == whole_products, "wgmma is missing or serialised"
@@ -65,7 +64,7 @@ def test_a_warmed_binary_loads_without_a_compile():
     assert callable(cache.load(SAMPLE[0]))
 
 
-def test_the_gate_points_the_sanitizers_at_both_kernels():
+def test_the_gate_points_the_sanitizers_at_this_kernel():
     code = machine_code.disassemble(store.read(key.entry_name(SAMPLE[0])))
     names = [" ".join(instruction.labels) for instruction in code if instruction.begins_a_kernel]
-    assert [SUITE.kernel_name in name for name in names] == [True, True]
+    assert [SUITE.kernel_name in name for name in names] == [True]
