@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -28,6 +29,14 @@ MODULES: dict[str, tuple[str, ...]] = {
 }
 # An old module's name, and what its new module calls it.
 RENAMED: dict[str, str] = {"plan.STEP": "ITEMS_PER_BATCH"}
+# A name that left a module which still exists, and its new module. The old one ends with `forward_from`.
+DEPARTED: dict[str, str] = {
+    "capture.file.load": "capture.reading",
+    "capture.file.read": "capture.reading",
+    "capture.recording.map_tensors": "ops.operator",
+    "replay.inputs.example": "replay.top_k.example",
+    "replay.verdict.one_line": "child",
+}
 
 _PREFIX = f"{__package__}."
 
@@ -55,6 +64,18 @@ class _Importer:
 
 def install() -> None:
     sys.meta_path.append(_Importer())
+
+
+def forward_from(module: str) -> Callable[[str], Any]:
+    """A module's `__getattr__`, for its names in `DEPARTED`."""
+
+    def find(name: str) -> Any:
+        home = DEPARTED.get(f"{module.removeprefix(_PREFIX)}.{name}")
+        if home is None:
+            raise AttributeError(f"module {module!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(_PREFIX + home), name)
+
+    return find
 
 
 def old_module(name: str) -> ModuleType:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from dsa_indexer.capture.layout import Layout, rebuild
+from dsa_indexer.moved import forward_from
 from dsa_indexer.ops.index.operator import INDEX
 from dsa_indexer.ops.indexer.operator import SCORE
 from dsa_indexer.ops.operator import AnyCall, Operator, device_of, tensors_of
@@ -83,3 +84,6 @@ class Recording(NamedTuple):
     def arguments(self) -> dict[str, Any]:
         """The keywords that make the operator's function repeat the call."""
         return self.call._asdict() | self.new_buffers()
+
+
+__getattr__ = forward_from(__name__)
