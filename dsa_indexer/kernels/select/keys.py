@@ -66,7 +66,7 @@ class CoarseKey:
 
     @staticmethod
     def fit(probe: Float32, lane: Int32) -> "CoarseKey":
-        """A warp collective, given one score a lane. Scale and bias come out finite, so the key is monotone."""
+        """A warp collective, given one score per lane. Scale and bias come out finite, so the key is monotone."""
         key = _reverse_negatives(probe.bitcast(Int32))
         usable = cute.math.absf(probe) < _USABLE_BELOW  # false for NaN
         low = score_of(warp.reduce("min", ptx.choose(usable, key, _PAST_USABLE_KEY)))

@@ -86,11 +86,11 @@ def _select_from_long_row(block: Block, row: Row, inputs: Inputs, outputs: Outpu
     _count_path(block, inputs, "spill", when=passed + row.edges > candidates.shared_capacity)
     if block.leads:
         output.prefetch_pages(block, row, outputs.paging)
-        winners, arena = block.shared.winners, block.shared.arena
+        winners = block.shared.winners
         plateau = selector.Plateau(likely=threshold.tie_vector != row.tie_flip, key=threshold.key)
         selector.select_candidates(block.selector, candidates.holding(passed + row.edges), k, winners, plateau)
         if inputs.deterministic != 0:
-            ordering.sort_winners(block.group, winners, k, block.config.max_k, row.start, row.length, scratch=arena)
+            _sort_winners(block, row, k)
     if cutlass.const_expr(block.config.clustered):
         team.release(block)
 
@@ -103,6 +103,13 @@ def _guess_and_sieve(stream: Stream, candidates: Candidates, rank: Int32) -> tup
     sieve.begin(stream)  # the first tiles arrive while the sample is ranked
     threshold = sample.guess(scores, probe.fit_and_await_pool(block, later_commits=block.config.stages), rank)
     return threshold, sieve.collect(stream, candidates, threshold)
+
+
+def _sort_winners(block: Block, row: Row, k: Int32) -> None:
+    config, shared = block.config, block.shared
+    if config.clustered and config.max_k > 2048:  # ptxas (12.9, 13.4) would spill to keep the row's derived values
+        row = row.opaque()
+    ordering.sort_winners(block.group, shared.winners, k, config.max_k, row.start, row.length, scratch=shared.arena)
 
 
 def _let_next_kernel_start(block: Block) -> None:

@@ -42,7 +42,7 @@ def deepgemm(inputs: Inputs, out: Tensor | None = None) -> Way | None:
         ends, sizes = inputs.starts + inputs.windows, (case.rows, case.heads, len(inputs.keys), out.stride(0))
         packed = inputs.queries, inputs.keys, inputs.scales, inputs.weights, inputs.starts, ends, out, *sizes
         return Way(_returning(out, lambda: _call_deepgemm("packed", *packed)))
-    next_n = 2 - case.tokens % 2  # it takes one or two tokens a request, so servers split longer drafts
+    next_n = 2 - case.tokens % 2  # it takes one or two tokens per request, so servers split longer drafts
     lengths = inputs.windows[next_n - 1 :: next_n].contiguous()
     if len(lengths) > _DEEPGEMM_MAX_BATCH:
         return None
