@@ -5,7 +5,7 @@ have the same keys. We choose where a query vector lies in the tile, and let (ro
 slots, then the second's, and so on. With 32 heads and a width of 128, a lane holds a whole row and needs no shuffle.
 
 A score must have the same bits in every variant, so the order is fixed: a *chain* of up to 32 heads is summed first
-to last, and the two chains of 64 heads are then added. Shorter chains are 10% slower on an H100, since ptxas then
+to last, and the two chains of 64 heads are then added. Shorter chains are 5 to 13% slower on an H100: ptxas then
 stops alternating between the ReLU's pipe and the multiplier's.
 """
 
