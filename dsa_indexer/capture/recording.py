@@ -45,7 +45,7 @@ class Recording(NamedTuple):
 
     @staticmethod
     def with_dense_outputs(call: AnyCall, values: bool = False, counts: bool = False) -> "Recording":
-        wanted = {"out": True, "out_values": values, "out_counts": counts}
+        wanted = {"out": True, "out_values": values, "out_counts": counts, "out_columns": False}
         outputs = operator_of(call).outputs(call)
         return Recording(call, {name: Layout.dense(output.shape) for name, output in outputs.items() if wanted[name]})
 

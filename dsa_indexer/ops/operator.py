@@ -40,11 +40,12 @@ class Operator(NamedTuple):
 
 
 def selection_outputs(rows: int, k: int, dtype: torch.dtype) -> dict[str, Output]:
-    """Those of a `TopKResult` whose values have `dtype`."""
+    """Those of a `TopKOutputs` whose values have `dtype`."""
     return {
         "out": Output((rows, k), torch.int32),
         "out_values": Output((rows, k), dtype),
         "out_counts": Output((rows,), torch.int32),
+        "out_columns": Output((rows, k), torch.int32),
     }
 
 

@@ -18,18 +18,28 @@ class TopKResult(NamedTuple):
     counts: Tensor | None = None
 
 
-Buffers = tuple[Tensor | None, Tensor | None, Tensor | None]  # `out`, `out_values` and `out_counts`
+class TopKOutputs(NamedTuple):
+    """A `TopKResult`, and the plain columns, which only a caller's buffer receives."""
+
+    indices: Tensor
+    values: Tensor | None = None
+    counts: Tensor | None = None
+    columns: Tensor | None = None
 
 
-def rows_of(result: TopKResult, rows: slice) -> TopKResult:
-    return TopKResult._make(None if output is None else output[rows] for output in result)
+AnyResult = TopKResult | TopKOutputs  # `TopKOutputs(*result)` takes either
+Buffers = tuple[Tensor | None, ...]  # `out`, `out_values`, `out_counts` and `out_columns`
+
+
+def rows_of(result: AnyResult, rows: slice) -> TopKOutputs:
+    return TopKOutputs(result.indices[rows], *(None if output is None else output[rows] for output in result[1:]))
 
 
 def validate_written(
     buffers: Buffers, workspace: Tensor | None, shape: tuple[int, int], dtype: torch.dtype, like: Tensor
 ) -> list[Tensor]:
     """Check the caller's tensors for `[rows, k]` slots with values of `dtype`, and return those that were given."""
-    (out, out_values, out_counts), written = buffers, []
+    (out, out_values, out_counts, out_columns), written = buffers, []
     if out is not None:
         validate_buffer("out", out, shape, torch.int32, like)
         written.append(out)
@@ -39,6 +49,9 @@ def validate_written(
     if out_counts is not None:
         validate_buffer("out_counts", out_counts, shape[:1], torch.int32, like)
         written.append(out_counts)
+    if out_columns is not None:
+        validate_buffer("out_columns", out_columns, shape, torch.int32, like)
+        written.append(out_columns)
     if workspace is not None:
         require_tensor("workspace", workspace, (torch.uint8,), like.device)
         if not workspace.is_contiguous():
@@ -54,10 +67,10 @@ def require_aligned(workspace: Tensor) -> None:
 
 
 def new_result(
-    like: Tensor, shape: tuple[int, int], dtype: torch.dtype, values: bool, counts: bool, given: Buffers = (None,) * 3
+    like: Tensor, shape: tuple[int, int], dtype: torch.dtype, values: bool, counts: bool, given: Buffers = (None,) * 4
 ) -> TopKResult:
     """The `given` buffers, and unwritten ones on the device of `like` for the other outputs that are wanted."""
-    out, out_values, out_counts = given
+    out, out_values, out_counts, _ = given
     if out is None:
         out = like.new_empty(shape, dtype=torch.int32)
     if values and out_values is None:

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from dsa_indexer.ops.dispatch import fixes_order, vmap_by_looping
 from dsa_indexer.ops.operator import AnyCall
-from dsa_indexer.ops.results import TopKResult, new_result, validate_written
+from dsa_indexer.ops.results import AnyResult, TopKOutputs, TopKResult, new_result, validate_written
 
 BUFFERS = "Tensor(a!) indices, Tensor(b!)? values, Tensor(c!)? counts"
+OPTIONS = "Tensor? requests, str? relative, bool drop_masked"  # the last fields of a selection's call
 
 
 def define_ops(
@@ -23,7 +24,7 @@ def define_ops(
     inputs: str,
     call_type: type[Any],
     validated_slots: Callable[[AnyCall], tuple[tuple[int, int], torch.dtype]],
-    run_now: Callable[[AnyCall, TopKResult, Tensor | None], None],
+    run_now: Callable[[AnyCall, AnyResult, Tensor | None], None],
 ) -> None:
     """`inputs` is the schema of `call_type`'s fields. `validated_slots` gives the shape and the dtype of the values.
 
@@ -35,11 +36,11 @@ def define_ops(
 
     @torch.library.custom_op(
         into_name,
-        mutates_args=(*TopKResult._fields, "workspace"),
-        schema=f"({inputs}, {BUFFERS}, Tensor(d!)? workspace) -> ()",
+        mutates_args=(*TopKOutputs._fields, "workspace"),
+        schema=f"({inputs}, {BUFFERS}, Tensor(d!)? columns, Tensor(e!)? workspace) -> ()",
     )
     def into(*arguments: Any) -> None:
-        call, buffers, workspace = resolved(call_type(*arguments[:-4])), TopKResult(*arguments[-4:-1]), arguments[-1]
+        call, buffers, workspace = resolved(call_type(*arguments[:-5])), TopKOutputs(*arguments[-5:-1]), arguments[-1]
         validate_written(buffers, workspace, *validated_slots(call), call[0])
         run_now(call, buffers, workspace)
 

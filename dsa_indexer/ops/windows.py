@@ -6,6 +6,11 @@ import torch
 from torch import Tensor
 
 from dsa_indexer.ops.checks import INDEX_DTYPES, INT32_MAX, require_int, require_row_vector, require_tensor
+from dsa_indexer.ops.operator import AnyCall
+
+# The values of `relative` under which lengths, and indices, count from the window's start.
+RELATIVE_LENGTHS = ("lengths", "both")
+RELATIVE_INDICES = ("indices", "both")
 
 
 class Windowed(Protocol):
@@ -19,6 +24,8 @@ class Windowed(Protocol):
     def next_n(self) -> int: ...
     @property
     def compress_ratio(self) -> int: ...
+    @property
+    def relative(self) -> str | None: ...
 
 
 def validate_windows(call: Windowed, rows: int, device: torch.device) -> int:
@@ -39,16 +46,29 @@ def bounds(call: Windowed, rows: int, cols: int, device: torch.device) -> tuple[
     As in the kernels, the rows may stop short of the last request's end.
     """
     end = torch.full((rows,), cols, device=device) if call.seq_lens is None else stated_ends(call)[:rows].clamp(0, cols)
-    start = torch.zeros_like(end) if call.starts is None else call.starts.long().clamp(min=0)
+    start = torch.zeros_like(end) if call.starts is None else call.starts.long().clamp(0, cols)
+    if call.relative in RELATIVE_LENGTHS:
+        end = (start + end).clamp(max=cols)
     return start.minimum(end), end
 
 
+def with_bounds(call: AnyCall, start: Tensor, end: Tensor) -> AnyCall:
+    """`call` with the windows that `bounds` gave, or some of them, in place of its own lengths and starts."""
+    relative = "indices" if call.relative in RELATIVE_INDICES else None
+    return call._replace(seq_lens=end, starts=start, next_n=1, compress_ratio=1, relative=relative)
+
+
+def is_staggered(seq_lens: Tensor, next_n: int) -> bool:
+    """Whether the rows of a request share one length, and end one after the other."""
+    return seq_lens.dim() == 1 or (next_n != 1 and seq_lens.shape[1] == 1)
+
+
 def stated_ends(call: Windowed) -> Tensor:
-    """Where `seq_lens` says that each row ends, before clamping. A negative length gives some negative end."""
+    """Where `seq_lens` says that each row ends, before clamping or adding a start. A negative length stays negative."""
     assert call.seq_lens is not None
     length = call.seq_lens.long().clamp(min=-1)  # first, so that the stagger cannot wrap
-    if length.dim() == 1:
-        length = length[:, None] - torch.arange(call.next_n - 1, -1, -1, device=length.device)
+    if is_staggered(length, call.next_n):
+        length = length.reshape(-1, 1) - torch.arange(call.next_n - 1, -1, -1, device=length.device)
     return length.flatten() // call.compress_ratio
 
 
@@ -59,11 +79,11 @@ def _count_requests(seq_lens: Tensor | None, rows: int, next_n: int, device: tor
         return rows // next_n
     require_tensor("seq_lens", seq_lens, INDEX_DTYPES, device)
     shape = seq_lens.shape
-    staggered = len(shape) == 1 and shape[0] * next_n == rows
+    staggered = (len(shape) == 1 or (len(shape) == 2 and shape[1] == 1)) and shape[0] * next_n == rows
     per_row = len(shape) == 2 and shape[0] * shape[1] == rows
     if not staggered and not (per_row and (next_n == 1 or next_n == shape[1])):  # Dynamo's `in` misses a symbolic size
         raise ValueError(
-            f"seq_lens must have shape [batch] or [batch, next_n] with batch * next_n == {rows} rows, "
+            f"seq_lens must have shape [batch], [batch, 1] or [batch, next_n] with batch * next_n == {rows} rows, "
             f"got {list(shape)} with next_n={next_n}"
         )
     return shape[0]

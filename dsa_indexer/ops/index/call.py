@@ -6,6 +6,7 @@ from torch import Tensor
 
 from dsa_indexer.ops.indexer.call import Call as Scoring
 from dsa_indexer.ops.top_k.call import Call as Selection
+from dsa_indexer.ops.windows import RELATIVE_LENGTHS
 
 
 class Call(NamedTuple):
@@ -26,14 +27,19 @@ class Call(NamedTuple):
     offsets: Tensor | None = None
     page_table: Tensor | None = None
     page_size: int | None = None
+    requests: Tensor | None = None
+    relative: str | None = None
+    drop_masked: bool = False
 
 
 def scoring_of(call: Call) -> Scoring:
-    return Scoring._make(call[:4] + call[5:10])
+    requests = None if call.key_table is None else call.requests
+    return Scoring._make((*call[:4], *call[5:10], requests, "lengths" if call.relative in RELATIVE_LENGTHS else None))
 
 
 def selection_of(call: Call, scores: Tensor) -> Selection:
-    return Selection._make((scores, call.seq_lens, call.k, *call[7:]))
+    requests = None if call.page_table is None else call.requests
+    return Selection._make((scores, call.seq_lens, call.k, *call[7:15], requests, *call[16:]))
 
 
 def count_requests(call: Call, rows: int) -> int:

@@ -19,10 +19,11 @@ from dsa_indexer.ops.index.call import Call, count_requests, scoring_of, selecti
 from dsa_indexer.ops.indexer import launch as scorer
 from dsa_indexer.ops.indexer.call import shape_of
 from dsa_indexer.ops.indexer.reference import write_windows
-from dsa_indexer.ops.results import TopKResult, rows_of
+from dsa_indexer.ops.results import AnyResult, rows_of
 from dsa_indexer.ops.top_k import launch as selector
 from dsa_indexer.ops.top_k.plan import SCRATCH_BYTES as SPILL_BYTES
 from dsa_indexer.ops.top_k.reference import fill
+from dsa_indexer.ops.windows import is_staggered
 
 SCRATCH_BYTES = 128 * 2**20
 MAX_COLS = (SCRATCH_BYTES - SPILL_BYTES) // 4
@@ -53,7 +54,7 @@ class Plan(NamedTuple):
 _PLANNED = Variant()
 
 
-def run(call: Call, result: TopKResult, workspace: Tensor | None = None, variant: Variant = _PLANNED) -> None:
+def run(call: Call, result: AnyResult, workspace: Tensor | None = None, variant: Variant = _PLANNED) -> None:
     """Fill the buffers of `result`, for CPU tensors or on the current stream. A smaller workspace takes more chunks."""
     available = SCRATCH_BYTES if workspace is None else workspace.nbytes
     rows, request_rows, cols, chunk_rows, pitch, spill_bytes, allocation_bytes = plan_of(call, available, variant)
@@ -94,9 +95,10 @@ def describe(call: Call) -> str:
     return f"{len(chunks)} x {scoring} and {selector.describe(selection_of(first, scores))}"
 
 
-def _run_chunk(call: Call, result: TopKResult, scores: Tensor, spill: Tensor, variant: Variant) -> None:
+def _run_chunk(call: Call, result: AnyResult, scores: Tensor, spill: Tensor, variant: Variant) -> None:
     if scores.is_cuda:
-        min_length = call.k + 1 if result.values is None else 1  # top_k lists a window of at most k without reading it
+        # top_k lists a window of at most k without reading it, unless the scores decide what it writes.
+        min_length = 1 if result.values is not None or call.drop_masked else call.k + 1
         scorer.launch(scoring_of(call), scores, config=variant.scorer, min_length=min_length)
         selector.launch(selection_of(call, scores), result, variant.selector, workspace=spill)
     else:
@@ -149,19 +151,23 @@ def _take(call: Call, chunk: slice, rows: int, request_rows: int) -> Call:
     def own(tensor: Tensor | None) -> Tensor | None:
         return None if tensor is None else tensor[chunk if tensor.shape[0] == rows else requests]
 
-    seq_lens = own(call.seq_lens)
-    if seq_lens is not None and seq_lens.dim() == 2:
-        seq_lens = seq_lens[:, done : done + chunk.stop - chunk.start]
+    def own_table(table: Tensor | None) -> Tensor | None:
+        return own(table) if call.requests is None else table
+
     # Staggered ends count back from a request's last row. So a chunk within one is the first rows of all that remain.
+    seq_lens, next_n = own(call.seq_lens), request_rows - done
+    if seq_lens is not None and not is_staggered(seq_lens, call.next_n):
+        seq_lens, next_n = seq_lens[:, done : done + chunk.stop - chunk.start], 1
     return call._replace(
         queries=call.queries[chunk],
         weights=own(call.weights),
         seq_lens=seq_lens,
-        key_table=own(call.key_table),
+        key_table=own_table(call.key_table),
         starts=own(call.starts),
-        next_n=request_rows - done,
+        next_n=next_n,
         offsets=own(call.offsets),
-        page_table=own(call.page_table),
+        page_table=own_table(call.page_table),
+        requests=own(call.requests),
     )
 
 

@@ -8,17 +8,17 @@ from dsa_indexer.ops.index import chunks
 from dsa_indexer.ops.index.call import Call
 from dsa_indexer.ops.index.validation import validate
 from dsa_indexer.ops.indexer import validation as scoring
-from dsa_indexer.ops.results import TopKResult, require_aligned
-from dsa_indexer.ops.selection_ops import define_ops
+from dsa_indexer.ops.results import AnyResult, TopKOutputs, require_aligned
+from dsa_indexer.ops.selection_ops import OPTIONS, define_ops
 
 
-def run_now(call: Call, result: TopKResult, workspace: Tensor | None = None) -> None:
+def run_now(call: Call, result: AnyResult, workspace: Tensor | None = None) -> None:
     """Fill the buffers of `result` behind torch's back. `call.deterministic` is taken as it is."""
     scoring.require_aligned(call.keys)
     if workspace is not None:
         require_aligned(workspace)
     for recorder in recorders[-1:]:  # a copy, since another thread may just be leaving its block
-        recorder.record(call, result)
+        recorder.record(call, TopKOutputs(*result))
     queries = call.queries
     if queries.is_cuda or queries.is_cpu:
         chunks.run(call, result, workspace)
@@ -33,6 +33,6 @@ def _validated_slots(call: Call) -> tuple[tuple[int, int], torch.dtype]:
 _INPUTS = (
     "Tensor queries, Tensor keys, Tensor? weights, Tensor? seq_lens, SymInt k, Tensor? key_scales, Tensor? key_table, "
     "Tensor? starts, SymInt next_n, SymInt compress_ratio, bool? deterministic, str ties, Tensor? offsets, "
-    "Tensor? page_table, SymInt? page_size"
+    f"Tensor? page_table, SymInt? page_size, {OPTIONS}"
 )
 define_ops("dsa_indexer::index", "dsa_indexer::index.into", _INPUTS, Call, _validated_slots, run_now)

@@ -17,5 +17,7 @@ def validate(call: Call) -> tuple[int, int]:
             f"{'keys' if call.key_table is None else 'key_table'} may give a row at most {MAX_COLS} columns, which "
             f"fill the scratch, got {cols}: pass only the keys in use, or call score and then top_k"
         )
+    if call.requests is not None and call.key_table is None and call.page_table is None:
+        raise ValueError("requests needs key_table or page_table too, got None for both")
     validate_choice(call, rows, count_requests(call, rows), call.queries.device)
     return rows, cols

@@ -10,24 +10,25 @@ from dsa_indexer.ops.indexer import launch
 from dsa_indexer.ops.indexer.call import shape_of
 from dsa_indexer.ops.indexer.reference import write_windows
 from dsa_indexer.ops.operator import Fault
-from dsa_indexer.ops.results import TopKResult, new_result, rows_of
+from dsa_indexer.ops.results import AnyResult, TopKOutputs, new_result, rows_of
 from dsa_indexer.ops.top_k import reference as top_k_reference
 from dsa_indexer.ops.top_k import verify
 from dsa_indexer.ops.top_k.call import Call as Selection
-from dsa_indexer.ops.windows import bounds
+from dsa_indexer.ops.windows import bounds, with_bounds
 
 _PART_SCORES = 2**26
 
 
-def reference(call: Call) -> TopKResult:
-    """The one answer that `deterministic=True` allows, with values and counts."""
-    result = new_result(call.queries, (len(call.queries), call.k), torch.float32, True, True)
+def reference(call: Call) -> TopKOutputs:
+    """The one answer that `deterministic=True` allows, with all its outputs."""
+    new = new_result(call.queries, (len(call.queries), call.k), torch.float32, True, True)
+    result = TopKOutputs(*new, torch.empty_like(new.indices))
     for rows, selection in selections(call):
         top_k_reference.fill(selection, rows_of(result, rows))
     return result
 
 
-def find_fault(call: Call, result: TopKResult, expected: TopKResult | None = None) -> Fault | None:
+def find_fault(call: Call, result: AnyResult, expected: AnyResult | None = None) -> Fault | None:
     """The first wrong row of `result`, or None. `expected` is `reference(call)`, if already at hand."""
     for rows, selection in selections(call):
         if fault := verify.find_fault(selection, rows_of(result, rows), expected and rows_of(expected, rows)):
@@ -61,8 +62,7 @@ def take_rows(call: Call, part: slice) -> Call:
     (rows, cols), device = shape_of(scoring_of(call)), call.queries.device
     start, end = bounds(call, rows, cols, device)
     row = torch.arange(part.start, part.stop, device=device)
-    by_row = {name: getattr(call, name) for name in ("weights", "key_table", "offsets", "page_table")}
+    tables = ("key_table", "page_table") if call.requests is None else ("requests",)
+    by_row = {name: getattr(call, name) for name in ("weights", "offsets", *tables)}
     taken = {name: tensor[row // (rows // len(tensor))] for name, tensor in by_row.items() if tensor is not None}
-    return call._replace(
-        queries=call.queries[part], seq_lens=end[part], starts=start[part], next_n=1, compress_ratio=1, **taken
-    )
+    return with_bounds(call, start[part], end[part])._replace(queries=call.queries[part], **taken)

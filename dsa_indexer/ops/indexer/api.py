@@ -22,6 +22,8 @@ def score(
     starts: Tensor | None = None,
     next_n: int = 1,
     compress_ratio: int = 1,
+    requests: Tensor | None = None,
+    relative: str | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """The indexer's scores, as fp32 `[rows, cols]` with -inf outside each row's window.
@@ -43,13 +45,18 @@ def score(
         starts: `[rows]`, the first column of each window.
         next_n: Rows per request, for speculative decoding.
         compress_ratio: Tokens per column.
+        requests: `[batch]` or `[rows]`, the row of `key_table` that each uses. The table may then have any number of
+            rows, and an entry that names none scores -inf.
+        relative: "lengths" if they count from the window's start.
         out: An fp32 `[rows, cols]` buffer. Only its windows are written.
 
     Raises:
         TypeError, ValueError: An argument is outside the contract, or requires gradients. Nothing was launched.
     """
-    call = Call(queries, keys, weights, seq_lens, key_scales, key_table, starts, next_n, compress_ratio)
-    watched = is_watched(queries, keys, weights, seq_lens, key_scales, key_table, starts, out)
+    call = Call(
+        queries, keys, weights, seq_lens, key_scales, key_table, starts, next_n, compress_ratio, requests, relative
+    )
+    watched = is_watched(queries, keys, weights, seq_lens, key_scales, key_table, starts, requests, out)
     shape, launcher = (not watched and repeats.recall(call, out)) or (validate(call), None)
     if out is not None and not launcher:
         validate_buffer("out", out, shape, torch.float32, queries)

@@ -17,10 +17,19 @@ class Call(NamedTuple):
     starts: Tensor | None = None
     next_n: int = 1
     compress_ratio: int = 1
+    requests: Tensor | None = None
+    relative: str | None = None
 
 
 class Result(NamedTuple):
     scores: Tensor
+
+
+def count_key_sets(call: Call) -> int:
+    """Into how many equal runs the rows fall, each of which shares its keys."""
+    if call.key_table is None:
+        return 1
+    return (call.key_table if call.requests is None else call.requests).shape[0]
 
 
 def shape_of(call: Call) -> tuple[int, int]:

@@ -28,7 +28,7 @@ def run_now(call: Call, out: Tensor, masks: bool = False) -> Tensor:
 
 _INPUTS = (
     "Tensor queries, Tensor keys, Tensor? weights, Tensor? seq_lens, Tensor? key_scales, Tensor? key_table, "
-    "Tensor? starts, SymInt next_n, SymInt compress_ratio"
+    "Tensor? starts, SymInt next_n, SymInt compress_ratio, Tensor? requests, str? relative"
 )
 
 

@@ -50,7 +50,7 @@ class Launcher(NamedTuple):
 
     def run(self, call: Call, out: Tensor) -> None:
         """Passes the parameters of kernels/indexer/entry.py, by position since keywords cost host time."""
-        queries, keys, weights, lengths, scales, table, starts, _, _ = call
+        queries, keys, weights, lengths, scales, table, starts, _, _ = call[:9]
         self.kernel(
             out,
             queries.data_ptr(),
@@ -75,7 +75,7 @@ def prepare(
 ) -> Launcher:
     """For a call that has rows and columns, and queries that are read in place. The arguments are `launch`'s."""
     assert not (masks and from_start), "the -inf would go around the windows' own columns"
-    queries, keys, weights, seq_lens, key_scales, key_table, starts, next_n, compress_ratio = call
+    queries, keys, weights, seq_lens, key_scales, key_table, starts, next_n, compress_ratio = call[:9]
     (rows, heads, dim), (queries_row_stride, queries_head_stride, _) = queries.shape, queries.stride()
     weights_row_stride, weights_head_stride, weights_bytes = _layout(weights)
     bf16_weights = weights is not None and weights.dtype is torch.bfloat16

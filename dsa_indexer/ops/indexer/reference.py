@@ -9,7 +9,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from dsa_indexer.ops.indexer.call import Call
+from dsa_indexer.ops.indexer.call import Call, count_key_sets
+from dsa_indexer.ops.requests import entries, table_rows
 from dsa_indexer.ops.windows import bounds
 
 _CHUNK_ITEMS = 2**22
@@ -23,7 +24,7 @@ def write_windows(call: Call, out: Tensor, convert: Callable[[Tensor], Tensor] =
     (rows, cols), (_, heads, dim) = out.shape, call.queries.shape
     if not rows or not cols:
         return out
-    requests = 1 if call.key_table is None else len(call.key_table)
+    requests = count_key_sets(call)
     by_request = (requests, rows // requests)
     start, end = (bound.view(*by_request, 1) for bound in bounds(call, rows, cols, out.device))
     queries, scores = call.queries.unflatten(0, by_request), out.unflatten(0, by_request)
@@ -61,7 +62,8 @@ def _keys_at(call: Call, requests: slice, column: Tensor) -> tuple[Tensor, Tenso
         exists = torch.ones_like(place[0], dtype=torch.bool)
     else:
         pages, page_size, dim = keys.shape
-        page = call.key_table[requests, column // page_size].long()
+        table_row = table_rows(call.key_table, call.requests, count_key_sets(call))[requests]
+        page = entries(call.key_table, table_row[:, None], column // page_size)
         exists = (page >= 0) & (page < pages)
         place = (page.where(exists, 0), column % page_size)
         if not pages:

@@ -36,6 +36,7 @@ def remember(call: Call, out: Tensor | None, scores: Tensor) -> None:
 
 def _signature(call: Call, out: Tensor | None) -> tuple:
     """All that validation and the launcher depend on. The types tell 1 from 1.0 and True."""
-    *tensors, next_n, compress_ratio = call
-    layouts = [None if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in (*tensors, out)]
-    return *layouts, out is not None and out.requires_grad, next_n, compress_ratio, type(next_n), type(compress_ratio)
+    *tensors, next_n, compress_ratio, requests, relative = call
+    layouts = [None if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in (*tensors, requests, out)]
+    tracked = out is not None and out.requires_grad
+    return *layouts, tracked, relative, next_n, compress_ratio, type(next_n), type(compress_ratio)

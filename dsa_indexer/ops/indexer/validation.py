@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from dsa_indexer.kernels.indexer.config import DIMS, ITEM_BYTES, MAX_HEADS
-from dsa_indexer.ops.checks import INDEX_DTYPES, INT32_MAX, require_tensor
+from dsa_indexer.ops.checks import INT32_MAX, require_tensor
 from dsa_indexer.ops.indexer.call import Call
 from dsa_indexer.ops.indexer.plan import MAX_COLS, MAX_PAGE_SIZE, MAX_ROWS
+from dsa_indexer.ops.requests import validate_table
 from dsa_indexer.ops.windows import validate_windows
 
 VECTOR_DTYPES = tuple(getattr(torch, name) for name in ITEM_BYTES)
@@ -34,15 +35,20 @@ def validate(call: Call) -> tuple[int, int]:
         if weights.shape != (rows, heads):
             raise ValueError(f"weights must have shape [rows={rows}, heads={heads}], got {list(weights.shape)}")
     batch = validate_windows(call, rows, device)
+    if call.relative is not None and call.relative != "lengths":
+        raise ValueError(f"relative must be None or 'lengths', since scores have no indices, got {call.relative!r}")
 
     require_tensor("keys", keys, (queries.dtype,), device)
     shape = keys.shape
     if key_table is None:
         if len(shape) != 2 or shape[1] != dim:
             raise ValueError(f"keys must have shape [cols, dim={dim}] without a key_table, got {list(shape)}")
+        if call.requests is not None:
+            raise ValueError("requests needs key_table too, got key_table=None")
         cols = shape[0]
     else:
-        cols = _count_paged_columns(shape, key_table, rows, batch, dim, device)
+        _require_pages(shape, dim)
+        cols = validate_table("key_table", key_table, call.requests, rows, batch, device) * shape[1]
     if rows > MAX_ROWS or cols > MAX_COLS:
         raise ValueError(
             f"there may be at most {MAX_ROWS} rows of queries and {MAX_COLS} keys for each, got {rows} and {cols}"
@@ -74,9 +80,7 @@ def has_aligned_strides(vectors: Tensor) -> bool:
     )
 
 
-def _count_paged_columns(
-    keys_shape: torch.Size, table: Tensor, rows: int, batch: int, dim: int, device: torch.device
-) -> int:
+def _require_pages(keys_shape: torch.Size, dim: int) -> None:
     if len(keys_shape) != 3 or keys_shape[2] != dim or keys_shape[1] not in PAGE_SIZES:
         raise ValueError(
             f"keys must have shape [pages, keys per page, dim={dim}] with a key_table, and a page a power of two of "
@@ -84,11 +88,6 @@ def _count_paged_columns(
         )
     if keys_shape[0] > INT32_MAX:
         raise ValueError(f"keys may have at most {INT32_MAX} pages, got {keys_shape[0]}")
-    require_tensor("key_table", table, INDEX_DTYPES, device)
-    shape = table.shape
-    if len(shape) != 2 or (shape[0] != batch and shape[0] != rows):
-        raise ValueError(f"key_table must have shape [batch={batch}, n] or [rows={rows}, n], got {list(shape)}")
-    return shape[1] * keys_shape[1]
 
 
 def _require_readable_in_place(keys: Tensor) -> None:

@@ -6,11 +6,12 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from dsa_indexer.ops.dispatch import carries_gradients, fixes_order, is_watched
-from dsa_indexer.ops.placement import locate
-from dsa_indexer.ops.results import TopKResult, new_result, validate_written
+from dsa_indexer.ops.placement import from_origins, locate
+from dsa_indexer.ops.results import Buffers, TopKOutputs, TopKResult, new_result, validate_written
 from dsa_indexer.ops.top_k import dispatch, reference
 from dsa_indexer.ops.top_k.call import Call
 from dsa_indexer.ops.top_k.validation import validate
+from dsa_indexer.ops.windows import RELATIVE_LENGTHS
 
 
 def top_k(
@@ -26,11 +27,15 @@ def top_k(
     offsets: Tensor | None = None,
     page_table: Tensor | None = None,
     page_size: int | None = None,
+    requests: Tensor | None = None,
+    relative: str | None = None,
+    drop_masked: bool = False,
     return_values: bool = False,
     return_counts: bool = False,
     out: Tensor | None = None,
     out_values: Tensor | None = None,
     out_counts: Tensor | None = None,
+    out_columns: Tensor | None = None,
     workspace: Tensor | None = None,
 ) -> TopKResult:
     """Select the columns of each row's k largest scores, exactly.
@@ -41,7 +46,7 @@ def top_k(
 
     Args:
         scores: `[rows, cols]` in fp32, bf16 or fp16, with any row stride and offset. Never written.
-        seq_lens: Where rows end, or None for whole rows. With shape `[batch]`, row r ends at
+        seq_lens: Where rows end, or None for whole rows. With shape `[batch]` or `[batch, 1]`, row r ends at
             `(seq_lens[r // next_n] - next_n + r % next_n + 1) // compress_ratio`. With shape `[batch, next_n]`
             every row has its own length, which is only divided.
         k: From 1 to 4096. It may exceed `cols`.
@@ -56,52 +61,64 @@ def top_k(
         page_table: `[batch, pages]` or `[rows, pages]`. With it, p is written as
             `page_table[request, p // page_size] * page_size + p % page_size`, or as -1 outside the table.
         page_size: Positions per page. It goes with `page_table`.
+        requests: `[batch]` or `[rows]`, the row of `page_table` that each uses. The table may then have any number of
+            rows, and an entry that names none gives -1.
+        relative: Whether the "lengths", the "indices" or "both" count from the window's start. An index does so before
+            `offsets` and paging.
+        drop_masked: Write a chosen -inf as padding. The valid slots stay first.
         return_values: Also return the chosen scores. They carry gradients as those of `torch.topk` do.
         return_counts: Also return each row's number of valid slots.
         out: An int32 `[rows, k]` buffer for the indices.
         out_values: A `[rows, k]` buffer for the values. It implies `return_values`.
         out_counts: An int32 `[rows]` buffer for the counts. It implies `return_counts`.
+        out_columns: An int32 `[rows, k]` buffer that gets, slot for slot, the indices before `offsets` and paging.
         workspace: A contiguous uint8 buffer to use as scratch. 32 MiB serves any call.
 
     Raises:
         TypeError, ValueError: An argument is outside the contract. Nothing was launched.
     """
-    watched = is_watched(scores, seq_lens, starts, offsets, page_table, out, out_values, out_counts, workspace)
+    watched = is_watched(
+        scores, seq_lens, starts, offsets, page_table, requests, out, out_values, out_counts, out_columns, workspace
+    )
     if not watched:
         deterministic = fixes_order(deterministic)
     elif deterministic is not None:
         deterministic = bool(deterministic)
     call = Call(
-        scores, seq_lens, k, starts, next_n, compress_ratio, deterministic, ties, offsets, page_table, page_size
-    )
-    shape, buffers = (validate(call), k), (out, out_values, out_counts)
+        scores, seq_lens, k, starts, next_n, compress_ratio, deterministic, ties, offsets, page_table, page_size,
+        requests, relative, drop_masked,
+    )  # fmt: skip
+    shape, buffers = (validate(call), k), (out, out_values, out_counts, out_columns)
     written = validate_written(buffers, workspace, shape, scores.dtype, scores)
     if (return_values or out_values is not None) and carries_gradients(scores):
         if out_values is not None:
             raise ValueError("out_values cannot carry gradients: pass return_values=True, or detach the scores")
-        return _top_k_with_gradients(call, return_counts, out, out_counts, workspace)
+        return _top_k_with_gradients(call, return_counts, buffers, workspace)
     if watched and not written:
         return dispatch.run_functional(call, bool(return_values), bool(return_counts))
     result = new_result(scores, shape, scores.dtype, return_values, return_counts, buffers)
+    outputs = result if out_columns is None else TopKOutputs(*result, out_columns)
     if watched:
-        dispatch.run(call, result, workspace)
+        dispatch.run(call, outputs, workspace)
     else:
-        dispatch.run_now(call, result, workspace)
+        dispatch.run_now(call, outputs, workspace)
         increment_version(written)  # so that a backward pass that saved the old contents raises
     return result
 
 
-def _top_k_with_gradients(
-    call: Call, return_counts: bool, out: Tensor | None, out_counts: Tensor | None, workspace: Tensor | None
-) -> TopKResult:
-    """The backward pass needs plain columns in a fixed order, so the values and the paging come from torch here."""
+def _top_k_with_gradients(call: Call, return_counts: bool, buffers: Buffers, workspace: Tensor | None) -> TopKResult:
+    """The backward pass needs plain columns in a fixed order, so the values and the placing come from torch here."""
+    out, _, out_counts, out_columns = buffers
     plain = call._replace(
-        scores=call.scores.detach(), deterministic=True, offsets=None, page_table=None, page_size=None
-    )
-    buffers: dict[str, Any] = {"out": out, "out_counts": out_counts, "workspace": workspace}
-    indices, _, counts = top_k(**plain._asdict(), **buffers, return_counts=return_counts)
+        scores=call.scores.detach(), deterministic=True, offsets=None, page_table=None, page_size=None, requests=None,
+        relative="lengths" if call.relative in RELATIVE_LENGTHS else None,
+    )  # fmt: skip
+    written: dict[str, Any] = {"out": out, "out_counts": out_counts, "workspace": workspace}
+    indices, _, counts = top_k(**plain._asdict(), **written, return_counts=return_counts)
     values = reference.gather_values(call.scores, indices)
-    if call.offsets is not None or call.page_table is not None:
+    if out_columns is not None:
+        out_columns.copy_(from_origins(call, indices))
+    if call.offsets is not None or call.page_table is not None or call.relative != plain.relative:
         located = locate(call, indices)
         indices = located if out is None else out.copy_(located)
     return TopKResult(indices, values, counts)

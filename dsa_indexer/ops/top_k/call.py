@@ -19,3 +19,6 @@ class Call(NamedTuple):
     offsets: Tensor | None = None
     page_table: Tensor | None = None
     page_size: int | None = None
+    requests: Tensor | None = None
+    relative: str | None = None
+    drop_masked: bool = False

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dsa_indexer.jit import cache
-from dsa_indexer.ops.results import TopKResult
+from dsa_indexer.ops.results import AnyResult
 from dsa_indexer.ops.tables import NO_LENGTHS, NO_TABLE, pack_lengths, pack_table
 from dsa_indexer.ops.target import Target, stream_target, target_of
 from dsa_indexer.ops.top_k import plan
@@ -21,7 +21,7 @@ _NO_PAGING = (*NO_TABLE, 1, 0, 0)
 
 def launch(
     call: Call,
-    result: TopKResult,
+    result: AnyResult,
     config: plan.Config | None = None,
     sms: int | None = None,
     workspace: Tensor | None = None,
@@ -31,8 +31,8 @@ def launch(
     A `workspace` serves as the scratch. It has at least `workspace_bytes`, aligned to `WORKSPACE_ALIGNMENT`.
     """
     (scores, seq_lens, k, start_table, next_n, compress_ratio, deterministic, ties, offset_table, page_table,
-     page_size) = call  # fmt: skip
-    index_buffer, value_buffer, count_buffer = result
+     page_size) = call[:11]  # fmt: skip
+    index_buffer, value_buffer, count_buffer = result[:3]
     (rows, cols), device = scores.shape, scores.get_device()
     if not rows:
         return

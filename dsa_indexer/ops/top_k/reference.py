@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from dsa_indexer.ops.dispatch import carries_gradients
-from dsa_indexer.ops.placement import locate
-from dsa_indexer.ops.results import TopKResult
+from dsa_indexer.ops.placement import from_origins, locate
+from dsa_indexer.ops.requests import table_rows
+from dsa_indexer.ops.results import AnyResult, TopKOutputs, TopKResult
 from dsa_indexer.ops.top_k.call import Call
-from dsa_indexer.ops.windows import bounds
+from dsa_indexer.ops.windows import bounds, with_bounds
 
 # Scores at a time, since the temporaries take some 40 bytes each. A GPU needs large chunks to be busy.
 _CHUNK_SCORES = 2**20
@@ -19,37 +20,42 @@ _BITS = {4: torch.int32, 2: torch.int16}
 
 def top_k(call: Call) -> TopKResult:
     """The one answer that `deterministic=True` allows, with values and counts, on the scores' device."""
+    return TopKResult(*outputs(call)[:3])
+
+
+def outputs(call: Call) -> TopKOutputs:
+    """That answer, with its plain columns too."""
     (rows, cols), new = call.scores.shape, call.scores.new_empty
-    indices, counts = new((rows, call.k), dtype=torch.int32), new(rows, dtype=torch.int32)
-    values = new((rows, call.k))
+    indices, plain = new((rows, call.k), dtype=torch.int32), new((rows, call.k), dtype=torch.int32)
+    values, counts = new((rows, call.k)), new(rows, dtype=torch.int32)
     for chunk, part in row_chunks(call):
         start, end = windows(part)
         columns = start.new_full((len(start), call.k), -1)
-        columns[:, :cols] = _choose(part.scores.detach(), start, end, call.k, call.ties)
+        columns[:, :cols] = _choose(part.scores.detach(), start, end, call.k, call.ties, call.drop_masked)
         indices[chunk], values[chunk] = locate(part, columns), gather_values(part.scores, columns)
-        counts[chunk] = (end - start).clamp(max=call.k)
-    return TopKResult(indices, values, counts)
+        counts[chunk], plain[chunk] = (columns >= 0).sum(1), from_origins(part, columns)
+    return TopKOutputs(indices, values, counts, plain)
 
 
-def fill(call: Call, result: TopKResult) -> None:
+def fill(call: Call, result: AnyResult) -> None:
     """Write that answer into the buffers that `result` has."""
-    for buffer, answer in zip(result, top_k(call), strict=True):
+    for buffer, answer in zip(TopKOutputs(*result), outputs(call), strict=True):
         if buffer is not None and answer is not None:
             buffer.copy_(answer)
 
 
 def row_chunks(call: Call) -> Iterator[tuple[slice, Call]]:
     """The call cut into calls of a few rows each, with the place of those rows."""
-    (rows, cols), table = call.scores.shape, call.page_table
-    step = max(1, _chunk_scores(call.scores) // max(cols, call.k, 0 if table is None else table.shape[1]))
+    rows, cols = call.scores.shape
+    step = max(1, _chunk_scores(call.scores) // max(cols, call.k))
     if rows <= step:
         yield slice(0, rows), call
         return
     start, end = windows(call)
     for first in range(0, rows, step):
         chunk = slice(first, min(first + step, rows))
-        part = with_placement_of(call, chunk)._replace(next_n=1, compress_ratio=1)
-        yield chunk, part._replace(scores=call.scores[chunk], starts=start[chunk], seq_lens=end[chunk])
+        part = with_bounds(with_placement_of(call, chunk), start[chunk], end[chunk])
+        yield chunk, part._replace(scores=call.scores[chunk])
 
 
 def column_chunks(scores: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
@@ -60,11 +66,11 @@ def column_chunks(scores: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
 
 
 def with_placement_of(call: Call, rows: slice) -> Call:
-    """`call` with the offsets and the pages of some rows, for `locate`."""
-    offsets, table = call.offsets, call.page_table
-    if table is not None:
-        table = table[torch.arange(rows.start, rows.stop, device=table.device) // (len(call.scores) // len(table))]
-    return call._replace(offsets=None if offsets is None else offsets[rows], page_table=table)
+    """`call` with the starts, the offsets and the pages of some rows, for `locate`."""
+    table = call.page_table
+    requests = None if table is None else table_rows(table, call.requests, len(call.scores))
+    starts, offsets, requests = (None if each is None else each[rows] for each in (call.starts, call.offsets, requests))
+    return call._replace(starts=starts, offsets=offsets, requests=requests)
 
 
 def windows(call: Call, cols: int | None = None) -> tuple[Tensor, Tensor]:
@@ -95,7 +101,7 @@ def _chunk_scores(scores: Tensor) -> int:
     return _CHUNK_SCORES if scores.is_cpu else _GPU_CHUNK_SCORES
 
 
-def _choose(scores: Tensor, start: Tensor, end: Tensor, k: int, ties: str) -> Tensor:
+def _choose(scores: Tensor, start: Tensor, end: Tensor, k: int, ties: str, drop_masked: bool) -> Tensor:
     """The `min(k, cols)` best columns of each window, ascending, then -1."""
     cols, outside = scores.shape[1], torch.iinfo(torch.int64).min
     best = None
@@ -103,6 +109,8 @@ def _choose(scores: Tensor, start: Tensor, end: Tensor, k: int, ties: str) -> Te
         # The column fills the low half of the rank, so no two are equal and topk has no choice to make.
         rank = order_keys(part).long() * 2**32 + (cols - column if ties == "first" else column)
         rank.masked_fill_((column < start[:, None]) | (column >= end[:, None]), outside)
+        if drop_masked:
+            rank.masked_fill_(part.isneginf(), outside)
         rank = rank if best is None else torch.cat([best, rank], 1)
         best = rank.topk(min(k, rank.shape[1]), sorted=False).values
     assert best is not None

@@ -25,6 +25,8 @@ def validate(call: Call) -> int:
     rows, cols = shape
     if rows > MAX_ROWS or cols > MAX_COLS:
         raise ValueError(f"scores may have at most {MAX_ROWS} rows and {MAX_COLS} columns, got {list(shape)}")
+    if call.requests is not None and call.page_table is None:
+        raise ValueError("requests needs page_table too, got page_table=None")
     validate_choice(call, rows, validate_windows(call, rows, device), device)
     return rows
 
@@ -34,4 +36,8 @@ def validate_choice(call: AnyCall, rows: int, batch: int, device: torch.device) 
     require_int("k", call.k, MAX_K)
     if call.ties not in ("first", "last"):
         raise ValueError(f"ties must be 'first' or 'last', got {call.ties!r}")
+    if call.relative is not None and call.relative not in ("lengths", "indices", "both"):
+        raise ValueError(f"relative must be None, 'lengths', 'indices' or 'both', got {call.relative!r}")
+    if type(call.drop_masked) is not bool:
+        raise TypeError(f"drop_masked must be a bool, got {type(call.drop_masked).__name__}")
     validate_placement(call, rows, batch, device)

@@ -6,20 +6,22 @@ import torch
 from torch import Tensor
 
 from dsa_indexer.ops.operator import Fault
-from dsa_indexer.ops.results import TopKResult, rows_of
+from dsa_indexer.ops.placement import locate, origins
+from dsa_indexer.ops.results import AnyResult, TopKOutputs, rows_of
 from dsa_indexer.ops.top_k import reference
 from dsa_indexer.ops.top_k.call import Call
 
 _WRONG_VALUE = "a value is not its column's score"
 
 
-def find_fault(call: Call, result: TopKResult, expected: TopKResult | None = None) -> Fault | None:
+def find_fault(call: Call, result: AnyResult, expected: AnyResult | None = None) -> Fault | None:
     """The first wrong row of `result`, or None. `expected` is `reference.top_k(call)`, if already at hand.
 
     Unless the call is deterministic, a kernel may choose among ties and order its slots as it likes.
     """
-    expected = expected or reference.top_k(call)
-    for name, got, wanted in zip(TopKResult._fields, result, expected, strict=True):
+    expected = TopKOutputs(*(expected or reference.outputs(call)))
+    result, expected = TopKOutputs(*result), expected._replace(columns=expected.indices)  # for its shape alone
+    for name, got, wanted in zip(TopKOutputs._fields, result, expected, strict=True):
         if got is not None and wanted is not None and got.shape != wanted.shape:
             return Fault(0, f"{name} has shape {list(got.shape)}, not {list(wanted.shape)}")
     for rows, part in reference.row_chunks(call):
@@ -28,12 +30,17 @@ def find_fault(call: Call, result: TopKResult, expected: TopKResult | None = Non
     return None
 
 
-def _find_in_chunk(call: Call, result: TopKResult, expected: TopKResult) -> Fault | None:
+def _find_in_chunk(call: Call, result: TopKOutputs, expected: TopKOutputs) -> Fault | None:
     assert expected.counts is not None
     valid = torch.arange(call.k, device=result.indices.device) < expected.counts[:, None]
     wrong = {"a slot past the window's length is not -1": ~valid & (result.indices != -1)}
-    if call.offsets is None and call.page_table is None:
-        wrong |= _judge_columns(call, result, expected, valid)
+    if result.columns is not None:
+        columns = _absolute(call, result.columns)
+        wrong["a plain column past the window's length is not -1"] = ~valid & (result.columns != -1)
+        wrong |= _judge_columns(call, result._replace(indices=columns), expected, valid)
+        wrong["a slot is not where its plain column lies"] = result.indices != locate(call, columns)
+    elif call.offsets is None and call.page_table is None:
+        wrong |= _judge_columns(call, result._replace(indices=_absolute(call, result.indices)), expected, valid)
     else:
         wrong |= _judge_locations(call, result, expected, valid)
     if call.deterministic:
@@ -46,7 +53,12 @@ def _find_in_chunk(call: Call, result: TopKResult, expected: TopKResult) -> Faul
     return min(faults, key=lambda fault: fault.row)
 
 
-def _judge_columns(call: Call, result: TopKResult, expected: TopKResult, valid: Tensor) -> dict[str, Tensor]:
+def _absolute(call: Call, columns: Tensor) -> Tensor:
+    origin = origins(call)
+    return columns if origin is None else (columns + origin).where(columns >= 0, columns)
+
+
+def _judge_columns(call: Call, result: TopKOutputs, expected: TopKOutputs, valid: Tensor) -> dict[str, Tensor]:
     """Plain columns are judged by the scores that they point at."""
     assert expected.values is not None
     indices = result.indices
@@ -64,7 +76,7 @@ def _judge_columns(call: Call, result: TopKResult, expected: TopKResult, valid: 
     return wrong
 
 
-def _judge_locations(call: Call, result: TopKResult, expected: TopKResult, valid: Tensor) -> dict[str, Tensor]:
+def _judge_locations(call: Call, result: TopKOutputs, expected: TopKOutputs, valid: Tensor) -> dict[str, Tensor]:
     """A page table cannot be undone, so a row is compared with the reference's, then with its scores if need be."""
     assert expected.values is not None
     other_set = _differ_as_sets(result.indices, expected.indices).any(1, keepdim=True)
@@ -75,25 +87,26 @@ def _judge_locations(call: Call, result: TopKResult, expected: TopKResult, valid
         wrong[_WRONG_VALUE] = ~other_set & _differ_as_sets(pairs, expected_pairs) | ~valid & ~result.values.isneginf()
     start, end = reference.windows(call)
     for row in other_set.flatten().nonzero().flatten().tolist():
-        if not _differs_only_in_ties(call, result, expected.values[row], row, int(start[row]), int(end[row])):
+        best = expected.values[row, valid[row]]
+        if not _differs_only_in_ties(call, result, best, row, int(start[row]), int(end[row])):
             break  # only the first wrong row is reported
         other_set[row] = False
     return wrong
 
 
-def _differs_only_in_ties(call: Call, result: TopKResult, best: Tensor, row: int, start: int, end: int) -> bool:
+def _differs_only_in_ties(call: Call, result: TopKOutputs, best: Tensor, row: int, start: int, end: int) -> bool:
     """Whether the row holds all that lies above the cutoff, and otherwise only what lies at it."""
-    count = min(call.k, end - start)
+    count = len(best)
     if count == 0:
         return False
     chosen = result.indices[row, :count]
     if result.values is not None:
         chosen = _pair(chosen, reference.order_keys(result.values[row, :count]))
-    cutoff, placement = tie_keys(best[:count]).min(), reference.with_placement_of(call, slice(row, row + 1))
+    cutoff, placement = tie_keys(best).min(), reference.with_placement_of(call, slice(row, row + 1))
     required: Counter[int] = Counter()
     allowed: Counter[int] = Counter()
     for column, scores in reference.column_chunks(call.scores[row, start:end].detach()):
-        window, keys = reference.locate(placement, start + column[None])[0], tie_keys(scores)
+        window, keys = locate(placement, start + column[None])[0], tie_keys(scores)
         if result.values is not None:
             window = _pair(window, reference.order_keys(scores))
         required.update(window[keys > cutoff].tolist())
