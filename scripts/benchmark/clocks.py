@@ -1,5 +1,6 @@
 """The ways to time a launch, in microseconds, and to weigh its memory."""
 
+import functools
 import random
 import statistics
 import time
@@ -15,11 +16,11 @@ _GRAPH_LAUNCHES = 16
 _EAGER_LAUNCHES = 192  # too few to fill the driver's queue, which would make the host wait for the GPU
 
 
-def graph_time(launches: Launchers) -> float:
+def graph_time(launches: Launchers, samples: int = _SAMPLES) -> float:
     """GPU time: the median over replays of a CUDA graph that walks through `launches`."""
     launches = launches * (_GRAPH_LAUNCHES // len(launches))
     graph, _ = capture(launches)
-    return time_in_turn([graph], _SAMPLES)[0] / len(launches)
+    return time_in_turn([graph], samples)[0] / len(launches)
 
 
 def capture(launches: Sequence[Callable[[], Any]]) -> tuple[torch.cuda.CUDAGraph, list[Any]]:
@@ -92,4 +93,8 @@ def wait() -> None:
         torch.cuda.synchronize()
 
 
-CLOCKS = {"graph": graph_time, "host": host_time}
+CLOCKS: dict[str, Callable[[Launchers], float]] = {
+    "graph": graph_time,
+    "brief": functools.partial(graph_time, samples=3),
+    "host": host_time,
+}

@@ -18,6 +18,7 @@ from dsa_indexer.jit.ahead import job_count, warm_configs
 from dsa_indexer.ops.target import target_of
 from dsa_indexer.ops.top_k import plan
 
+from . import search
 from .clocks import copy_bandwidth, product_rate
 from .compare import find_slowdowns
 from .indexing import kernels as indexers
@@ -45,13 +46,17 @@ def main(argv: list[str] | None = None) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m scripts.benchmark", description=__doc__)
     add = parser.add_argument
-    add(
+    what = parser.add_mutually_exclusive_group()
+    what.add_argument(
         "--suite",
         nargs="+",
-        choices=SUITES | SCORE_SUITES | INDEX_SUITES,
+        choices=[*SUITES, search.NAME, *SCORE_SUITES, *INDEX_SUITES],
         default=["main"],
         help="what to measure (main)",
     )
+    what.add_argument("--repeat", metavar="CASE", help="measure one case of the search, by its name")
+    add("--seed", type=int, default=0, help="which cases the search draws (%(default)d)")
+    add("--seconds", type=_positive, default=45, help="how long the search goes on, after compiling (%(default)g)")
     add("--cases", default="", metavar="REGEX", help="only the cases whose name matches")
     add("--kernels", nargs="+", help="instead of the suite's own: ours, ordered, paged, torch, peers, or a peer's name")
     add("--peers-from", type=Path, metavar="FILE", help="a module whose PEERS maps names to adapters like peers.py's")
@@ -62,6 +67,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--compare", type=Path, metavar="JSON", help="fail if one of our times is slower than in this saved run")
     add("--tolerance", type=float, default=0.1, help="the slowdown that --compare allows (%(default)g)")
     return parser
+
+
+def _positive(text: str) -> float:
+    if not float(text) > 0:
+        raise argparse.ArgumentTypeError(f"must be above 0, got {text}")
+    return float(text)
 
 
 def _run(args: argparse.Namespace) -> int:
@@ -77,11 +88,13 @@ def _run(args: argparse.Namespace) -> int:
 
 
 def _measure(args: argparse.Namespace) -> Results:
-    tasks = choose_tasks(args.suite, args.cases, args.kernels, args.peers_from)
-    score_tasks = choose_score_tasks(args.suite, args.cases, args.kernels)
-    index_tasks = choose_index_tasks(args.suite, args.cases, args.kernels)
+    suites = [search.NAME] if args.repeat else args.suite
+    searched = {search.NAME: search.repeating(args.repeat) if args.repeat else search.at_random(args.seed)}
+    tasks = choose_tasks(suites, args.cases, args.kernels, args.peers_from, SUITES | searched)
+    score_tasks = choose_score_tasks(suites, args.cases, args.kernels)
+    index_tasks = choose_index_tasks(suites, args.cases, args.kernels)
     if not (tasks or score_tasks or index_tasks):
-        raise ValueError(f"no case of {', '.join(args.suite)} matches {args.cases!r}")
+        raise ValueError(f"no case of {', '.join(suites)} matches {args.cases!r}")
     if not torch.cuda.is_available():
         raise ValueError("measuring needs a CUDA GPU; --load reports a saved run without one")
     described = [describe_peers(args.peers_from)] if tasks or index_tasks else []
@@ -92,19 +105,21 @@ def _measure(args: argparse.Namespace) -> Results:
     torch.cuda.empty_cache()
     software = f"torch {torch.__version__}, {key.toolchain()}"
     results = Results(torch.cuda.get_device_name(), software, peers, bandwidth, [], rates)
-    for row in _rows(tasks, score_tasks, index_tasks):
+    for row in _rows(tasks, score_tasks, index_tasks, args.seconds):
         results.rows.append(row)
         if args.json:  # so that an interrupted run keeps what it has
             results.save(args.json)
     return results
 
 
-def _rows(tasks: list[Task], score_tasks: list[Task], index_tasks: list[Task]) -> Iterator[Row]:
+def _rows(tasks: list[Task], score_tasks: list[Task], index_tasks: list[Task], seconds: float) -> Iterator[Row]:
     target = target_of(torch.cuda.current_device())
-    if tasks:
-        cases = [task.case for task in tasks]
-        warm_configs(plan.choose(case.rows, case.cols, case.dtype, case.k, target) for case in cases)
-        yield from run_tasks(tasks, _count_workers(tasks))
+    cases = [task.case for task in tasks]
+    warm_configs({plan.choose(case.rows, case.cols, case.dtype, case.k, target) for case in cases})
+    if fixed := [task for task in tasks if task.suite != search.NAME]:
+        yield from run_tasks(fixed, _count_workers(fixed))
+    if drawn := [task for task in tasks if task.suite == search.NAME]:
+        yield from run_tasks(drawn, 1, seconds)  # more workers would first launch every case
     if score_tasks:
         yield from run_score_tasks(score_tasks, target.arch)
     if index_tasks:
@@ -117,9 +132,12 @@ def _count_workers(tasks: list[Task]) -> int:
     return min(job_count(None), 12) if peers_compile else 1
 
 
-def choose_tasks(suites: list[str], pattern: str, kernels: list[str] | None, peers_file: Path | None) -> list[Task]:
+def choose_tasks(
+    suites: list[str], pattern: str, kernels: list[str] | None, peers_file: Path | None,
+    offered: dict[str, Suite] = SUITES,
+) -> list[Task]:  # fmt: skip
     """Those of `top_k`."""
-    tasks = _choose(SUITES, suites, pattern, kernels, all_kernels(peers_file), find_peers(peers_file))
+    tasks = _choose(offered, suites, pattern, kernels, all_kernels(peers_file), find_peers(peers_file))
     return [task._replace(peers_file=peers_file) for task in tasks]
 
 

@@ -3,7 +3,14 @@
 import torch
 from torch import Tensor
 
+from dsa_indexer.gate.top_k.distributions import DISTRIBUTIONS
+from dsa_indexer.gate.top_k.draw import Draw
+from dsa_indexer.gate.top_k.patterns import PATTERNS
+from dsa_indexer.ops.top_k import plan
+
 from .suites import Case, K
+
+_BY_NAME = {distribution.__name__: distribution for distribution in DISTRIBUTIONS}
 
 
 def make_lengths(case: Case, device: str) -> Tensor:
@@ -13,6 +20,8 @@ def make_lengths(case: Case, device: str) -> Tensor:
         "causal": lambda: torch.arange(cols - rows + 1, cols + 1),
         "mixed": lambda: K * (cols / K) ** torch.rand(rows),
         "short": lambda: torch.randint(256, 6 * K, (rows,)),
+        "one-long": lambda: torch.where(torch.arange(rows) == rows // 3, cols, 4 * K),
+        "near-k": lambda: torch.randint(case.k - 200, case.k + 200, (rows,)),
     }[case.lengths]()
     return lengths.to(device, torch.int32)
 
@@ -25,34 +34,20 @@ def make_scores(case: Case, device: str) -> Tensor:
     return scores.new_zeros(offset + case.rows * stride).as_strided(scores.shape, (stride, 1), offset).copy_(scores)
 
 
+def gate_rows() -> list[str]:
+    """The names of a case's scores beside the patterns: `nans.2` is the third row of `nans`, in every row."""
+    draw = _draw("float32", "cpu", seed="")
+    return [f"{name}.{row}" for name, make in _BY_NAME.items() for row in range(len(make(draw, 2, 1)))]
+
+
 def _distribution(case: Case, device: str) -> Tensor:
-    noise, column = torch.randn(case.rows, case.cols, device=device), torch.arange(case.cols, device=device)
-    return {
-        "bell": lambda: noise - 2.5,
-        "crowded": lambda: noise + 100,
-        "plateau": lambda: (noise - 2.5).relu(),
-        "recency": lambda: noise + torch.linspace(-8, 0, case.cols, device=device),
-        "ascending": lambda: noise.sort().values,
-        "descending": lambda: noise.sort(descending=True).values,
-        "constant": lambda: torch.zeros_like(noise),
-        "neighbours": lambda: 1 + noise * 1e-5,
-        "outliers": lambda: (1 + noise * 1e-5) * torch.where(noise.abs() > 3.5, noise * 1e30, 1),
-        "periodic": lambda: noise + 20 * (column % 1024 < 32),
-        "block": lambda: noise + 20 * (column // case.k == 1),
-        "levels": lambda: noise.round(),
-        "masked": lambda: noise.masked_fill(column >= case.k // 2, -torch.inf),
-        "runs": lambda: noise[:, column // 32 * 32],
-        "nested": lambda: _nested(noise, column),
-    }[case.scores]()
+    if case.scores in PATTERNS:
+        return PATTERNS[case.scores](torch.randn(case.rows, case.cols, device=device), case.k)
+    name, row = case.scores.split(".")
+    draw = _draw(case.dtype, device, seed=str(torch.rand(()).item()))
+    return _BY_NAME[name](draw, case.cols, case.k)[int(row)].repeat(case.rows, 1)
 
 
-def _nested(noise: Tensor, column: Tensor) -> Tensor:
-    """A plateau at the cutoff, among a few scores at every scale, so that each radix pass decides next to nothing.
-
-    Runs of them are alike, which misleads a sample too.
-    """
-    scores = torch.where(noise[:, column // 32 * 32] > 3, 2.0, 1.0)
-    for place, rare in enumerate((1e20, -1e20, 1.25, 1 + 2**-12, 1 + 2**-22)):
-        scores[:, (column // 32 * 37 + place) % 1021 == 0] = rare
-        scores[:, 3 * place] = rare
-    return scores.masked_fill(column % 3 == 1, -1e27)
+def _draw(dtype: str, device: str, seed: str) -> Draw:
+    """A distribution takes only its dtype from the variants, so any will do."""
+    return Draw(plan.variants(dtype, 1, "sm_90a"), device, seed)

@@ -4,6 +4,8 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from dsa_indexer.gate.top_k.patterns import PATTERNS
+
 K = 1024
 PEERS = "peers"  # stands for every peer at hand in a suite's list of kernels
 RENAMED_GROUPS = {"seed": "small"}  # old names still select cases, and name them in saved runs
@@ -32,7 +34,7 @@ class Case(NamedTuple):
 class Suite(NamedTuple):
     cases: list[Any]  # of one operator
     kernels: tuple[str, ...] = ("ours",)
-    clock: str = "graph"  # or "host", or for `score` "error", which is no time at all
+    clock: str = "graph"  # or "brief" or "host", or for `score` "error", which is no time at all
 
 
 class Task(NamedTuple):
@@ -91,22 +93,30 @@ _REGIMES = [
 # The worst that we know: rows that only just fit in shared memory, and rows that write half as much as they read.
 _BRIMFUL = Case("brimful", 4 * K, 8 * K, 2048)
 _OUTPUT_BOUND = Case("prefill", 8 * K, 8 * K, 2048, "causal")
-_HOSTILE = (
-    "crowded",
-    "plateau",
-    "recency",
-    "ascending",
-    "descending",
-    "constant",
-    "neighbours",
-    "outliers",
-    "periodic",
-    "block",
-    "levels",
-    "masked",
-    "runs",
-    "nested",
-)
+
+# Batches and scores that servers produce, and that a plan by shape or a sample does not foresee.
+_UNEVEN = [
+    Case("uneven", 128, K * K, 2048, "one-long"),
+    Case("uneven", 256, 160 * K, 2048, "mixed"),
+    Case("uneven", 128, 160 * K, 2048, "near-k"),
+    Case("uneven", 160, K, 512),
+    Case("uneven", 100, 128 * K, 2048, scores="block-mask"),
+    Case("uneven", 100, 256 * K, 2048, scores="block-mask", dtype="bfloat16"),
+]
+# Scores that mislead the sample, on shapes where that costs more than on those of `_REGIMES`.
+_CORNERS = [
+    Case("bf16", 100, 256 * K, 2048, scores="block-mask", dtype="bfloat16"),
+    Case("bf16", 1, 16 * K * K, 2048, scores="block-mask", dtype="bfloat16"),
+    Case("fp32", 1, 16 * K * K, 2048, scores="block-mask"),
+    Case("bf16", K, 128 * K, 1, scores="ramp", dtype="bfloat16"),
+]
+_LONG = [
+    Case(group, rows, millions * K * K, 2048, dtype=dtype)
+    for group, dtype, batches in (("fp32", "float32", (64, 128, 256)), ("bf16", "bfloat16", (128,)))
+    for rows in batches
+    for millions in (1, 2, 4, 8, 16)
+    if rows * millions <= 2 * K  # 8 GiB of fp32
+]
 
 _FULL_GPU = [Case("scaling", 2 * K, 8 * K, 2048), Case("scaling", K, 64 * K, 2048)]
 
@@ -124,6 +134,9 @@ SUITES = {
         ]
     ),
     "paging": Suite([*_REGIMES, _OUTPUT_BOUND], ("ours", "paged")),
-    "hostile": Suite([case._replace(scores=kind) for case in _REGIMES for kind in ("bell", *_HOSTILE)]),
+    "hostile": Suite([case._replace(scores=kind) for case in _REGIMES for kind in PATTERNS]),
+    "uneven": Suite(_UNEVEN, ("ours", PEERS, "torch")),
+    "corners": Suite([each for case in _CORNERS for each in (case._replace(scores="bell"), case)], ("ours", "torch")),
+    "long": Suite(_LONG),
     "host": Suite([Case("eager", 1, 8 * K, 2048), Case("eager", 1, 128 * K, 2048)], ("ours", "paged"), clock="host"),
 }

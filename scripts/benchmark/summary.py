@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from . import search
 from .indexing import suites as indexing
 from .results import Results, Row
 from .scoring import suites as scoring
@@ -25,7 +26,11 @@ class Measure(NamedTuple):
 
     @property
     def worst(self) -> str:
-        return (min if self.higher_is_better else max)(self.ratios, key=self.ratios.__getitem__)
+        return self.worst_first[0]
+
+    @property
+    def worst_first(self) -> list[str]:
+        return sorted(self.ratios, key=self.ratios.__getitem__, reverse=not self.higher_is_better)
 
 
 def summarize(results: Results, rows: list[Row]) -> list[Measure]:
@@ -58,13 +63,19 @@ def _of_score(results: Results, rows: list[Row]) -> list[Measure]:
 
 
 def _of_top_k(results: Results, rows: list[Row]) -> list[Measure]:
+    of_scores = [
+        Measure("Other scores / bell-shaped ones", _over_plain(rows, scores="bell")),
+        Measure("torch.topk / ours", _over_ours(rows, "torch"), higher_is_better=True),
+    ]
+    if rows[0].suite in (search.NAME, "corners"):
+        return of_scores
     large = [row for row in rows if row.moved_bytes > _LARGE_BYTES]
     measures = [
         *_leads(rows),
         Measure("Ours / the floor, in cases that move over 120 MB", _over_floor(results, large)),
         Measure("Ordered / ours", _over_ours(rows, "ordered")),
         Measure("Paged / ours", _over_ours(rows, "paged")),
-        Measure("Other scores / bell-shaped ones", _over_plain(rows, scores="bell")),
+        *of_scores,
         Measure("Odd offsets and strides / aligned rows", _over_plain(rows, layout="aligned")),
     ]
     if rows[0].suite in ("shapes", "scaling"):

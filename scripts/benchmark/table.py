@@ -1,9 +1,14 @@
 """The results as Markdown that also reads well in a terminal."""
 
+import shlex
+
+from . import search
 from .indexing import suites as indexing
 from .results import Results, Row, Time
 from .scoring import suites as scoring
-from .summary import summarize
+from .summary import Measure, summarize
+
+_SHOWN = 10  # of the search's cases, by each measure
 
 
 def to_markdown(results: Results) -> str:
@@ -33,8 +38,13 @@ def to_markdown(results: Results) -> str:
         )
     for suite, rows in suites.items():
         clock = of_keys[suite].clock if suite in of_keys else "graph"
-        parts += [f"### {suite}", _times(results, rows) if clock == "graph" else _plain(rows, clock)]
-        if measures := summarize(results, rows):
+        measures = summarize(results, rows)
+        parts.append(f"### {suite}")
+        if suite == search.NAME:
+            parts += _findings(rows, measures)
+        else:
+            parts.append(_times(results, rows) if clock == "graph" else _plain(rows, clock))
+        if measures:
             lines = [
                 [each.title, f"{each.mean:.2f}", f"{each.ratios[each.worst]:.2f}", each.worst] for each in measures
             ]
@@ -47,9 +57,27 @@ def _times(results: Results, rows: list[Row]) -> str:
     columns |= {kernel: [_cell(row.times[kernel]) for row in rows] for kernel in rows[0].times}
     if any(row.lead for row in rows):
         columns["Best peer / ours"] = [f"{row.lead:.2f}" if row.lead else "" for row in rows]
+    if rows[0].suite == "long":
+        ours = [row.time("ours") for row in rows]
+        columns["Ours / the floor"] = [
+            f"{time / results.floor(row):.2f}" if time else "" for time, row in zip(ours, rows, strict=True)
+        ]
     if rows[0].suite in ("scaling", "index-scaling"):
         columns["Scratch, MiB"] = [_cell(row.scratch_bytes / 2**20) for row in rows]
     return _table(list(columns), [list(line) for line in zip(*columns.values(), strict=True)])
+
+
+def _findings(rows: list[Row], measures: list[Measure]) -> list[str]:
+    """The worst cases by each measure, and the commands that repeat the very worst."""
+    times = {row.case.name: [_cell(time) for time in row.times.values()] for row in rows}
+    names = dict.fromkeys(name for each in measures for name in each.worst_first[:_SHOWN])
+    lines = [[name, *times[name], *(_cell(each.ratios.get(name, ""), ".2f") for each in measures)] for name in names]
+    worst = dict.fromkeys(each.worst for each in measures)
+    return [
+        f"The worst of {len(rows)} cases. `--json` saves them all.",
+        _table(["Case", *rows[0].times, *(each.title for each in measures)], lines),
+        *(f"    python -m scripts.benchmark --repeat {shlex.quote(name)}" for name in worst),
+    ]
 
 
 def _plain(rows: list[Row], clock: str) -> str:

@@ -1,8 +1,10 @@
 """Worker processes compile side by side, then take turns on the GPU. One that crashes is replaced."""
 
 import contextlib
+import itertools
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
 
 from tqdm import tqdm
 
@@ -13,13 +15,19 @@ from .results import Row, Time
 from .suites import Task
 
 
-def run_tasks(tasks: list[Task], worker_count: int) -> Iterator[Row]:
+def run_tasks(tasks: list[Task], worker_count: int, seconds: float | None = None) -> Iterator[Row]:
+    """With `seconds`, only the tasks that begin within that time."""
     with contextlib.ExitStack() as stack:
         workers = [stack.enter_context(Child()) for _ in range(min(worker_count, len(tasks)))]
         if len(workers) > 1:
             _prepare(workers, tasks)
-        for index, task in enumerate(tqdm(tasks, "timing", unit="case")):
+        for index, task in enumerate(tqdm(_within(seconds, tasks), "timing", unit="case")):
             yield _measure(workers[index % len(workers)], task)
+
+
+def _within(seconds: float | None, tasks: list[Task]) -> Iterable[Task]:
+    began = time.monotonic()
+    return tasks if seconds is None else itertools.takewhile(lambda _: time.monotonic() - began < seconds, tasks)
 
 
 def _prepare(workers: list[Child], tasks: list[Task]) -> None:

@@ -8,6 +8,7 @@ from scripts.benchmark.command import choose_tasks, main
 from scripts.benchmark.results import Results, Row
 from scripts.benchmark.suites import SUITES, Case, Task
 from scripts.benchmark.summary import summarize
+from scripts.benchmark.table import to_markdown
 from scripts.benchmark.workers import run_tasks
 
 PEERS_FILE = """
@@ -49,6 +50,34 @@ def test_the_main_suite_has_30_cases_and_names_the_peers_that_it_skips():
     assert len({task.case.name for task in choose_tasks(["main"], "", None, None)}) == 30
     described = kernels.describe_peers(None)
     assert all(adapter.__name__ in described for adapter in kernels.MODULES)
+
+
+def test_every_case_has_its_own_name():
+    for suite in SUITES.values():
+        assert len({case.name for case in suite.cases}) == len(suite.cases)
+
+
+def test_uneven_lengths():
+    one_long, _, near_k = (inputs.make_lengths(case, "cpu") for case in SUITES["uneven"].cases[:3])
+    assert sorted(one_long.tolist()) == [4096] * 127 + [2**20]
+    assert 1848 <= near_k.min() < 2048 < near_k.max() < 2248
+
+
+def test_each_target_can_be_read_from_the_summary():
+    def worst(suite):
+        cases, kernels, _ = SUITES[suite]
+        times = [{"ours": 10.0 if case.scores == "bell" else 40.0, "torch": 20.0, "peers": 15.0} for case in cases]
+        rows = [
+            Row(suite, case, {name: each[name] for name in kernels}, case.rows * case.cols * 2, 0)
+            for case, each in zip(cases, times, strict=True)
+        ]
+        results = Results("H100", "torch", "Peers: some.", 2**32, rows)
+        assert ("Ours / the floor |" in to_markdown(results)) == (suite == "long")
+        return {each.title: (len(each.ratios), each.ratios[each.worst]) for each in summarize(results, rows)}
+
+    assert worst("uneven")["Best peer / ours, uneven"] == (6, 0.375)
+    assert worst("corners") == {"Other scores / bell-shaped ones": (4, 4.0), "torch.topk / ours": (8, 0.5)}
+    assert worst("long") == {"Ours / the floor, in cases that move over 120 MB": (19, 320.0)}
 
 
 def test_peers_are_found_on_the_path(tmp_path, monkeypatch):

@@ -1,4 +1,7 @@
-"""Scores that are hard wherever they stand. Each function gives a few rows of `n` scores, for any `n` above `k`."""
+"""The catalogue of scores that are hard wherever they stand, for the gate and the benchmark.
+
+Each function gives a few rows of `n` scores, for any `n` above `k`.
+"""
 
 from collections.abc import Callable
 
@@ -6,6 +9,7 @@ import torch
 from torch import Tensor
 
 from dsa_indexer.gate.top_k.draw import Draw
+from dsa_indexer.gate.top_k.patterns import PATTERNS
 
 Distribution = Callable[[Draw, int, int], list[Tensor]]
 INF = torch.inf
@@ -89,6 +93,27 @@ def winners_together(draw: Draw, n: int, k: int) -> list[Tensor]:
     return [row.roll(shift) for shift in (0, (n - block) // 2, n - block)]
 
 
+def close_scores(draw: Draw, n: int, k: int) -> list[Tensor]:
+    return _patterned(draw, n, k, "crowded", "plateau", "constant", "neighbours", "outliers", "levels")
+
+
+def trends(draw: Draw, n: int, k: int) -> list[Tensor]:
+    return _patterned(draw, n, k, "recency", "ascending", "descending", "ramp", "widening")
+
+
+def masks(draw: Draw, n: int, k: int) -> list[Tensor]:
+    return _patterned(draw, n, k, "masked", "block-mask", "wide-mask")
+
+
+def clumps(draw: Draw, n: int, k: int) -> list[Tensor]:
+    """Neighbours are alike, so a chunk of the sample tells little more than one score would."""
+    return _patterned(draw, n, k, "runs", "nested", "periodic", "stripes", "block")
+
+
+def _patterned(draw: Draw, n: int, k: int, *names: str) -> list[Tensor]:
+    return [PATTERNS[name](draw.bell(1, n, mean=0).float(), k)[0].to(draw.dtype) for name in names]
+
+
 def _plateau(draw: Draw, n: int, k: int, level: Callable[[int], Tensor], above: float, below: float) -> Tensor:
     """A heavy level that holds the cutoff, with scores on both sides of it."""
     higher, lower = k // 3, (n - k) // 2
@@ -108,4 +133,8 @@ DISTRIBUTIONS: tuple[Distribution, ...] = (
     sorted_rows,
     periodic,
     winners_together,
+    close_scores,
+    trends,
+    masks,
+    clumps,
 )

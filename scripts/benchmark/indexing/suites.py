@@ -20,7 +20,7 @@ _MAIN = [case._replace(k=_OTHER_K.get(case.name, 2048)) for case in SCORE_SUITES
 _SCORES = [
     case._replace(keys=keys)
     for case in _selecting(prefill(K, 128 * K, 64), decode(16, 1, 128 * K, 64))
-    for keys in ("bell", "rising", "equal", "periodic", "masked")
+    for keys in ("bell", "rising", "equal", "periodic", "masked", "block-mask", "runs")
 ]
 _LARGE = _selecting(
     prefill(8 * K, K * K, 32),

@@ -5,10 +5,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from dsa_indexer.gate.top_k.patterns import PATTERNS
 from dsa_indexer.ops.indexer.call import Call
 
 from ..suites import K
 from .suites import FP8, Case
+
+# A case's `keys` name a pattern of the gate's catalogue, some by another word.
+_ON_DISTINCT_KEYS = {"recency": "widening", "periodic": "stripes", "masked": "wide-mask"}
+_ON_EQUAL_KEYS = {"rising": "ramp", "equal": "constant"}
 
 
 class Inputs(NamedTuple):
@@ -65,7 +70,7 @@ def make_inputs(case: Case, device: str) -> Inputs:
     keys = torch.randn(total, case.dim, device=device, dtype=torch.bfloat16 if case.dtype == FP8 else dtype).to(dtype)
     scales = 1 + 0.4 * (case.dtype == FP8) * torch.rand(total, device=device)
     if case.keys != "bell":  # with positive weights, a larger scale gives a larger score
-        weights, (keys, scales) = weights.abs(), _shape_scores(case.keys, keys, scales)
+        weights, (keys, scales) = weights.abs(), _shape_scores(case, keys, scales)
     lengths = lengths.to(device, torch.int32)
     starts = (lengths.cumsum(0) - lengths).int().repeat_interleave(case.tokens)
     windows = (lengths[:, None] + torch.arange(1 - case.tokens, 1, device=device)).int().flatten()
@@ -89,16 +94,14 @@ def round_up(count: int, step: int) -> int:
     return -(-count // step) * step
 
 
-def _shape_scores(kind: str, keys: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-    column, ramp = torch.arange(len(keys), device=keys.device), torch.linspace(1, 3, len(keys), device=keys.device)
-    if kind in ("rising", "equal"):
-        return keys[:1].expand_as(keys).contiguous(), ramp if kind == "rising" else torch.ones_like(ramp)
-    factors = {
-        "recency": ramp,
-        "periodic": 1 + 3 * (column % 256 < 8),
-        "masked": torch.where(column // K % 8 == 0, 1, -torch.inf),
-    }
-    return keys, scales * factors[kind]
+def _shape_scores(case: Case, keys: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    """Some patterns only stretch or mask the scales. The others take equal keys, whose scales are then the scores."""
+    k = case.k or case.cols
+    if case.keys in _ON_DISTINCT_KEYS:
+        return keys, PATTERNS[_ON_DISTINCT_KEYS[case.keys]](scales[None], k)[0]
+    noise = torch.randn(len(keys) // case.cols + 1, case.cols, device=keys.device)  # a row for each full request
+    scores = PATTERNS[_ON_EQUAL_KEYS.get(case.keys, case.keys)](noise, k)
+    return keys[:1].expand_as(keys).contiguous(), scores.flatten()[: len(keys)]
 
 
 def _scatter_into_pages(inputs: Inputs, page_size: int) -> Inputs:
