@@ -2,13 +2,13 @@
 
 import itertools
 from collections.abc import Collection, Container, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from dsa_indexer.jit.ahead import warm_configs
-from dsa_indexer.jit.config import Config
 from dsa_indexer.kernels.archs import ARCHS, arch_name
 from dsa_indexer.kernels.indexer import config as scorer
 from dsa_indexer.ops.indexer import plan as score_plan
@@ -55,11 +55,11 @@ def warm(
     ks = [] if k is None else [checked_k(each) for each in _several(k)]
     dtypes = [_dtype_name("dtype", each, plan.ITEM_BYTES) for each in _several(dtype)]
     archs = [arch_name(each) for each in _several(_current_arch() if arch is None else arch)]
-    configs: list[Config] = []
+    configs: list[plan.Config | scorer.Config] = []
     for arch in archs:
         configs += [config for dtype in dtypes for k in ks for config in plan.variants(dtype, k, arch)]
         configs += [config for model in scorers for config in score_plan.variants(*model, arch)]
-    return warm_configs(configs, jobs, progress)
+    return warm_configs([replace(each, extended=flag) for flag in (False, True) for each in configs], jobs, progress)
 
 
 def checked_k(k: int) -> int:

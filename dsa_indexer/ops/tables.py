@@ -14,11 +14,6 @@ def pack_table(table: Tensor) -> tuple[int, int, int]:
     return table.data_ptr(), table.stride()[0], table.itemsize
 
 
-def pack_requests(requests: Tensor, table: Tensor, rows: int) -> tuple[int, int, int, int, int]:
-    """As `pack_table`, then the rows of scores that share an entry, and the rows of `table` that one may name."""
-    return *pack_table(requests), rows // requests.shape[0], table.shape[0]
-
-
 def pack_lengths(seq_lens: Tensor, next_n: int) -> tuple[int, int, int, int, int, int]:
     """As `pack_table`, then the column stride, the rows of scores that one of its rows describes, and `staggered`."""
     strides = seq_lens.stride()

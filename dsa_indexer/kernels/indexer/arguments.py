@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from cutlass import Int32, Int64
 
-from dsa_indexer.kernels.primitives.tables import Divisor, Table
+from dsa_indexer.kernels.primitives.tables import Divisor, Requests, Table
 from dsa_indexer.kernels.primitives.windows import Windows
 
 
@@ -24,6 +24,7 @@ class Keys(NamedTuple):
     pages: Int32
     page_shift: Int32  # log2 of the keys per page
     cache_policy: Int64  # for TMA
+    requests: Requests | None  # None in a binary that is not extended
 
 
 class Tiling(NamedTuple):

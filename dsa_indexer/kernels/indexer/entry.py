@@ -11,7 +11,7 @@ from dsa_indexer.kernels.indexer import kernel, store, tma
 from dsa_indexer.kernels.indexer.arguments import Inputs, Keys, Queries, Tiling
 from dsa_indexer.kernels.indexer.config import ITEM_BYTES, Config
 from dsa_indexer.kernels.primitives import ptx
-from dsa_indexer.kernels.primitives.tables import make_divisor, make_table
+from dsa_indexer.kernels.primitives.tables import Requests, make_divisor, make_table
 from dsa_indexer.kernels.primitives.windows import make_windows
 
 
@@ -21,6 +21,7 @@ def launch(
     stream: CUstream,
     out: cute.Tensor,
     queries: Int64, weights: Int64, keys: Int64, scales: Int64, table: Int64, lengths: Int64, starts: Int64,
+    requests: Int64,
     cols: Int32, masks: Int32, from_start: Int32, min_length: Int32,
     queries_row_stride: Int64, queries_head_stride: Int64, heads: Int32,
     weights_row_stride: Int64, weights_head_stride: Int64, weights_bytes: Int32, bf16_weights: Int32,
@@ -30,16 +31,19 @@ def launch(
     lengths_stride: Int64, lengths_bytes: Int32,
     draft_stride: Int64, rows_per_length: Int32, staggered: Int32, compress_ratio: Int32,
     starts_stride: Int64, starts_bytes: Int32,
+    requests_stride: Int64, requests_bytes: Int32, table_rows: Int32, relative: Int32,
     rows_per_request: Int32, query_tiles: Int32, row_tiles_per_request: Int32, row_tiles: Int32,
     row_tiles_per_wave: Int32, blocks_per_wave: Int32, waves: Int32, stages: Int32, item_cost: Int32,
 ) -> None:  # fmt: skip
     """Strides count items here. An absent tensor has an address and an item size of 0. `masks` asks for the -inf.
 
     launch.py passes these by position, under the same names. The last nine are a `plan.Grid`.
+    Only an extended binary reads `requests` and `relative`.
     """
     rows, width, item_bytes = Int32(out.shape[0]), Int32(out.shape[1]), Int32(ITEM_BYTES[config.dtype])
     scores = make_table(Int64(out.iterator.toint()), Int64(out.stride[0]), Int32(4))
     read_once = row_tiles_per_request == 1  # then L2 had better keep the scores, which the selection reads next
+    named_rows = Requests(make_table(requests, requests_stride, requests_bytes), table_rows)
     inputs = Inputs(
         Queries(
             vectors=make_table(queries, queries_row_stride, item_bytes, queries_head_stride),
@@ -54,6 +58,7 @@ def launch(
             pages=pages,
             page_shift=page_shift,
             cache_policy=ptx.choose(read_once, Int64(tma.EVICT_FIRST), Int64(tma.EVICT_NORMAL)),
+            requests=named_rows if cutlass.const_expr(config.extended) else None,
         ),
         make_windows(
             cols,
@@ -62,6 +67,7 @@ def launch(
             staggered,
             compress_ratio,
             make_table(starts, starts_stride, starts_bytes),
+            relative if cutlass.const_expr(config.extended) else None,
         ),
         min_length,
         Tiling(

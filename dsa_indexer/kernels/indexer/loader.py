@@ -45,6 +45,9 @@ def run(block: Block, inputs: Inputs, key_map: KeyMap | None) -> None:
 
 def _begin(block: Block, keys: Keys, key_map: KeyMap | None, item: Item) -> ring.Visit:
     config = block.config
+    if config.paged and keys.requests is not None:  # a request that names no row of the table has no keys to load
+        named = uniform(tables.table_row(keys.requests, item.request))
+        item = item._replace(request=named, end_column=ptx.choose(named >= 0, item.end_column, 0))
 
     def load(turn: Turn) -> None:
         """A lane looks after every 32nd key. Its pages are looked up while the stage is still in use."""

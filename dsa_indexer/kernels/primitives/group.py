@@ -59,6 +59,10 @@ class Group:
         """Sync before the next scan or sum."""
         self.warp_sums.store(self.warp, warp.reduce("add", value), when=self.lane == 0)
         self.sync()
+        return self.last_total()
+
+    def last_total(self) -> Int32:
+        """The sum of all the values of the scan that has just ended."""
         return warp.reduce("add", self.warp_sums.load(self.lane, when=self.lane < self.warps))
 
     def extremes(self, lowest: Int32, highest: Int32, buffer: int) -> tuple[Int32, Int32]:

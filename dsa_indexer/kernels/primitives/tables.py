@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Boolean, Int32, Int64
+from cutlass import Boolean, Int32, Int64, Uint64
 
 from dsa_indexer.kernels.primitives import ptx
 from dsa_indexer.kernels.primitives.memory import Array
@@ -30,6 +30,13 @@ class Table(NamedTuple):
     item_bytes: Int32
 
 
+class Requests(NamedTuple):
+    """Which row of a page table or a key table each request uses."""
+
+    entries: Table  # absent if each uses the row of its own number
+    table_rows: Int32
+
+
 def make_table(address: Int64, row_stride: Int64, item_bytes: Int32, column_stride: Int64 | int = 1) -> Table:
     """From strides that count items."""
     return Table(address, row_stride * Int64(item_bytes), column_stride * Int64(item_bytes), item_bytes)
@@ -44,6 +51,13 @@ def look_up(table: Table, row: Int32, column: Int32 | int = 0) -> Int64:
     """The whole entry, or 0 if the table is absent."""
     words, wide = entry(table, row, column), table.item_bytes == 8
     return Int64(words.load(when=table.item_bytes == 4)) | words.viewed(8).load(when=Boolean(wide))
+
+
+def table_row(requests: Requests, request: Int32) -> Int32:
+    """Or -1, if its entry names no row of the table."""
+    named = look_up(requests.entries, request)  # an int32 has no sign here, so a negative one is too large as well
+    checked = ptx.choose(Uint64(named) < Uint64(requests.table_rows), Int32(named), -1)
+    return ptx.choose(requests.entries.item_bytes == 0, request, checked)
 
 
 def make_divisor(value: Int32) -> Divisor:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from cutlass import Int32, Int64
 
-from dsa_indexer.kernels.primitives.tables import Divisor, Table
+from dsa_indexer.kernels.primitives.tables import Divisor, Requests, Table
 from dsa_indexer.kernels.primitives.windows import Windows
 
 
@@ -25,6 +25,16 @@ class Paging(NamedTuple):
     page_size: Divisor  # of 0 without paging
     covered: Int32  # positions that a row of the table maps
     plain: Int32  # 1 for an int32 table, a page size that is a power of two, and indices in whole, aligned vectors
+    requests: Requests | None  # None in a binary that is not extended
+
+
+class Options(NamedTuple):
+    """What only an extended binary's output stage does."""
+
+    columns: Int64
+    columns_stride: Int64
+    relative: Int32  # 1 if indices count from the window's start
+    drop_masked: Int32
 
 
 class Outputs(NamedTuple):
@@ -36,3 +46,4 @@ class Outputs(NamedTuple):
     counts: Int64
     offsets: Table
     paging: Paging
+    options: Options | None

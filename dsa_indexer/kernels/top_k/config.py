@@ -47,6 +47,7 @@ class Config:
     guesses_twice: bool = True  # before the threshold is found by radix passes over the row
     like: str | None = None  # another arch, whose limits and instructions it keeps to, so that `arch` can test them
     counts_paths: bool = False  # for tests: the scratch starts with an int32 count of the rows that took each of PATHS
+    extended: bool = False  # whether it takes `requests`, `relative`, `out_columns` and `drop_masked`
 
     def __post_init__(self) -> None:
         sizes.check_sizes(self.threads, self.finalist_capacity)
@@ -67,7 +68,8 @@ class Config:
     @property
     def label(self) -> str:
         arch = f"{self.arch}-like-{self.like}" if self.like else self.arch
-        return f"{self.dtype}-k{self.max_k}-{arch}-{'cluster' if self.clustered else 'block'}{self.threads}"
+        team = f"{'cluster' if self.clustered else 'block'}{self.threads}"
+        return f"{self.dtype}-k{self.max_k}-{arch}-{team}{'x' * self.extended}"
 
     @property
     def warm_flags(self) -> str:

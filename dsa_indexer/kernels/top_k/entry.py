@@ -8,12 +8,12 @@ from cuda.bindings.driver import CUstream
 from cutlass import Int32, Int64
 
 from dsa_indexer.kernels.primitives.memory import VECTOR_BYTES
-from dsa_indexer.kernels.primitives.tables import make_divisor, make_table
+from dsa_indexer.kernels.primitives.tables import Requests, make_divisor, make_table
 from dsa_indexer.kernels.primitives.windows import make_windows
 from dsa_indexer.kernels.top_k import kernel
-from dsa_indexer.kernels.top_k.arguments import Inputs, Outputs, Paging
+from dsa_indexer.kernels.top_k.arguments import Inputs, Options, Outputs, Paging
 from dsa_indexer.kernels.top_k.config import Config
-from dsa_indexer.kernels.top_k.output import SLOTS_PER_VECTOR
+from dsa_indexer.kernels.top_k.winners import SLOTS_PER_VECTOR
 
 _DTYPES = {"float32": cutlass.Float32, "bfloat16": cutlass.BFloat16, "float16": cutlass.Float16}
 
@@ -32,10 +32,13 @@ def launch(
     offsets: Int64, offsets_stride: Int64, offsets_bytes: Int32,
     pages: Int64, pages_stride: Int64, pages_bytes: Int32,
     rows_per_request: Int32, page_size: Int32, covered: Int32,
+    requests: Int64, requests_stride: Int64, requests_bytes: Int32, table_rows: Int32,
+    columns: Int64, columns_stride: Int64, relative_lengths: Int32, relative_indices: Int32, drop_masked: Int32,
 ) -> None:  # fmt: skip
     """Strides count items here. An absent tensor has an address and an item size of 0.
 
     launch.py passes these by position, under the same names, and tests/host/test_launch.py checks each one.
+    Only an extended binary reads those from `requests` on.
     """
     rows, cols = scores.shape
     windows = make_windows(
@@ -45,6 +48,7 @@ def launch(
         staggered,
         compress_ratio,
         make_table(starts, starts_stride, starts_bytes),
+        relative_lengths if cutlass.const_expr(config.extended) else None,
     )
     inputs = Inputs(
         scores=Int64(scores.iterator.toint()),
@@ -58,22 +62,27 @@ def launch(
     )
     aligned = (indices % VECTOR_BYTES == 0) & (indices_stride % SLOTS_PER_VECTOR == 0)
     whole_vectors = aligned & (k % SLOTS_PER_VECTOR == 0)
+    named_rows = Requests(make_table(requests, requests_stride, requests_bytes), table_rows)
     paging = Paging(
         table=make_table(pages, pages_stride, pages_bytes),
         rows_per_request=make_divisor(rows_per_request),
         page_size=make_divisor(page_size),
         covered=covered,
         plain=Int32(whole_vectors & (pages_bytes == 4) & (page_size & (page_size - 1) == 0)),
+        requests=named_rows if cutlass.const_expr(config.extended) else None,
     )
+    options = Options(columns, columns_stride * 4, relative_indices, drop_masked)
+    bare = (values == 0) & (counts == 0) & (offsets_bytes == 0) & (page_size == 0)
     outputs = Outputs(
         indices=indices,
         indices_stride=indices_stride * 4,
-        plain=Int32(whole_vectors & (values == 0) & (counts == 0) & (offsets_bytes == 0) & (page_size == 0)),
+        plain=Int32(whole_vectors & bare & (columns == 0) & (relative_indices == 0) & (drop_masked == 0)),
         values=values,
         values_stride=values_stride * config.item_bytes,
         counts=counts,
         offsets=make_table(offsets, offsets_stride, offsets_bytes),
         paging=paging,
+        options=options if cutlass.const_expr(config.extended) else None,
     )
     kernel.top_k(config, inputs, outputs).launch(
         grid=[team_size, teams, 1] if cutlass.const_expr(config.clustered) else [teams, 1, 1],

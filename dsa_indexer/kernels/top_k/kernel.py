@@ -1,5 +1,7 @@
 """The kernel as a list of its phases. A row's live length, not the buffer's width, chooses its path."""
 
+from functools import partial
+
 import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Int32
@@ -15,6 +17,7 @@ from dsa_indexer.kernels.top_k.row import Row
 from dsa_indexer.kernels.top_k.sample import Sample, corrected_rank
 from dsa_indexer.kernels.top_k.stream import Stream
 from dsa_indexer.kernels.top_k.threshold import Threshold
+from dsa_indexer.kernels.top_k.winners import Winners
 
 
 @cute.kernel
@@ -32,10 +35,10 @@ def top_k(config: cutlass.Constexpr[Config], inputs: Inputs, outputs: Outputs) -
             if row.length > inputs.k:
                 _select_from_short_row(block, row, inputs, outputs)
             else:
-                output.list_window(block, row, inputs.k)
+                output.list_window(_winners(block, row), row, inputs.k)
         _let_next_kernel_start(block)
         if block.leads:
-            output.write_row(block, row, inputs.k, outputs)
+            output.write_row(_winners(block, row), row, inputs.k, outputs)
         index -= block.teams
         if index >= 0:
             block.group.sync()  # the next row overwrites the winners
@@ -45,7 +48,7 @@ def _select_from_short_row(block: Block, row: Row, inputs: Inputs, outputs: Outp
     """The leader reads the row once, into shared memory. Its winners come out ascending."""
     probe.fetch(block, row)
     whole_row = resident.fetch_whole(block, row)
-    output.prefetch_pages(block, row, outputs.paging)
+    output.prefetch_pages(block.group, row, outputs.paging)
     coarse_key = probe.fit_and_await_pool(block, later_commits=0)
     # The next kernel's blocks go to whichever SMs have space when they are let in. Beside many small blocks, or where
     # a cluster's idle blocks have left, they would land unevenly, so there they wait until the output stage.
@@ -85,7 +88,7 @@ def _select_from_long_row(block: Block, row: Row, inputs: Inputs, outputs: Outpu
 
     _count_path(block, inputs, "spill", when=passed + row.edges > candidates.shared_capacity)
     if block.leads:
-        output.prefetch_pages(block, row, outputs.paging)
+        output.prefetch_pages(block.group, row, outputs.paging)
         winners = block.shared.winners
         plateau = selector.Plateau(likely=threshold.tie_vector != row.tie_flip, key=threshold.key)
         selector.select_candidates(block.selector, candidates.holding(passed + row.edges), k, winners, plateau)
@@ -110,6 +113,15 @@ def _sort_winners(block: Block, row: Row, k: Int32) -> None:
     if config.clustered and config.max_k > 2048:  # ptxas (12.9, 13.4) would spill to keep the row's derived values
         row = row.opaque()
     ordering.sort_winners(block.group, shared.winners, k, config.max_k, row.start, row.length, scratch=shared.arena)
+
+
+def _winners(block: Block, row: Row) -> Winners:
+    return Winners(block.group, block.shared.winners, block.config.max_k, block.format, partial(_read_again, row))
+
+
+def _read_again(row: Row, slot: Int32, column: Int32) -> Int32:
+    """From the row itself, so that a NaN keeps its bits."""
+    return row.scores.load(column, when=column >= 0)
 
 
 def _let_next_kernel_start(block: Block) -> None:

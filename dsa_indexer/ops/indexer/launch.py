@@ -1,6 +1,7 @@
 """Runs a validated CUDA call: plan, find the binary, pass the arguments. Every microsecond here is the caller's."""
 
 import functools
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from dsa_indexer.jit import cache
 from dsa_indexer.kernels.indexer.config import ITEM_BYTES, Config
 from dsa_indexer.ops.indexer import plan
-from dsa_indexer.ops.indexer.call import Call, shape_of
+from dsa_indexer.ops.indexer.call import Call, count_key_sets, shape_of
 from dsa_indexer.ops.indexer.validation import ALIGNMENT, has_aligned_strides
 from dsa_indexer.ops.tables import NO_LENGTHS, NO_TABLE, pack_lengths, pack_table
 from dsa_indexer.ops.target import target_of
@@ -50,7 +51,7 @@ class Launcher(NamedTuple):
 
     def run(self, call: Call, out: Tensor) -> None:
         """Passes the parameters of kernels/indexer/entry.py, by position since keywords cost host time."""
-        queries, keys, weights, lengths, scales, table, starts, _, _ = call[:9]
+        queries, keys, weights, lengths, scales, table, starts, _, _, requests, _ = call
         self.kernel(
             out,
             queries.data_ptr(),
@@ -60,6 +61,7 @@ class Launcher(NamedTuple):
             0 if table is None else table.data_ptr(),
             0 if lengths is None else lengths.data_ptr(),
             0 if starts is None else starts.data_ptr(),
+            0 if requests is None else requests.data_ptr(),
             *self.arguments,
         )
 
@@ -75,7 +77,7 @@ def prepare(
 ) -> Launcher:
     """For a call that has rows and columns, and queries that are read in place. The arguments are `launch`'s."""
     assert not (masks and from_start), "the -inf would go around the windows' own columns"
-    queries, keys, weights, seq_lens, key_scales, key_table, starts, next_n, compress_ratio = call[:9]
+    queries, keys, weights, seq_lens, key_scales, key_table, starts, next_n, compress_ratio, requests, relative = call
     (rows, heads, dim), (queries_row_stride, queries_head_stride, _) = queries.shape, queries.stride()
     weights_row_stride, weights_head_stride, weights_bytes = _layout(weights)
     bf16_weights = weights is not None and weights.dtype is torch.bfloat16
@@ -83,11 +85,12 @@ def prepare(
         (page_size, _), (keys_stride, _) = keys.shape, keys.stride()
         _, scales_stride, scales_bytes = NO_TABLE if key_scales is None else pack_table(key_scales)
         pages, cols, rows_per_request, keys_page_stride, scales_page_stride = 1, page_size, rows, 0, 0
+        table_rows = 0
     else:
         (pages, page_size, _), (keys_page_stride, keys_stride, _) = keys.shape, keys.stride()
         scales_page_stride, scales_stride, scales_bytes = _layout(key_scales)
-        requests, table_width = key_table.shape
-        cols, rows_per_request = table_width * page_size, rows // requests
+        table_rows, table_width = key_table.shape
+        cols, rows_per_request = table_width * page_size, rows // (table_rows if requests is None else len(requests))
     # TMA wants aligned strides even where it will not use them.
     keys_page_stride, keys_stride = keys_page_stride if pages > 1 else dim, keys_stride if page_size > 1 else dim
     page_shift = page_size.bit_length() - 1
@@ -96,10 +99,11 @@ def prepare(
         NO_LENGTHS if seq_lens is None else pack_lengths(seq_lens, next_n)
     )
     _, starts_stride, starts_bytes = NO_TABLE if starts is None else pack_table(starts)
+    _, requests_stride, requests_bytes = NO_TABLE if requests is None else pack_table(requests)
 
     kernel, grid = _plan(
         rows, rows_per_request, cols, heads, dim, queries.dtype, None if key_table is None else page_size,
-        out.get_device(), config, sms,
+        out.get_device(), config, sms, is_extended(call),
     )  # fmt: skip
     arguments = (
         cols, masks, from_start, min_length,
@@ -110,28 +114,36 @@ def prepare(
         table_row_stride, table_column_stride, table_bytes,
         lengths_stride, lengths_bytes, draft_stride, rows_per_length, staggered, compress_ratio,
         starts_stride, starts_bytes,
+        requests_stride, requests_bytes, table_rows, relative is not None,
         *grid,
     )  # fmt: skip
     return Launcher(kernel, arguments)
+
+
+def is_extended(call: Call) -> bool:
+    """Whether it needs an extended binary. Without starts, `relative` changes nothing."""
+    return call.requests is not None or (call.relative is not None and call.starts is not None)
 
 
 def describe(call: Call) -> str:
     """Which kernel runs `call`, and on which GPU."""
     (rows, heads, dim), device, table = call.queries.shape, call.queries.device, call.key_table
     layout = plan.layout_of(None if table is None else call.keys.shape[1])
-    rows_per_request = rows if table is None else rows // max(len(table), 1)
+    rows_per_request = rows // max(count_key_sets(call), 1)
     config = plan.choose(_DTYPE_NAMES[call.queries.dtype], dim, heads, layout, rows_per_request, target_of(device).arch)
-    return f"kernel {config.label} on {torch.cuda.get_device_name(device)}"
+    return f"kernel {replace(config, extended=is_extended(call)).label} on {torch.cuda.get_device_name(device)}"
 
 
 @functools.lru_cache(maxsize=4096)
 def _plan(
     rows: int, rows_per_request: int, cols: int, heads: int, dim: int, dtype: torch.dtype, page_size: int | None,
-    device: int, config: Config | None, sms: int | None,
+    device: int, config: Config | None, sms: int | None, extended: bool,
 ) -> tuple[cache.Kernel, plan.Grid]:  # fmt: skip
     """Blocks never wait for each other, so a plan for the whole GPU is also right on a part of it."""
     target, layout = target_of(device), plan.layout_of(page_size)
     config = config or plan.choose(_DTYPE_NAMES[dtype], dim, heads, layout, rows_per_request, target.arch)
+    if extended:
+        config = replace(config, extended=True)
     return cache.load(config), plan.lay_out(config, rows, rows_per_request, cols, sms or target.sms)
 
 

@@ -2,21 +2,23 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from dsa_indexer.jit import cache
-from dsa_indexer.ops.results import AnyResult
+from dsa_indexer.ops.results import AnyResult, TopKOutputs
 from dsa_indexer.ops.tables import NO_LENGTHS, NO_TABLE, pack_lengths, pack_table
 from dsa_indexer.ops.target import Target, stream_target, target_of
 from dsa_indexer.ops.top_k import plan
 from dsa_indexer.ops.top_k.call import Call
+from dsa_indexer.ops.windows import RELATIVE_INDICES, RELATIVE_LENGTHS
 
 _DTYPE_NAMES = {getattr(torch, name): name for name in plan.ITEM_BYTES}
 _TIE_FLIPS = {"first": 2**31 - 1, "last": 0}
 _NO_PAGING = (*NO_TABLE, 1, 0, 0)
+_NO_OPTIONS = (*NO_TABLE, 0, 0, 0, False, False, False)
 
 
 def launch(
@@ -28,11 +30,12 @@ def launch(
 ) -> None:
     """Fill the buffers of `result` on the current stream. The gate picks the config, and plans for fewer SMs.
 
+    A call that needs an extended binary gets that form of the config.
     A `workspace` serves as the scratch. It has at least `workspace_bytes`, aligned to `WORKSPACE_ALIGNMENT`.
     """
     (scores, seq_lens, k, start_table, next_n, compress_ratio, deterministic, ties, offset_table, page_table,
-     page_size) = call[:11]  # fmt: skip
-    index_buffer, value_buffer, count_buffer = result[:3]
+     page_size, requests, relative, drop_masked) = call  # fmt: skip
+    index_buffer, value_buffer, count_buffer, *column_buffer = result
     (rows, cols), device = scores.shape, scores.get_device()
     if not rows:
         return
@@ -40,7 +43,9 @@ def launch(
         scores = scores.contiguous()
     if page_table is not None and page_table.stride()[1] != 1:
         page_table = page_table.contiguous()
-    planned = _planner(rows, cols, scores.dtype, k, device, config, sms)()
+    has_options = requests is not None or relative or drop_masked or column_buffer  # spares the usual call
+    options = _pack_options(call, TopKOutputs(*result).columns) if has_options else _NO_OPTIONS
+    planned = _planner(rows, cols, scores.dtype, k, device, config, sms, options != _NO_OPTIONS)()
     teams, team_size, scratch_bytes = planned.grid
     scratch = 0
     if workspace is not None:
@@ -58,7 +63,7 @@ def launch(
     starts, starts_stride, starts_bytes = NO_TABLE if start_table is None else pack_table(start_table)
     offsets, offsets_stride, offsets_bytes = NO_TABLE if offset_table is None else pack_table(offset_table)
     pages, pages_stride, pages_bytes, rows_per_request, page_size, covered = (
-        _NO_PAGING if page_table is None else _pack_paging(page_table, page_size or 0, rows)
+        _NO_PAGING if page_table is None else _pack_paging(page_table, page_size or 0, requests, rows)
     )
     indices, indices_stride = index_buffer.data_ptr(), index_buffer.stride()[0]
     values, values_stride = (0, 0) if value_buffer is None else (value_buffer.data_ptr(), value_buffer.stride()[0])
@@ -72,6 +77,7 @@ def launch(
         indices, indices_stride, values, values_stride, counts,
         offsets, offsets_stride, offsets_bytes,
         pages, pages_stride, pages_bytes, rows_per_request, page_size, covered,
+        *options,
     )  # fmt: skip
 
 
@@ -87,7 +93,8 @@ def workspace_bytes(rows: int, cols: int, dtype: torch.dtype, k: int, device: to
 def describe(call: Call) -> str:
     """Which kernel runs `call` on the current stream, and on which GPU."""
     (rows, cols), device = call.scores.shape, call.scores.get_device()
-    planned = _planner(max(rows, 1), cols, call.scores.dtype, call.k, device, None, None)()
+    extended = _pack_options(call, None) != _NO_OPTIONS
+    planned = _planner(max(rows, 1), cols, call.scores.dtype, call.k, device, None, None, extended)()
     return f"kernel {planned.config.label} on {torch.cuda.get_device_name(device)}"
 
 
@@ -103,14 +110,17 @@ class _Plan:
 
 @functools.lru_cache(maxsize=4096)
 def _planner(
-    rows: int, cols: int, dtype: torch.dtype, k: int, device: int, config: plan.Config | None, sms: int | None
-) -> Callable[[], _Plan]:
+    rows: int, cols: int, dtype: torch.dtype, k: int, device: int, config: plan.Config | None, sms: int | None,
+    extended: bool = False,
+) -> Callable[[], _Plan]:  # fmt: skip
     """Gives a shape's plan for the current stream. Plain blocks run in any context, so only clusters look it up."""
 
     @functools.cache
     def plan_for(target: Target) -> _Plan:
         target = target._replace(sms=sms or target.sms)
         chosen = config or plan.choose(rows, cols, _DTYPE_NAMES[dtype], k, target)
+        if extended:
+            chosen = replace(chosen, extended=True)
         return _Plan(chosen, plan.lay_out(chosen, rows, cols, target))
 
     whole_gpu = plan_for(target_of(device))
@@ -120,6 +130,19 @@ def _planner(
     return lambda: plan_for(stream_target(device, threads, shared_bytes))
 
 
-def _pack_paging(page_table: Tensor, page_size: int, rows: int) -> tuple[int, ...]:
-    requests, pages = page_table.shape
-    return *pack_table(page_table), rows // requests, page_size, pages * page_size
+def _pack_paging(page_table: Tensor, page_size: int, requests: Tensor | None, rows: int) -> tuple[int, ...]:
+    table_rows, pages = page_table.shape
+    rows_per_request = rows // (table_rows if requests is None else requests.shape[0])
+    return *pack_table(page_table), rows_per_request, page_size, pages * page_size
+
+
+def _pack_options(call: Call, columns: Tensor | None) -> tuple[int, ...]:
+    """The parameters that only an extended binary reads. Without starts, `relative` changes nothing."""
+    requests, table, relative = call.requests, call.page_table, None if call.starts is None else call.relative
+    return (
+        *((*NO_TABLE, 0) if requests is None or table is None else (*pack_table(requests), table.shape[0])),
+        *((0, 0) if columns is None else (columns.data_ptr(), columns.stride()[0])),
+        relative in RELATIVE_LENGTHS,
+        relative in RELATIVE_INDICES,
+        call.drop_masked,
+    )
