@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from dsa_indexer.capture.layout import Layout, aligned_bytes
+from dsa_indexer.ops.indexer.call import count_key_sets
 from dsa_indexer.ops.operator import AnyCall, tensors_of
+from dsa_indexer.ops.requests import table_rows
 from dsa_indexer.ops.windows import bounds
 
 CACHE_INPUTS = ("keys", "key_scales")
@@ -53,15 +55,17 @@ class Place(NamedTuple):
 
 def named_pages(call: AnyCall) -> Tensor:
     """The pages that exist and that some window reaches into, ascending, as int32 on the CPU. Waits for the GPU."""
-    given = tensors_of(call)
-    call = call._replace(**{name: given[name].cpu() for name in ("seq_lens", "starts", "key_table") if name in given})
+    given, needed = tensors_of(call), ("seq_lens", "starts", "key_table", "requests")
+    call = call._replace(**{name: given[name].cpu() for name in needed if name in given})
     table, pages = call.key_table, len(call.keys)
     if table is None:
         (runs,) = _reached(call, 1, pages, PACKED_RUN)
         named = runs.repeat_interleave(PACKED_RUN)[:pages].nonzero().flatten()
     else:
-        page_size = call.keys.shape[1]
-        named = table[_reached(call, len(table), table.shape[1] * page_size, page_size)].unique()
+        page_size, key_sets = call.keys.shape[1], count_key_sets(call)
+        reached = _reached(call, key_sets, table.shape[1] * page_size, page_size)
+        row = table_rows(table, call.requests, key_sets)
+        named = table[row[row >= 0]][reached[row >= 0]].unique()
     return named[(named >= 0) & (named < pages)].int()
 
 

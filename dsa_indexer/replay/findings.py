@@ -7,7 +7,8 @@ from torch import Tensor
 
 from dsa_indexer.capture.layout import ALIGNMENT, Layout
 from dsa_indexer.ops.operator import AnyCall
-from dsa_indexer.ops.windows import Windowed, stated_ends
+from dsa_indexer.ops.requests import table_rows
+from dsa_indexer.ops.windows import RELATIVE_LENGTHS, Windowed, stated_ends
 from dsa_indexer.replay.verdict import Finding
 
 
@@ -32,8 +33,15 @@ def options(call: AnyCall) -> Iterator[str]:
 def clamped(call: Windowed, start: Tensor, end: Tensor) -> Finding | None:
     mask = torch.zeros_like(start, dtype=torch.bool) if call.starts is None else call.starts != start
     if call.seq_lens is not None:
-        mask |= stated_ends(call) != end
+        mask |= stated_ends(call) != (end - start if call.relative in RELATIVE_LENGTHS else end)
     return rows_with("clamped", mask, "a length or start out of range, which is clamped")
+
+
+def no_table_row(name: str, call: AnyCall, rows: int) -> Finding | None:
+    """`name` is that of the table."""
+    if (table := getattr(call, name)) is None:
+        return None
+    return rows_with(f"no_{name}_row", table_rows(table, call.requests, rows) < 0, f"a request outside {name}")
 
 
 def rows_with(kind: str, mask: Tensor, what: str) -> Finding | None:

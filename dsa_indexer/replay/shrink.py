@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dsa_indexer.capture.recording import Recording
 from dsa_indexer.ops.operator import AnyCall, tensors_of
-from dsa_indexer.ops.windows import Windowed
+from dsa_indexer.ops.windows import Windowed, is_staggered
 
 _MAX_DRAFT_ROWS = 8  # a request of more rows is a prefill, which may be all of the call
 
@@ -40,7 +40,10 @@ def take_rows(recording: Recording, rows: range) -> Recording:
         return tensor[rows.start * len(tensor) // total : -(-rows.stop * len(tensor) // total)]
 
     operator, tensors = recording.operator, tensors_of(recording.call)
-    call = recording.call._replace(**{name: cut(tensors[name]) for name in operator.row_inputs if name in tensors})
+    names = tensors.keys() & operator.row_inputs
+    if "requests" in names:  # which name rows of the whole tables
+        names -= {"key_table", "page_table"}
+    call = recording.call._replace(**{name: cut(tensors[name]) for name in names})
     if 0 < len(rows) < (group := _rows_per_request(recording.call)):
         call = _within_request(call, rows.start % group, len(rows))
     shapes = operator.outputs(call)
@@ -62,7 +65,7 @@ def _narrow(rows: range, group: int, still_fails: Callable[[int, int], bool], su
 def _within_request(call: AnyCall, skipped: int, count: int) -> AnyCall:
     """Gives `count` rows of the only request the ends that they had after `skipped` others."""
     lengths = call.seq_lens
-    if lengths is not None and lengths.dim() == 2:
+    if lengths is not None and not is_staggered(lengths, call.next_n):
         lengths = lengths[:, skipped : skipped + count]
     elif lengths is not None:
         lengths = lengths.clamp(min=-1) - (call.next_n - skipped - count)
@@ -70,4 +73,5 @@ def _within_request(call: AnyCall, skipped: int, count: int) -> AnyCall:
 
 
 def _rows_per_request(call: Windowed) -> int:
-    return max(call.seq_lens.shape[1], 1) if call.seq_lens is not None and call.seq_lens.dim() == 2 else call.next_n
+    lengths = call.seq_lens
+    return call.next_n if lengths is None or is_staggered(lengths, call.next_n) else max(lengths.shape[1], 1)

@@ -2,6 +2,7 @@
 
 By default it takes a sample, with each kind of variant. COMPILE_ARCHS="sm_80 sm_90a", or "all", takes each kind on each
 of those archs, with the dtypes and buckets of k spread over them. COMPILE_ALL likewise takes every variant.
+The extended form is taken of every other one of the sample and the spread, and of all for COMPILE_ALL.
 """
 
 import itertools
@@ -9,6 +10,7 @@ import re
 import shutil
 import subprocess
 from collections import Counter, defaultdict
+from dataclasses import replace
 
 import pytest
 from compile_matrix import archs_in, assert_fits, lacks_compiler
@@ -53,7 +55,8 @@ SAMPLE = [
 ]
 SPREAD = each_kind(archs_in("COMPILE_ARCHS"))
 EVERYTHING = [config for arch in archs_in("COMPILE_ALL") for config in every_variant(arch)]
-CONFIGS = list(dict.fromkeys(SAMPLE + SPREAD + EVERYTHING))
+EXTENDED = [replace(config, extended=True) for config in SAMPLE[1::2] + SPREAD[1::2] + EVERYTHING]
+CONFIGS = list(dict.fromkeys(SAMPLE + SPREAD + EVERYTHING + EXTENDED))
 SHRUNKEN = plan.shrunken(SAMPLE[-1])
 
 

@@ -219,7 +219,8 @@ def test_the_cache_command_lists_states_and_clears_only_its_own_files(capsys):
 
 
 def test_warming_a_warm_cache_only_reports(capsys):
-    configs = plan.variants("bfloat16", 700, "sm_100a")
+    variants = plan.variants("bfloat16", 700, "sm_100a")
+    configs = [*variants, *(dataclasses.replace(config, extended=True) for config in variants)]
     for config in configs:
         load_afresh(config)
     assert cli.main(["warm", "--arch", "sm_100", "--k", "700", "1024", "--dtype", "bfloat16"]) == 0

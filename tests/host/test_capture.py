@@ -82,7 +82,7 @@ def test_every_argument_is_kept(tmp_path, device):
 
 
 def test_the_file_is_there_before_the_launch(tmp_path, monkeypatch):
-    monkeypatch.setattr(reference, "top_k", lambda call: pytest.fail(f"launched after {saved_ks(tmp_path)}"))
+    monkeypatch.setattr(reference, "outputs", lambda call: pytest.fail(f"launched after {saved_ks(tmp_path)}"))
     with capture.Recorder(tmp_path), pytest.raises(pytest.fail.Exception, match=r"after \[3\]"):
         dsa_indexer.top_k(torch.randn(2, 8), None, 3)
 

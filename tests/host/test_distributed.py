@@ -54,7 +54,7 @@ def shardings(cols, rank, ranks):
 def select(call, sharding, columns, group, device):
     local = call._replace(scores=call.scores[:, columns])._asdict()
     arguments = {name: x.to(device) if torch.is_tensor(x) else x for name, x in local.items()}
-    del arguments["offsets"], arguments["page_table"], arguments["page_size"]
+    arguments = {name: arguments[name] for name in Call._fields[:-6]}
     result = distributed.top_k(**arguments, sharding=sharding, group=group, return_values=True, return_counts=True)
     return TopKResult(*(part.cpu() for part in result))
 
@@ -106,7 +106,7 @@ def check_index(group, device):
 
     def arguments(call):
         given = map_tensors(call, lambda tensor: tensor.to(device))._asdict()
-        return {name: value for name, value in given.items() if name in IndexCall._fields[:-3]} | outputs
+        return {name: value for name, value in given.items() if name in IndexCall._fields[:-6]} | outputs
 
     for number, call in enumerate(index_calls()):
         expected = dsa_indexer.index(**arguments(call))

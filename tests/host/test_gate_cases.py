@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from dsa_indexer import top_k
-from dsa_indexer.gate.top_k.cases import CASES
+from dsa_indexer.gate.top_k.cases import CASES, EXTENDED_CASES
 from dsa_indexer.gate.top_k.draw import Draw
 from dsa_indexer.gate.top_k.runner import describe, families, run_case
 from dsa_indexer.ops.top_k import dispatch, plan
 
-BY_NAME = {case.name: case for case in CASES}
+BY_NAME = {case.name: case for case in CASES + EXTENDED_CASES}
 
 
 def small_configs(dtype):
@@ -29,8 +29,10 @@ def naive_windows(call):
     if call.seq_lens is None:
         ends = [cols] * rows
     else:
-        stagger = range(1 - call.next_n, 1) if call.seq_lens.dim() == 1 else [0]
+        stagger = range(1 - call.next_n, 1) if call.seq_lens.shape[1:] in ((), (1,)) else [0]
         ends = [(n + back) // call.compress_ratio for n in call.seq_lens.flatten().tolist() for back in stagger]
+    if call.relative in ("lengths", "both"):
+        ends = [max(start, 0) + length for start, length in zip(starts, ends, strict=True)]
     return [(max(start, 0), max(min(end, cols), 0)) for start, end in zip(starts, ends, strict=True)]
 
 
@@ -43,16 +45,22 @@ def naive_columns(scores, start, end, k, ties):
 
 def naive_slots(call, row, columns):
     offset = 0 if call.offsets is None else int(call.offsets[row])
+    if call.relative in ("indices", "both") and call.starts is not None:
+        offset -= max(int(call.starts[row]), 0)
+    if call.drop_masked:
+        columns = [column for column in columns if call.scores[row, column] != -torch.inf]
     slots = [column + offset for column in columns]
     if call.page_table is not None:
-        pages, size = call.page_table[row // call.next_n].tolist(), call.page_size
+        requests = range(len(call.page_table)) if call.requests is None else call.requests.tolist()
+        request, size = requests[row * len(requests) // len(call.scores)], call.page_size
+        pages = call.page_table[request].tolist() if 0 <= request < len(call.page_table) else []
         slots = [pages[p // size] * size + p % size if 0 <= p < len(pages) * size else -1 for p in slots]
     return slots + [-1] * (call.k - len(slots))
 
 
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    [(case.name, dtype) for case in CASES for dtype in case.dtypes[: None if case.sanitized_calls else 1]],
+    [(case.name, dtype) for case in BY_NAME.values() for dtype in case.dtypes[: None if case.sanitized_calls else 1]],
 )
 def test_reference_agrees_with_a_naive_sort(name, dtype):
     calls = calls_of(name, dtype)
@@ -114,3 +122,41 @@ def test_a_wrong_kernel_fails(kernel, monkeypatch):
     monkeypatch.setattr(dispatch, "run", lambda call, result: kernel(call, result, run))
     faults = run_case(BY_NAME["zero_plateau"], configs, "cpu")
     assert faults and all(configs[0].label in fault for fault in faults)
+
+
+def ignores(**neutral):
+    return lambda call, result, run: run(call._replace(**neutral), result)
+
+
+def trusts_requests(call, result, run):
+    run(call._replace(requests=call.requests % max(len(call.page_table), 1)), result)
+
+
+def drops_in_place(call, result, run):
+    values = call.scores.new_empty(result.indices.shape)
+    run(call._replace(drop_masked=False), result._replace(values=values))
+    result.indices[values.isneginf()] = -1
+
+
+def swaps_plain_columns(call, result, run):
+    run(call, result)
+    if result.columns is not None:
+        result.columns[:, :2] = result.columns[:, :2].flip(1)
+
+
+@pytest.mark.parametrize(
+    ("name", "kernel"),
+    [
+        ("option_requests", trusts_requests),
+        ("option_relative", ignores(relative="lengths")),
+        ("option_relative", ignores(relative="indices")),
+        ("option_masked", ignores(drop_masked=False)),
+        ("option_masked", drops_in_place),
+        ("option_mix", swaps_plain_columns),
+    ],
+)
+def test_a_kernel_with_a_wrong_option_fails(name, kernel, monkeypatch):
+    configs, run = [dataclasses.replace(config, extended=True) for config in small_configs("float32")], dispatch.run
+    assert run_case(BY_NAME[name], configs, "cpu") == []
+    monkeypatch.setattr(dispatch, "run", lambda call, result: kernel(call, result, run))
+    assert run_case(BY_NAME[name], configs, "cpu")

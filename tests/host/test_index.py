@@ -191,7 +191,7 @@ def test_the_checker_finds_the_row_in_a_call_that_it_takes_in_parts(monkeypatch)
     arguments = paged("cpu", batch=3, next_n=3)
     call = Call(**arguments, k=K, page_table=arguments["key_table"], page_size=64)
     result = index(**call._asdict(), **EVERYTHING)
-    assert_same(verify.reference(call), result)
+    assert_same(verify.reference(call)[:3], result)
     assert verify.find_fault(call, result) is None
     result.indices[6, 2] = 0
     assert verify.find_fault(call, TopKResult(result.indices), verify.reference(call)).row == 6

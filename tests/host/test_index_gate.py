@@ -14,14 +14,17 @@ from dsa_indexer.ops.top_k.reference import fill
 
 FAMILY = runner.SAMPLE[-1]
 CASES, CONFIGS = {case.name: case for case in runner.cases(FAMILY)}, FAMILY.configs("sm_90a")
+OPTION_CASES = {case.name: case for case in runner.cases(runner.EXTENDED[-1])}
 
 
 def faults_of(name):
     """Since the CPU runs no variant, two of top_k's will do."""
+    if name in OPTION_CASES:
+        return runner.run_case(OPTION_CASES[name], runner.EXTENDED[-1].configs("sm_90a")[:-6], "cpu", small=True)
     return runner.run_case(CASES[name], CONFIGS[:-6], "cpu", small=True)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", CASES | OPTION_CASES)
 def test_the_reference_passes(name):
     assert faults_of(name) == []
 
@@ -30,7 +33,8 @@ def test_it_needs_no_binary_beyond_the_other_samples():
     def binaries(*names):
         return {each for name in names for family in SUITES[name].sample for each in family.configs("sm_90a")}
 
-    assert {each for family in runner.FAMILIES for each in family.configs("sm_90a")} <= binaries("top_k", "score")
+    needed = {each for family in runner.SUITE.families for each in family.configs("sm_90a")}
+    assert needed <= binaries("top_k", "score")
 
 
 def keeping(*names):
@@ -66,6 +70,8 @@ PLANTED = {
     "starts": ("sorted_rows", *keeping("starts")),
     "skips a window of k + 1": ("windows_around_k", *scoring_from(lambda k: k + 2)),
     "skips although values are wanted": ("windows_around_k", *scoring_from(lambda k: k + 1)),
+    "requests": ("option_chunks", *keeping("requests")),
+    "skips although masked scores are dropped": ("option_masked", *scoring_from(lambda k: k + 1)),
     "stores past the scratch": ("ordinary", "_run_chunk", storing_past_the_scores),
 }
 

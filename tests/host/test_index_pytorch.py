@@ -26,7 +26,7 @@ def test_opcheck(device):
     call = Call(**packed(device, dtype=torch.bfloat16), k=K, deterministic=True)  # it cannot compare FP8
     torch.library.opcheck(torch.ops.dsa_indexer.index.default, (*call, True, True))
     out, values = torch.zeros(6, K, dtype=torch.int32, device=device), torch.zeros(6, K, device=device)
-    torch.library.opcheck(torch.ops.dsa_indexer.index.into, (*call, out, values, None, None))
+    torch.library.opcheck(torch.ops.dsa_indexer.index.into, (*call, out, values, None, out.clone(), None))
 
 
 @pytest.mark.parametrize("with_buffers", [False, True])

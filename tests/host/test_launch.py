@@ -8,13 +8,17 @@ import torch
 
 from dsa_indexer.kernels.top_k import entry
 from dsa_indexer.ops import target
-from dsa_indexer.ops.results import TopKResult
+from dsa_indexer.ops.results import TopKOutputs, TopKResult
 from dsa_indexer.ops.target import Target
 from dsa_indexer.ops.top_k import launch, plan
 from dsa_indexer.ops.top_k.call import Call
 
 ROWS, K = 12, 7
 SIGNATURE = inspect.signature(entry.launch)
+OPTIONS = (
+    *("requests", "requests_stride", "requests_bytes", "table_rows", "columns", "columns_stride"),
+    *("relative_lengths", "relative_indices", "drop_masked"),
+)
 
 
 @pytest.fixture
@@ -55,7 +59,33 @@ def test_every_argument_arrives_under_its_name(passed, wide):
         **dict(lengths_stride=211, draft_stride=13, rows_per_length=6, staggered=0, starts_stride=19),
         **dict(indices_stride=29, values_stride=31, offsets_stride=23),
         **dict(pages_stride=17, rows_per_request=3, page_size=48, covered=480),
+        **dict.fromkeys(OPTIONS, 0),
     }
+
+
+@pytest.mark.parametrize("flag", OPTIONS[-3:])
+def test_the_options_arrive_under_their_names(passed, flag):
+    requests, columns = strided((4,), (5,), torch.int64), strided((ROWS, K), (29, 1))
+    call = Call(torch.empty(ROWS, 99), None, K, strided((ROWS,), (1,)), 3, page_table=strided((9, 2), (2, 1)))
+    relative = {"relative_lengths": "lengths", "relative_indices": "indices"}.get(flag)
+    call = call._replace(page_size=8, requests=requests, relative=relative, drop_masked=flag == "drop_masked")
+    arguments = passed(call, TopKOutputs(strided((ROWS, K), (K, 1)), columns=columns), None)
+    assert [arguments[name] for name in OPTIONS[:-3]] == [requests.data_ptr(), 5, 8, 9, columns.data_ptr(), 29]
+    assert [name for name in OPTIONS[-3:] if arguments[name]] == [flag] and arguments["rows_per_request"] == 3
+
+
+def test_only_a_call_that_needs_an_extended_binary_gets_one(monkeypatch):
+    loaded, indices = [], strided((ROWS, K), (K, 1))
+    monkeypatch.setattr(launch, "target_of", lambda device: Target("sm_90a", 132))
+    monkeypatch.setattr(launch, "_planner", launch._planner.__wrapped__)
+    monkeypatch.setattr(launch.cache, "load", lambda config: lambda *_: loaded.append(config.extended))
+    call = Call(torch.empty(ROWS, 99), strided((4, 1), (1, 1)), K, next_n=3)
+    launch.launch(call, TopKOutputs(indices))
+    launch.launch(call._replace(relative="both"), TopKResult(indices))
+    launch.launch(call._replace(relative="both", starts=indices[:, 0]), TopKResult(indices))
+    launch.launch(call._replace(drop_masked=True), TopKResult(indices), plan.variants("float32", K, "sm_90a")[0])
+    launch.launch(call, TopKOutputs(indices, columns=indices))
+    assert loaded == [False, False, True, True, True]
 
 
 def test_absent_tensors_are_all_zeros(passed):
@@ -67,8 +97,9 @@ def test_absent_tensors_are_all_zeros(passed):
     }
 
 
-def test_one_length_for_each_request_is_staggered(passed):
-    call = Call(torch.empty(ROWS, 99), strided((4,), (5,)), K, next_n=3)
+@pytest.mark.parametrize("layout", [((4,), (5,)), ((4, 1), (5, 9))])
+def test_one_length_for_each_request_is_staggered(passed, layout):
+    call = Call(torch.empty(ROWS, 99), strided(*layout), K, next_n=3)
     arguments = passed(call, TopKResult(strided((ROWS, K), (K, 1))), None)
     names = "lengths_stride", "draft_stride", "rows_per_length", "staggered"
     assert [arguments[name] for name in names] == [5, 0, 3, 1] and arguments["scratch"]

@@ -62,8 +62,14 @@ def test_opcheck(device, everything, overload):
         call = call._replace(starts=lengths.new_ones(6), offsets=lengths.new_ones(6), page_table=pages, page_size=8)
         buffers[1:] = scores.new_zeros(6, K), lengths.new_zeros(6)
     workspace = scores.new_zeros(16, dtype=torch.uint8) if everything else None
-    rest = {"default": buffers, "into": [*buffers, workspace], "functional": [everything, everything]}[overload]
-    verdicts = torch.library.opcheck(getattr(torch.ops.dsa_indexer.top_k, overload), (*call, *rest))
+    if everything:
+        call = call._replace(requests=lengths.new_tensor([2, 0, 5]), relative="both", drop_masked=True)
+    arguments = {
+        "default": (*call[:11], *buffers),
+        "into": (*call, *buffers, lengths.new_zeros(6, K) if everything else None, workspace),
+        "functional": (*call, everything, everything),
+    }
+    verdicts = torch.library.opcheck(getattr(torch.ops.dsa_indexer.top_k, overload), arguments[overload])
     assert set(verdicts.values()) == {"SUCCESS"}
 
 

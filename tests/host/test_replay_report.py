@@ -51,10 +51,10 @@ def test_a_write_to_an_inputs_padding_is_damage(device, monkeypatch, max_copied,
 def test_poison_is_never_an_answer():
     call = Call(torch.full((2, 9), torch.nan), torch.tensor([0, 9]), 5)
     guard = Guard(call)
-    result = guard.outputs()
+    result = guard.outputs(columns=True)
     dispatch.run(call, result)
     assert guard.find_damage() is None and find_fault(call, result) is None
-    for name, unwritten in guard.outputs()._asdict().items():
+    for name, unwritten in guard.outputs(columns=True)._asdict().items():
         assert find_fault(call, result._replace(**{name: unwritten})).row == 0
 
 

@@ -15,7 +15,7 @@ from dsa_indexer.ops.indexer.operator import SCORE
 from dsa_indexer.ops.indexer.verify import expect, find_fault
 from dsa_indexer.ops.windows import bounds
 
-BY_NAME = {case.name: case for case in cases.CASES}
+BY_NAME = {case.name: case for case in cases.CASES + cases.EXTENDED_CASES}
 
 
 @pytest.fixture(autouse=True)
@@ -44,7 +44,7 @@ def test_the_families_cover_every_dtype_dim_and_shape_of_block():
         return {(each.width, each.warpgroups) for family in families for each in family.configs("sm_90a")}
 
     assert shapes(FAMILIES) >= {(width, 4) for width in (16, 32, 64, 128)} | {(64, 2), (128, 2)}
-    assert {case.name for family in SAMPLE for case in runner.cases(family)} == set(BY_NAME)
+    assert {case.name for family in runner.SUITE.sample for case in runner.cases(family)} == set(BY_NAME)
 
 
 def on_inputs(change):

@@ -113,8 +113,20 @@ def test_every_argument_arrives_under_its_name(passed, wide):
         **dict(keys_page_stride=4000, keys_stride=72, pages=21, page_size=32, page_shift=5),
         **dict(scales_page_stride=503, scales_stride=11, table_row_stride=199, table_column_stride=17),
         **dict(lengths_stride=211, draft_stride=13, rows_per_length=6, staggered=0, compress_ratio=9, starts_stride=19),
+        **dict(requests=0, requests_stride=0, requests_bytes=0, table_rows=2, relative=0),
         **GRID._asdict(),
     }
+
+
+def test_requests_and_relative_lengths_arrive_and_take_an_extended_binary(passed):
+    queries, keys = torch.empty(12, 3, 64).half(), torch.empty(21, 32, 64).half()
+    requests, starts = strided((4,), (5,), torch.int64), torch.empty(12, dtype=torch.int32)
+    call = Call(queries, keys, None, None, None, strided((7, 10), (10, 1), torch.int32), starts, 3)
+    arguments = passed(call._replace(requests=requests, relative="lengths"), torch.empty(12, 320))
+    names = "requests", "requests_stride", "requests_bytes", "table_rows", "relative"
+    assert [arguments[name] for name in names] == [requests.data_ptr(), 5, 8, 7, 1]
+    forms = {}, {"relative": "lengths", "starts": None}, {"relative": "lengths"}, {"requests": requests}
+    assert [launch.is_extended(call._replace(**form)) for form in forms] == [False, False, True, True]
 
 
 def test_packed_keys_are_one_page_and_absent_tensors_all_zeros(passed):

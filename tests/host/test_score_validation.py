@@ -62,7 +62,7 @@ PAGED = [
     ({"keys": fp8(7, 8200)[:, :8192].unflatten(1, (64, 128))}, ValueError, "strides multiples of 16 bytes"),
     ({"key_scales": torch.zeros(7 * 64)}, ValueError, "key_scales must have shape [7, 64]"),
     ({"key_table": torch.zeros(3, 2)}, TypeError, "key_table must have dtype"),
-    ({"key_table": ints(3)}, ValueError, "key_table must have shape [batch=3, n] or [rows=6, n]"),
+    ({"key_table": ints(3)}, ValueError, "key_table must have shape [batch=3, pages] or [rows=6, pages]"),
     ({"key_table": ints(2, 2)}, ValueError, "key_table must have shape"),
     ({"key_table": ints(3, 1).expand(3, 2**24 + 1)}, ValueError, "keys for each"),
 ]

@@ -1,5 +1,7 @@
 """Which of the scorer's binaries `warm` asks for. tests/compile builds them."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -22,7 +24,8 @@ def built(monkeypatch):
 def test_it_builds_all_that_a_model_can_choose_and_no_more(arch, built):
     warm(arch=arch, heads=[5, 32], dim=128, key_dtype=torch.bfloat16, page_size=[64, 256])
     assert built == {
-        plan.choose("bfloat16", 128, heads, layout, rows, arch)
+        replace(plan.choose("bfloat16", 128, heads, layout, rows, arch), extended=extended)
+        for extended in (False, True)
         for heads in (5, 32)
         for layout in ("packed", "paged")
         for rows in range(1, 40)
@@ -39,7 +42,8 @@ def test_the_command_in_a_cache_miss_fills_it(layout, built):
 def test_both_operators_at_once_as_index_needs(built):
     assert cli.main(f"warm --arch sm_90a --k 2048 {MODEL}".split()) == 0
     scorers = plan.variants("float8_e4m3fn", 128, 64, "packed", "sm_90a")
-    assert built == {*scorers, *top_k_plan.variants("float32", 2048, "sm_90a")}
+    configs = *scorers, *top_k_plan.variants("float32", 2048, "sm_90a")
+    assert built == {replace(config, extended=extended) for config in configs for extended in (False, True)}
 
 
 @pytest.mark.parametrize(

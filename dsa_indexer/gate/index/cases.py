@@ -2,19 +2,21 @@
 
 import functools
 import itertools
+import random
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from dsa_indexer.gate.hostile import scattered
 from dsa_indexer.gate.index import judging
 from dsa_indexer.gate.index.draw import Draw
 from dsa_indexer.gate.launches import moved
 from dsa_indexer.gate.score import geometry, large, layouts, values
 from dsa_indexer.gate.score.trials import Trial, in_each_layout, packed, paged
 from dsa_indexer.gate.top_k.distributions import DISTRIBUTIONS, Distribution
-from dsa_indexer.gate.top_k.styles import PAGED, tour
+from dsa_indexer.gate.top_k.styles import PAGED, PLAIN, WINDOWED, tour
 from dsa_indexer.ops.index.call import Call
 from dsa_indexer.ops.indexer.call import Call as Scoring
 
@@ -69,6 +71,33 @@ def requests_across_chunks(draw: Draw) -> Iterator[Call]:
     yield draw.selecting(packed(staggered), _SMALL_K)
 
 
+def option_chunks(draw: Draw) -> Iterator[Call]:
+    """Those calls, with lengths and indices that count from a start, and requests that name rows of both tables."""
+    for number, call in enumerate(requests_across_chunks(draw)):
+        rows, lengths = len(call.queries), call.seq_lens
+        if number % 2 == 0 and lengths is not None and lengths.dim() == 1:
+            lengths = lengths[:, None]
+        tables = {name: table for name in ("key_table", "page_table") if (table := getattr(call, name)) is not None}
+        height, seed = max(map(len, tables.values()), default=0), draw.random.random()
+        named: dict[str, Any] = {}
+        for name, table in tables.items():  # under one seed, so that the same requests serve both
+            even = table.repeat_interleave(height // len(table), 0)
+            named[name], named["requests"] = scattered(even, random.Random(seed), torch.int64)
+        starts = draw.indices(draw.integers(-2, 30, rows))
+        yield call._replace(seq_lens=lengths, starts=starts, relative="both", drop_masked=number % 2 == 1, **named)
+
+
+def option_masked(draw: Draw) -> Iterator[Call]:
+    """Windows around k over missing pages. Even the short ones must be scored, to know what to drop."""
+    k = draw.scores.max_k
+    call = draw.call([k + 12], k + 12, normal=True, next_n=21, starts=[row % 3 for row in range(21)])
+    for page_size, style in (64, PLAIN), (8, PAGED), (64, WINDOWED):
+        holey = paged(draw, call, page_size)
+        assert holey.key_table is not None
+        holey.key_table[:, 1::3] = -1
+        yield draw.selecting(holey, k, style)._replace(drop_masked=True)
+
+
 def as_scored(build: Callable[[Draw], Iterator[Trial]], draw: Draw) -> Iterator[Call]:
     """One form of each trial of a case of `score`."""
     for trial in build(draw):
@@ -117,4 +146,8 @@ CASES = (
     Case("requests_across_chunks", requests_across_chunks, sanitized_calls=2),
     Case("stale_schedule", stale_schedule, judging.replay_graphs),
     Case("creeping_memory", creeping_memory, judging.watch_memory),
+)
+EXTENDED_CASES = (
+    Case("option_chunks", option_chunks, sanitized_calls=2),
+    Case("option_masked", option_masked, sanitized_calls=2),
 )

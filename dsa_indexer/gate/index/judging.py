@@ -18,7 +18,7 @@ from dsa_indexer.ops.index.call import Call, scoring_of
 from dsa_indexer.ops.index.chunks import Variant
 from dsa_indexer.ops.index.operator import INDEX
 from dsa_indexer.ops.operator import tensors_of
-from dsa_indexer.ops.results import TopKResult, rows_of
+from dsa_indexer.ops.results import TopKOutputs, rows_of
 from dsa_indexer.ops.top_k import plan, reference
 from dsa_indexer.ops.top_k.verify import find_fault
 
@@ -31,7 +31,8 @@ def variants(draw: Draw, call: Call) -> list[Variant]:
     """The plan's own choice if it is among the configs, then each of top_k's, with the scorer's in turn."""
     scorers = itertools.cycle(configs_for(scoring_of(call), draw.configs))
     forced = [Variant(scorer, selector) for scorer, selector in zip(scorers, draw.selectors, strict=False)]
-    planned = not draw.configs[0].like and plan.bucket(call.k) == draw.scores.max_k
+    as_shipped = not draw.configs[0].like and not draw.configs[0].extended  # the plan may pair the two forms
+    planned = as_shipped and plan.bucket(call.k) == draw.scores.max_k
     return [Variant(), *forced] if planned else forced
 
 
@@ -101,9 +102,10 @@ def watch_memory(draw: Draw, calls: Iterable[Call]) -> Iterator[str]:
         yield f"the last {last.stop - last.start} rows of ({describe(calls[-1])}): {fault}"
 
 
-def _guarded(draw: Draw, guard: Guard, nbytes: int) -> tuple[TopKResult, Tensor]:
+def _guarded(draw: Draw, guard: Guard, nbytes: int) -> tuple[TopKOutputs, Tensor]:
     """Outputs by chance, and a workspace of NaN, which would win wherever a score was read but not written."""
-    result = guard.outputs(values=draw.random.random() < 0.5, counts=draw.random.random() < 0.5)
+    optional = ("values", "counts", "columns") if draw.selectors[0].extended else ("values", "counts")
+    result = guard.outputs(**{name: draw.random.random() < 0.5 for name in optional})
     layout = Layout((nbytes,), (1,), draw.random.choice((0, 16)))
     return result, guard.allocate("workspace", layout, torch.uint8).fill_(STALE)
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dsa_indexer.gate.index.cases import CASES, Case
+from dsa_indexer.gate.index.cases import CASES, EXTENDED_CASES, Case
 from dsa_indexer.gate.index.draw import Draw
 from dsa_indexer.gate.index.judging import variants, workspace_bytes
 from dsa_indexer.gate.launches import bare_outputs, moved
@@ -26,24 +26,26 @@ class Family(NamedTuple):
     dim: int
     heads: int
     max_k: int
+    extended: bool = False
 
     def __str__(self) -> str:
-        return f"index-{self.dtype}-h{self.heads}-d{self.dim}-k{self.max_k}"
+        return f"index-{self.dtype}-h{self.heads}-d{self.dim}-k{self.max_k}{'x' * self.extended}"
 
     def serves(self, k: int) -> bool:
         return top_k.Family("float32", self.max_k).serves(k)
 
     def configs(self, arch: str, like: str | None = None) -> list[Any]:
-        families = score.Family(self.dtype, self.dim, self.heads), top_k.Family("float32", self.max_k)
-        return [config for family in families for config in family.configs(arch, like)]
+        scoring = score.Family(self.dtype, self.dim, self.heads, self.extended)
+        return [*scoring.configs(arch, like), *top_k.Family("float32", self.max_k, self.extended).configs(arch, like)]
 
 
 SAMPLE = (Family(FP8, 128, 64, 2048), Family("float16", 64, 4, 512))
 FAMILIES = (*SAMPLE, Family(FP8, 128, 32, 512), Family("bfloat16", 256, 48, 2048))
+EXTENDED = tuple(family._replace(extended=True) for family in SAMPLE)
 
 
 def cases(family: Family) -> list[Case]:
-    return [case._replace(heads=family.heads) for case in CASES]
+    return [case._replace(heads=family.heads) for case in (EXTENDED_CASES if family.extended else CASES)]
 
 
 def run_case(case: Case, configs: Sequence[Any], device: str, small: bool = False) -> list[str]:
@@ -58,14 +60,15 @@ def launch_case(case: Case, configs: Sequence[Any], device: str, sparingly: bool
     call on one variant.
     """
     draw = Draw(configs, case.heads, device, case.name, small=True)
-    calls = int(case.name == "windows_around_k") if sparingly else case.sanitized_calls
+    calls = int(case.name in ("windows_around_k", "option_masked")) if sparingly else case.sanitized_calls
     for on_host in itertools.islice(case.build(draw), calls):
         call = moved(on_host, device)
-        result, own = bare_outputs(INDEX, call), variants(draw, call)
+        result, own = bare_outputs(INDEX, call, draw.selectors[0].extended), variants(draw, call)
         for variant, outputs in [(own[0], TopKResult(result.indices)), (own[-1], result)][: 1 if sparingly else 2]:
             size = workspace_bytes(call, variant, 1 if sparingly else 5)
             chunks.run(call, outputs, torch.empty(size, dtype=torch.uint8, device=device), variant)
         result.indices.cpu()  # waits, and raises if a launch has died
 
 
-SUITE = Suite("cutlass_", FAMILIES, SAMPLE, cases, run_case, launch_case)  # the DSL names both kernels so
+_BOTH_KERNELS = "cutlass_"  # as the DSL names them
+SUITE = Suite(_BOTH_KERNELS, (*FAMILIES, *EXTENDED), (*SAMPLE, *EXTENDED), cases, run_case, launch_case)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from dsa_indexer.gate.score import geometry, judging, large, layouts, values
+from dsa_indexer.gate.score import geometry, judging, large, layouts, options, values
 from dsa_indexer.gate.score.draw import Draw
 from dsa_indexer.gate.score.trials import Trial
 from dsa_indexer.kernels.indexer.config import FP8, ITEM_BYTES
@@ -59,3 +59,4 @@ CASES = (
     Case(large.far_keys, large=True),
     Case(large.far_rows, large=True),
 )
+EXTENDED_CASES = (Case(options.option_requests, sanitized_trials=6), Case(options.option_relative))

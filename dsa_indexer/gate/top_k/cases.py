@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from dsa_indexer.gate.top_k import geometry, known_faults, sweep
+from dsa_indexer.gate.top_k import geometry, known_faults, options, sweep
 from dsa_indexer.gate.top_k.distributions import DISTRIBUTIONS, Distribution
 from dsa_indexer.gate.top_k.draw import Draw
 from dsa_indexer.gate.top_k.styles import pack, tour
@@ -55,4 +55,10 @@ CASES = (
     Case("long_rows", geometry.long_rows),
     Case("runs_of_equal_scores", geometry.runs_of_equal_scores, dtypes=("bfloat16",), repeats=25, sanitized_calls=1),
     Case("random_calls", sweep.random_calls),
+)
+EXTENDED_CASES = (
+    Case("option_requests", options.option_requests, sanitized_calls=5),
+    Case("option_relative", options.option_relative, sanitized_calls=4),
+    Case("option_masked", options.option_masked, sanitized_calls=4),
+    Case("option_mix", options.option_mix, sanitized_calls=0),
 )

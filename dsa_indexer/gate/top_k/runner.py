@@ -3,13 +3,14 @@
 import itertools
 import random
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from dsa_indexer.gate.launches import bare_outputs, describe, judge_variants, moved
 from dsa_indexer.gate.suite import Suite
-from dsa_indexer.gate.top_k.cases import CASES, DTYPES, Case
+from dsa_indexer.gate.top_k.cases import CASES, DTYPES, EXTENDED_CASES, Case
 from dsa_indexer.gate.top_k.draw import Draw
-from dsa_indexer.ops.results import TopKResult
+from dsa_indexer.ops.results import AnyResult, TopKResult
 from dsa_indexer.ops.top_k import dispatch, launch, plan
 from dsa_indexer.ops.top_k.call import Call
 from dsa_indexer.ops.top_k.operator import TOP_K
@@ -23,16 +24,17 @@ class Family(NamedTuple):
 
     dtype: str
     max_k: int
+    extended: bool = False
 
     def __str__(self) -> str:
-        return f"{self.dtype}-k{self.max_k}"
+        return f"{self.dtype}-k{self.max_k}{'x' * self.extended}"
 
     def serves(self, k: int) -> bool:
         return plan.bucket(k) == self.max_k
 
     def configs(self, arch: str, like: str | None = None) -> list[Config]:
         """Each variant as it ships, and shrunken so that small rows take its rare paths."""
-        variants = plan.variants(self.dtype, self.max_k, arch, like)
+        variants = [replace(each, extended=self.extended) for each in plan.variants(self.dtype, self.max_k, arch, like)]
         return list(dict.fromkeys([*variants, *map(plan.shrunken, variants)]))
 
 
@@ -44,10 +46,11 @@ def families(dtypes: Iterable[str] = DTYPES, ks: Iterable[int] = range(1, plan.M
 
 # Every dtype and every bucket for a third of the compiles, with the known faults at their own k.
 SAMPLE = (Family("float32", 512), Family("float16", 1024), Family("float32", 2048), Family("bfloat16", 4096))
+EXTENDED = tuple(family._replace(extended=True) for family in SAMPLE)
 
 
 def cases(family: Family) -> list[Case]:
-    return [case for case in CASES if family.dtype in case.dtypes]
+    return [case for case in (EXTENDED_CASES if family.extended else CASES) if family.dtype in case.dtypes]
 
 
 def run_case(case: Case, configs: Sequence[Config], device: str) -> list[str]:
@@ -69,7 +72,7 @@ def launch_case(case: Case, configs: Sequence[Config], device: str, sparingly: b
     draw = Draw(list(map(plan.shrunken, configs)), "cpu", seed=case.name)
     for on_host in itertools.islice(case.build(draw), case.sanitized_calls):
         call = moved(on_host, device)
-        result = bare_outputs(TOP_K, call)
+        result = bare_outputs(TOP_K, call, configs[0].extended)
         for config in _affordable(configs, call.scores.numel(), draw.random) if sparingly else configs:
             # A shrunken cluster re-reads, and then each block reads every other's histogram. It gets three blocks.
             sms = 4 * len(call.scores) if sparingly and config == plan.shrunken(config) else None
@@ -78,8 +81,8 @@ def launch_case(case: Case, configs: Sequence[Config], device: str, sparingly: b
 
 
 def run_call(call: Call, configs: Sequence[Config], chance: random.Random, repeats: int = 1) -> Iterator[str]:
-    """The first fault of each config. `chance` decides which launches also write values and counts."""
-    for config, fault in judge_variants(TOP_K, call, configs, chance, repeats):
+    """The first fault of each config. `chance` decides which launches also write the optional outputs."""
+    for config, fault in judge_variants(TOP_K, call, configs, chance, repeats, configs[0].extended):
         yield f"{config.label}{' (shrunken)' if config == plan.shrunken(config) else ''}: {fault}"
 
 
@@ -90,11 +93,14 @@ def _affordable(configs: Sequence[Config], scores: int, chance: random.Random) -
     return chance.sample(configs, min(len(configs), max(1, _SPARING_SCORES // max(scores, 1))))
 
 
-def _launch(call: Call, result: TopKResult, config: Config, sms: int | None) -> None:
+def _launch(call: Call, result: AnyResult, config: Config, sms: int | None) -> None:
     if call.scores.is_cuda:
         launch.launch(call, result, config, sms)
     else:
         dispatch.run(call, result)
 
 
-SUITE = Suite("cutlass_top_k", families(), SAMPLE, cases, run_case, launch_case)
+_ALL_EXTENDED = [family._replace(extended=True) for family in families()]
+SUITE = Suite(
+    "cutlass_top_k", (*families(), *EXTENDED), (*SAMPLE, *EXTENDED), cases, run_case, launch_case, _ALL_EXTENDED
+)

@@ -7,7 +7,7 @@ from dsa_indexer.ops.index.verify import scored, take_rows
 from dsa_indexer.ops.indexer.call import shape_of
 from dsa_indexer.ops.top_k.call import Call as Selection
 from dsa_indexer.ops.windows import bounds
-from dsa_indexer.replay.findings import most, rows_with
+from dsa_indexer.replay.findings import most, no_table_row, rows_with
 from dsa_indexer.replay.score import explain as scoring
 from dsa_indexer.replay.top_k.explain import take_census
 from dsa_indexer.replay.verdict import Finding
@@ -32,6 +32,7 @@ def explain(call: Call) -> list[Finding]:
     tied = take_census(selection._replace(scores=selection.scores[:, :width])).tied
     findings = [
         *scoring.explain(scoring_of(call)),
+        no_table_row("page_table", call, rows),
         rows_with("short", end - start < call.k, "a window shorter than k"),
         most("ties", pad(tied, (first, 0)), "ties at the cutoff" + (f" (counted from row {first})" if first else "")),
     ]

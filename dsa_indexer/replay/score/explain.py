@@ -7,8 +7,9 @@ from torch.nn.functional import pad
 from dsa_indexer.capture import pages
 from dsa_indexer.ops.indexer.call import Call, shape_of
 from dsa_indexer.ops.operator import AnyCall
+from dsa_indexer.ops.requests import table_rows
 from dsa_indexer.ops.windows import bounds
-from dsa_indexer.replay.findings import clamped, dtype_and_shape, most, options, placement, rows_with
+from dsa_indexer.replay.findings import clamped, dtype_and_shape, most, no_table_row, options, placement, rows_with
 from dsa_indexer.replay.verdict import Finding
 
 _FAR_BYTES = 2**31  # from here on, an offset in a signed 32-bit integer wraps
@@ -43,6 +44,7 @@ def explain(call: Call) -> list[Finding]:
 
     findings = [
         clamped(call, start, end),
+        no_table_row("key_table", call, rows),
         rows_with("empty", start == end, "an empty window"),
         most("no_page", end - start - count(torch.ones_like(bad_keys)), "columns whose table entry names no page"),
         most("far_keys", count(far_keys), "keys that lie 2 GiB or more into the cache"),
@@ -64,12 +66,12 @@ def _count_in_windows(call: Call, named: Tensor, marked: Tensor, start: Tensor, 
     if call.key_table is None:
         before = pad(marked.cumsum(0), (1, 0))[torch.searchsorted(named, edges)]
     else:
-        # A blank page follows the named ones. It stands for all other entries, and for the one past the table's end.
+        # A blank page follows the named ones. It stands for all other entries, and for those past the table's edges.
         within_page = pad(marked.cumsum(1, dtype=torch.int32), (1, 0, 0, 1))
-        page = pad(pages.renumber(call.key_table, named, len(call.keys)), (0, 1), value=-1)
+        page = pad(pages.renumber(call.key_table, named, len(call.keys)), (0, 1, 0, 1), value=-1)
         page = page.where((page >= 0) & (page < len(named)), len(named))
         earlier_pages = pad(within_page[page, -1].cumsum(1, dtype=torch.int32), (1, 0))
-        request, page_size = torch.arange(len(start)) // (len(start) // len(page)), call.keys.shape[1]
+        request, page_size = table_rows(call.key_table, call.requests, len(start)), call.keys.shape[1]
         entry = edges // page_size
         before = earlier_pages[request, entry] + within_page[page[request, entry], edges % page_size]
     return before[1] - before[0]

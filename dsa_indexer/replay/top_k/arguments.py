@@ -14,6 +14,7 @@ from dsa_indexer.ops.checks import INDEX_DTYPES, INT32_MAX
 from dsa_indexer.ops.operator import map_tensors
 from dsa_indexer.ops.top_k.call import Call
 from dsa_indexer.ops.top_k.validation import SCORE_DTYPES, validate
+from dsa_indexer.ops.windows import RELATIVE_LENGTHS
 from dsa_indexer.replay.containers import Entries
 from dsa_indexer.replay.settings import Hints
 from dsa_indexer.replay.top_k.bounds import might_be_bound
@@ -26,7 +27,7 @@ _NAMES = {argument: (argument,) for argument in Call._fields} | {
     "starts": ("starts", "row_starts", "cu_seqlen_ks"),
 }
 _SCORER_NAMES = {"weights", "keys", "key_scales"}  # matrices that are no scores
-_SCALARS = ("k", "next_n", "compress_ratio", "deterministic", "page_size")
+_SCALARS = ("k", "next_n", "compress_ratio", "deterministic", "page_size", "drop_masked")
 
 _log = logging.getLogger("dsa_indexer")
 
@@ -58,7 +59,8 @@ def _to_call(entries: Entries, names: dict[str, str], hints: Hints) -> Call:
     call = _typed(arguments, hints)
     with refusing():
         validate(call)
-    if call.starts is not None and call.seq_lens is not None and _lengths_are(names, hints) == "counts":
+    ambiguous = call.starts is not None and call.seq_lens is not None and call.relative not in RELATIVE_LENGTHS
+    if ambiguous and _lengths_are(names, hints) == "counts":
         call = call._replace(seq_lens=_ends(call))
     return map_tensors(call, _placed)
 
@@ -85,6 +87,8 @@ def _match_names(entries: Entries, hints: Hints) -> dict[str, str]:
             raise BadInput(f"it has both {' and '.join(present)}: give --key {argument}=NAME")
         if present:
             names[argument] = present[0]
+    if "page_table" not in names and "requests" not in hints.keys:  # then the word means something else
+        names.pop("requests", None)
     if "scores" not in names:
         matrices = [name for name, value in entries.items() if _is_matrix(value)]
         if _SCORER_NAMES & set(matrices):

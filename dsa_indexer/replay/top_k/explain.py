@@ -8,7 +8,7 @@ from torch import Tensor
 from dsa_indexer.ops.top_k import reference
 from dsa_indexer.ops.top_k.call import Call
 from dsa_indexer.ops.top_k.verify import tie_keys
-from dsa_indexer.replay.findings import clamped, dtype_and_shape, most, options, placement, rows_with
+from dsa_indexer.replay.findings import clamped, dtype_and_shape, most, no_table_row, options, placement, rows_with
 from dsa_indexer.replay.verdict import Finding
 
 _FP16_MAX = torch.finfo(torch.float16).max
@@ -36,6 +36,7 @@ def explain(call: Call) -> list[Finding]:
     short = end - start < call.k
     findings = [
         clamped(call, start, end),
+        no_table_row("page_table", call, len(start)),
         rows_with("short", short, "a window shorter than k"),
         rows_with("few_finite", ~short & (census.finite < call.k), "k columns but fewer than k finite scores"),
         most("nan", census.nan, "NaN"),

@@ -15,9 +15,10 @@ from dsa_indexer.child import one_line
 from dsa_indexer.harness.errors import BadInput
 from dsa_indexer.harness.guarded import Guard, GuardedAllocations
 from dsa_indexer.ops.checks import INDEX_DTYPES
-from dsa_indexer.ops.results import TopKResult
+from dsa_indexer.ops.results import AnyResult, TopKResult
 from dsa_indexer.ops.top_k import reference
 from dsa_indexer.ops.top_k.call import Call
+from dsa_indexer.ops.windows import RELATIVE_LENGTHS
 
 
 class ForeignKernel:
@@ -62,9 +63,9 @@ class ForeignKernel:
         return TopKResult(*parts)
 
 
-def find_malformed(result: TopKResult, expected: TopKResult) -> str | None:
+def find_malformed(result: TopKResult, expected: AnyResult) -> str | None:
     """Such a kernel may return anything."""
-    for name, got, want in zip(TopKResult._fields, result, expected, strict=True):
+    for name, got, want in zip(TopKResult._fields, result, expected[:3], strict=True):
         if want is None or (got is None and name != "indices"):
             continue
         if not isinstance(got, Tensor):
@@ -81,10 +82,11 @@ def _signature(tensor: Tensor) -> str:
 
 def _in_cudnn_terms(call: Call) -> Call:
     """The same selection, written as plain columns. Lengths that cuDNN can take stay as they are, bad ones too."""
-    call = call._replace(offsets=None, page_table=None, page_size=None)
-    if call.seq_lens is None or call.seq_lens.dim() != 1 or call.compress_ratio != 1:
+    call = call._replace(offsets=None, page_table=None, page_size=None, requests=None, drop_masked=False)
+    lengths = call.seq_lens
+    if lengths is None or lengths.dim() != 1 or call.compress_ratio != 1 or call.relative in RELATIVE_LENGTHS:
         call = call._replace(seq_lens=reference.windows(call)[1], next_n=1, compress_ratio=1)
-    return call._replace(seq_lens=_int32(call.seq_lens), starts=_int32(call.starts))
+    return call._replace(seq_lens=_int32(call.seq_lens), starts=_int32(call.starts), relative=None)
 
 
 def _int32(bounds: Tensor | None) -> Tensor | None:
