@@ -48,14 +48,19 @@ class Peers:
     def persistent_topk(logits, lengths, output, workspace, k, max_seq_len):
         return best(logits, ZEROS, lengths)
 
+    cooperative_topk = persistent_topk
+
     def fast_topk(score, lengths, topk, row_starts):
         return best(score, row_starts, row_starts + lengths)
 
     def topk_transform_ragged_v2(scores, seq_lens, *, out_offsets, out_indices, row_starts):
         return best(scores, row_starts, row_starts + seq_lens, lambda row, i: i + out_offsets[row])
 
-    def topk_transform_paged_v2(scores, seq_lens, page_tables, out, page_size, metadata):
-        return best(scores, ZEROS, seq_lens, lambda row, i: slot(page_tables[row], i))
+    def topk_transform_paged_v2(scores, seq_lens, page_tables, out, page_size, metadata, out_raw_indices=None):
+        return best(scores, ZEROS, seq_lens, lambda row, i: i if page_tables is None else slot(page_tables[row], i))
+
+    def topk_transform_bf16_small(scores, seq_lens, page_table, out, page_size):
+        return best(scores, ZEROS, seq_lens, lambda row, i: slot(page_table[row], i))
 
     def topk_transform_packed_v2(scores, seq_lens, page_tables, out, page_size, *, row_starts, row_to_batch):
         return best(scores, row_starts, row_starts + seq_lens, lambda row, i: slot(page_tables[row_to_batch[row]], i))
@@ -89,6 +94,7 @@ def variables(device):
         "pages": torch.randperm(3 * 25).view(3, 25).tolist(),
         "row_pages": torch.randperm(ROWS * 25).view(ROWS, 25).tolist(),
         "out": [[-7] * K] * ROWS,
+        "raw": [[-7] * K] * ROWS,
     }
     return {
         **{name: torch.tensor(values, dtype=torch.int32, device=device) for name, values in indices.items()},
@@ -112,3 +118,6 @@ def test_equivalent(device, theirs, ours):
     returned = eval(ours, names)
     actual = names["out"] if "out=out" in ours else returned
     assert actual.sort().values.tolist() == [sorted(row) for row in names["indices"]]
+    if "out_columns=raw" in ours:
+        raw = zip(names["row_pages"], names["raw"].tolist(), strict=True)
+        assert actual.tolist() == [[slot(pages, i) if i >= 0 else -1 for i in row] for pages, row in raw]

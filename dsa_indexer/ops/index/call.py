@@ -34,7 +34,8 @@ class Call(NamedTuple):
 
 def scoring_of(call: Call) -> Scoring:
     requests = None if call.key_table is None else call.requests
-    return Scoring._make((*call[:4], *call[5:10], requests, "lengths" if call.relative in RELATIVE_LENGTHS else None))
+    relative = "lengths" if call.relative in RELATIVE_LENGTHS else None
+    return Scoring._make(call[:4] + call[5:10] + (requests, relative))
 
 
 def selection_of(call: Call, scores: Tensor) -> Selection:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dsa_indexer.jit import cache
-from dsa_indexer.ops.results import AnyResult, TopKOutputs
+from dsa_indexer.ops.results import AnyResult
 from dsa_indexer.ops.tables import NO_LENGTHS, NO_TABLE, pack_lengths, pack_table
 from dsa_indexer.ops.target import Target, stream_target, target_of
 from dsa_indexer.ops.top_k import plan
@@ -18,7 +18,7 @@ from dsa_indexer.ops.windows import RELATIVE_INDICES, RELATIVE_LENGTHS
 _DTYPE_NAMES = {getattr(torch, name): name for name in plan.ITEM_BYTES}
 _TIE_FLIPS = {"first": 2**31 - 1, "last": 0}
 _NO_PAGING = (*NO_TABLE, 1, 0, 0)
-_NO_OPTIONS = (*NO_TABLE, 0, 0, 0, False, False, False)
+_NO_OPTIONS: tuple[int, ...] = (*NO_TABLE, 0, 0, 0, False, False, False)
 
 
 def launch(
@@ -35,7 +35,7 @@ def launch(
     """
     (scores, seq_lens, k, start_table, next_n, compress_ratio, deterministic, ties, offset_table, page_table,
      page_size, requests, relative, drop_masked) = call  # fmt: skip
-    index_buffer, value_buffer, count_buffer, *column_buffer = result
+    index_buffer, value_buffer, count_buffer = result[:3]
     (rows, cols), device = scores.shape, scores.get_device()
     if not rows:
         return
@@ -43,9 +43,11 @@ def launch(
         scores = scores.contiguous()
     if page_table is not None and page_table.stride()[1] != 1:
         page_table = page_table.contiguous()
-    has_options = requests is not None or relative or drop_masked or column_buffer  # spares the usual call
-    options = _pack_options(call, TopKOutputs(*result).columns) if has_options else _NO_OPTIONS
-    planned = _planner(rows, cols, scores.dtype, k, device, config, sms, options != _NO_OPTIONS)()
+    options, extended = _NO_OPTIONS, False
+    if requests is not None or relative or drop_masked or len(result) > 3:  # spares the usual call
+        options = _pack_options(call, result[3] if len(result) > 3 else None)
+        extended = options != _NO_OPTIONS
+    planned = _planner(rows, cols, scores.dtype, k, device, config, sms, extended)()
     teams, team_size, scratch_bytes = planned.grid
     scratch = 0
     if workspace is not None:
