@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from dsa_indexer.jit import cache
 from dsa_indexer.kernels.top_k import entry
 from dsa_indexer.ops import target
 from dsa_indexer.ops.results import TopKOutputs, TopKResult
@@ -14,7 +15,6 @@ from dsa_indexer.ops.top_k import launch, plan
 from dsa_indexer.ops.top_k.call import Call
 
 ROWS, K = 12, 7
-SIGNATURE = inspect.signature(entry.launch)
 OPTIONS = (
     *("requests", "requests_stride", "requests_bytes", "table_rows", "columns", "columns_stride"),
     *("relative_lengths", "relative_indices", "drop_masked"),
@@ -23,16 +23,18 @@ OPTIONS = (
 
 @pytest.fixture
 def passed(monkeypatch):
-    """Runs `launch` up to the binary, and gives what it passes by the names of `entry.launch`."""
+    """Runs `launch` up to the binary, and gives what it passes by the names of `entry.launch` and `make_outputs`."""
     calls = []
     planned = SimpleNamespace(grid=plan.Grid(101, 5, 64), kernel=lambda *arguments: calls.append(arguments))
     monkeypatch.setattr(launch, "_planner", lambda *_: lambda: planned)
 
     def run(call, result, workspace):
         launch.launch(call, result, workspace=workspace)
-        arguments = SIGNATURE.bind("config", "stream", *calls.pop()).arguments
+        arguments = inspect.signature(entry.launch).bind("config", "stream", *calls.pop()).arguments
+        arguments |= inspect.signature(entry.make_outputs).bind(4, True, call.k, *arguments.pop("written")).arguments
         assert arguments["scores"] is call.scores
-        return {name: value for name, value in arguments.items() if name not in ("config", "stream", "scores")}
+        others = "config", "stream", "scores", "item_bytes", "extended"
+        return {name: value for name, value in arguments.items() if name not in others}
 
     return run
 
@@ -78,7 +80,7 @@ def test_only_a_call_that_needs_an_extended_binary_gets_one(monkeypatch):
     loaded, indices = [], strided((ROWS, K), (K, 1))
     monkeypatch.setattr(launch, "target_of", lambda device: Target("sm_90a", 132))
     monkeypatch.setattr(launch, "_planner", launch._planner.__wrapped__)
-    monkeypatch.setattr(launch.cache, "load", lambda config: lambda *_: loaded.append(config.extended))
+    monkeypatch.setattr(cache, "load", lambda config: lambda *_: loaded.append(config.extended))
     call = Call(torch.empty(ROWS, 99), strided((4, 1), (1, 1)), K, next_n=3)
     launch.launch(call, TopKOutputs(indices))
     launch.launch(call._replace(relative="both"), TopKResult(indices))

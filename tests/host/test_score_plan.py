@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -74,15 +75,17 @@ def test_any_shape_gets_a_legal_grid(model, layout, arch, per_request, requests,
 
 @pytest.fixture
 def passed(monkeypatch):
-    """Runs `launch` up to the binary, and gives what it passes by the names of `entry.launch`."""
+    """Runs `launch` up to the binary, and gives what it passes by the names of `entry.unpack`."""
     calls = []
-    monkeypatch.setattr(launch, "_plan", lambda *_: (lambda *arguments: calls.append(arguments), GRID))
+    planned = SimpleNamespace(grid=GRID, kernel=lambda *arguments: calls.append(arguments))
+    monkeypatch.setattr(launch, "_plan", lambda *_: planned)
 
     def run(call, out, **options):
         launch.launch(call, out, **options)
-        arguments = inspect.signature(entry.launch).bind("config", "stream", *calls.pop()).arguments
-        assert arguments["out"] is out
-        return {name: value for name, value in arguments.items() if name not in ("config", "stream", "out")}
+        tensor, *ints = calls.pop()
+        assert tensor is out
+        arguments = inspect.signature(entry.unpack).bind("config", *ints).arguments
+        return {name: value for name, value in arguments.items() if name != "config"}
 
     return run
 

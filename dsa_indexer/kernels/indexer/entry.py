@@ -1,6 +1,6 @@
 """The host function of a binary. It takes plain ints, which cost the least host time, and launches the kernel."""
 
-import inspect
+from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
@@ -11,15 +11,35 @@ from dsa_indexer.kernels.indexer import kernel, store, tma
 from dsa_indexer.kernels.indexer.arguments import Inputs, Keys, Queries, Tiling
 from dsa_indexer.kernels.indexer.config import ITEM_BYTES, Config
 from dsa_indexer.kernels.primitives import ptx
-from dsa_indexer.kernels.primitives.tables import Requests, make_divisor, make_table
+from dsa_indexer.kernels.primitives.tables import Requests, make_divisor, make_table, placeholders
 from dsa_indexer.kernels.primitives.windows import make_windows
 
 
+class Unpacked(NamedTuple):
+    inputs: Inputs
+    key_map: tma.KeyMap | None
+    blocks: Int32
+    masks: Int32
+    from_start: Int32
+
+
 @cute.jit
-def launch(
-    config: cutlass.Constexpr[Config],
-    stream: CUstream,
-    out: cute.Tensor,
+def launch(config: cutlass.Constexpr[Config], stream: CUstream, out: cute.Tensor, *arguments: Int32 | Int64) -> None:
+    inputs, key_map, blocks, masks, from_start = unpack(config, *arguments)
+    scores = make_table(Int64(out.iterator.toint()), Int64(out.stride[0]), Int32(4))
+    output = store.Output(scores, Int32(out.shape[0]), Int32(out.shape[1]), masks, from_start)
+    kernel.score(config, inputs, key_map, output).launch(
+        grid=[blocks, 1, 1],
+        block=[config.threads, 1, 1],
+        smem=config.shared_bytes,
+        min_blocks_per_mp=1,  # ptxas ignores setmaxnreg without it
+        use_pdl=config.limits.has_sm90_instructions,
+        stream=stream,
+    )
+
+
+def unpack(
+    config: Config,
     queries: Int64, weights: Int64, keys: Int64, scales: Int64, table: Int64, lengths: Int64, starts: Int64,
     requests: Int64,
     cols: Int32, masks: Int32, from_start: Int32, min_length: Int32,
@@ -34,14 +54,13 @@ def launch(
     requests_stride: Int64, requests_bytes: Int32, table_rows: Int32, relative: Int32,
     rows_per_request: Int32, query_tiles: Int32, row_tiles_per_request: Int32, row_tiles: Int32,
     row_tiles_per_wave: Int32, blocks_per_wave: Int32, waves: Int32, stages: Int32, item_cost: Int32,
-) -> None:  # fmt: skip
+) -> Unpacked:  # fmt: skip
     """Strides count items here. An absent tensor has an address and an item size of 0. `masks` asks for the -inf.
 
     launch.py passes these by position, under the same names. The last nine are a `plan.Grid`.
     Only an extended binary reads `requests` and `relative`.
     """
-    rows, width, item_bytes = Int32(out.shape[0]), Int32(out.shape[1]), Int32(ITEM_BYTES[config.dtype])
-    scores = make_table(Int64(out.iterator.toint()), Int64(out.stride[0]), Int32(4))
+    item_bytes = Int32(ITEM_BYTES[config.dtype])
     read_once = row_tiles_per_request == 1  # then L2 had better keep the scores, which the selection reads next
     named_rows = Requests(make_table(requests, requests_stride, requests_bytes), table_rows)
     inputs = Inputs(
@@ -58,7 +77,7 @@ def launch(
             pages=pages,
             page_shift=page_shift,
             cache_policy=ptx.choose(read_once, Int64(tma.EVICT_FIRST), Int64(tma.EVICT_NORMAL)),
-            requests=named_rows if cutlass.const_expr(config.extended) else None,
+            requests=named_rows if config.extended else None,
         ),
         make_windows(
             cols,
@@ -67,7 +86,7 @@ def launch(
             staggered,
             compress_ratio,
             make_table(starts, starts_stride, starts_bytes),
-            relative if cutlass.const_expr(config.extended) else None,
+            relative if config.extended else None,
         ),
         min_length,
         Tiling(
@@ -81,20 +100,12 @@ def launch(
             item_cost=item_cost,
         ),
     )
-    key_map = tma.map_keys(config, inputs.keys, page_size) if cutlass.const_expr(config.uses_tma) else None
-    kernel.score(config, inputs, key_map, store.Output(scores, rows, width, masks, from_start)).launch(
-        grid=[blocks_per_wave * waves, 1, 1],
-        block=[config.threads, 1, 1],
-        smem=config.shared_bytes,
-        min_blocks_per_mp=1,  # ptxas ignores setmaxnreg without it
-        use_pdl=config.limits.has_sm90_instructions,
-        stream=stream,
-    )
+    key_map = tma.map_keys(config, inputs.keys, page_size) if config.uses_tma else None
+    return Unpacked(inputs, key_map, blocks_per_wave * waves, masks, from_start)
 
 
 def example_arguments(config: Config) -> tuple:
     """Stand-ins for what follows `stream`, from which the compiler takes the types."""
     shape, strides = (cute.sym_int64(), cute.sym_int64()), (cute.sym_int64(), cute.sym_int64())
-    _, _, _, *scalars = inspect.signature(launch).parameters.values()
     out = cute.runtime.make_fake_tensor(Float32, shape, strides, assumed_align=4)
-    return out, *(scalar.annotation(0) for scalar in scalars)
+    return out, *placeholders(unpack)

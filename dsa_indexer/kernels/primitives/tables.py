@@ -1,5 +1,7 @@
 """Integer tensors and divisors as kernel arguments. The host function makes them, from what ops/tables.py packs."""
 
+import inspect
+from collections.abc import Callable
 from typing import NamedTuple
 
 import cutlass
@@ -35,6 +37,12 @@ class Requests(NamedTuple):
 
     entries: Table  # absent if each uses the row of its own number
     table_rows: Int32
+
+
+def placeholders(function: Callable) -> tuple:
+    """A zero for each of its integer parameters, from which the compiler takes their types."""
+    kinds = [parameter.annotation for parameter in inspect.signature(function).parameters.values()]
+    return tuple(kind(0) for kind in kinds if kind in (Int32, Int64))
 
 
 def make_table(address: Int64, row_stride: Int64, item_bytes: Int32, column_stride: Int64 | int = 1) -> Table:

@@ -1,14 +1,12 @@
 """The host function of a binary. It takes plain ints, which cost the least host time, and launches the kernel."""
 
-import inspect
-
 import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Int32, Int64
 
 from dsa_indexer.kernels.primitives.memory import VECTOR_BYTES
-from dsa_indexer.kernels.primitives.tables import Requests, make_divisor, make_table
+from dsa_indexer.kernels.primitives.tables import Requests, make_divisor, make_table, placeholders
 from dsa_indexer.kernels.primitives.windows import make_windows
 from dsa_indexer.kernels.top_k import kernel
 from dsa_indexer.kernels.top_k.arguments import Inputs, Options, Outputs, Paging
@@ -28,17 +26,13 @@ def launch(
     lengths: Int64, lengths_stride: Int64, lengths_bytes: Int32,
     draft_stride: Int64, rows_per_length: Int32, staggered: Int32,
     starts: Int64, starts_stride: Int64, starts_bytes: Int32,
-    indices: Int64, indices_stride: Int64, values: Int64, values_stride: Int64, counts: Int64,
-    offsets: Int64, offsets_stride: Int64, offsets_bytes: Int32,
-    pages: Int64, pages_stride: Int64, pages_bytes: Int32,
-    rows_per_request: Int32, page_size: Int32, covered: Int32,
-    requests: Int64, requests_stride: Int64, requests_bytes: Int32, table_rows: Int32,
-    columns: Int64, columns_stride: Int64, relative_lengths: Int32, relative_indices: Int32, drop_masked: Int32,
+    relative_lengths: Int32,
+    *written: Int32 | Int64,
 ) -> None:  # fmt: skip
     """Strides count items here. An absent tensor has an address and an item size of 0.
 
-    launch.py passes these by position, under the same names, and tests/host/test_launch.py checks each one.
-    Only an extended binary reads those from `requests` on.
+    launch.py passes these by position, and tests/host/test_launch.py checks each one.
+    `written` are those of `make_outputs` after k. Only an extended binary reads `relative_lengths`.
     """
     rows, cols = scores.shape
     windows = make_windows(
@@ -60,30 +54,7 @@ def launch(
         deterministic=deterministic,
         scratch=scratch,
     )
-    aligned = (indices % VECTOR_BYTES == 0) & (indices_stride % SLOTS_PER_VECTOR == 0)
-    whole_vectors = aligned & (k % SLOTS_PER_VECTOR == 0)
-    named_rows = Requests(make_table(requests, requests_stride, requests_bytes), table_rows)
-    paging = Paging(
-        table=make_table(pages, pages_stride, pages_bytes),
-        rows_per_request=make_divisor(rows_per_request),
-        page_size=make_divisor(page_size),
-        covered=covered,
-        plain=Int32(whole_vectors & (pages_bytes == 4) & (page_size & (page_size - 1) == 0)),
-        requests=named_rows if cutlass.const_expr(config.extended) else None,
-    )
-    options = Options(columns, columns_stride * 4, relative_indices, drop_masked)
-    bare = (values == 0) & (counts == 0) & (offsets_bytes == 0) & (page_size == 0)
-    outputs = Outputs(
-        indices=indices,
-        indices_stride=indices_stride * 4,
-        plain=Int32(whole_vectors & bare & (columns == 0) & (relative_indices == 0) & (drop_masked == 0)),
-        values=values,
-        values_stride=values_stride * config.item_bytes,
-        counts=counts,
-        offsets=make_table(offsets, offsets_stride, offsets_bytes),
-        paging=paging,
-        options=options if cutlass.const_expr(config.extended) else None,
-    )
+    outputs = make_outputs(config.item_bytes, config.extended, k, *written)
     kernel.top_k(config, inputs, outputs).launch(
         grid=[team_size, teams, 1] if cutlass.const_expr(config.clustered) else [teams, 1, 1],
         block=[config.threads, 1, 1],
@@ -96,9 +67,44 @@ def launch(
     )
 
 
+def make_outputs(
+    item_bytes: int, extended: bool, k: Int32,
+    indices: Int64, indices_stride: Int64, values: Int64, values_stride: Int64, counts: Int64,
+    offsets: Int64, offsets_stride: Int64, offsets_bytes: Int32,
+    pages: Int64, pages_stride: Int64, pages_bytes: Int32,
+    rows_per_request: Int32, page_size: Int32, covered: Int32,
+    requests: Int64, requests_stride: Int64, requests_bytes: Int32, table_rows: Int32,
+    columns: Int64, columns_stride: Int64, relative_indices: Int32, drop_masked: Int32,
+) -> Outputs:  # fmt: skip
+    """For values of `item_bytes`. Only an `extended` binary reads the parameters from `requests` on."""
+    aligned = (indices % VECTOR_BYTES == 0) & (indices_stride % SLOTS_PER_VECTOR == 0)
+    whole_vectors = aligned & (k % SLOTS_PER_VECTOR == 0)
+    named_rows = Requests(make_table(requests, requests_stride, requests_bytes), table_rows)
+    paging = Paging(
+        table=make_table(pages, pages_stride, pages_bytes),
+        rows_per_request=make_divisor(rows_per_request),
+        page_size=make_divisor(page_size),
+        covered=covered,
+        plain=Int32(whole_vectors & (pages_bytes == 4) & (page_size & (page_size - 1) == 0)),
+        requests=named_rows if extended else None,
+    )
+    options = Options(columns, columns_stride * 4, relative_indices, drop_masked)
+    bare = (values == 0) & (counts == 0) & (offsets_bytes == 0) & (page_size == 0)
+    return Outputs(
+        indices=indices,
+        indices_stride=indices_stride * 4,
+        plain=Int32(whole_vectors & bare & (columns == 0) & (relative_indices == 0) & (drop_masked == 0)),
+        values=values,
+        values_stride=values_stride * item_bytes,
+        counts=counts,
+        offsets=make_table(offsets, offsets_stride, offsets_bytes),
+        paging=paging,
+        options=options if extended else None,
+    )
+
+
 def example_arguments(config: Config) -> tuple:
     """Stand-ins for what follows `stream`, from which the compiler takes the types."""
     shape, strides = (cute.sym_int64(), cute.sym_int64()), (cute.sym_int64(), cute.sym_int64())
     scores = cute.runtime.make_fake_tensor(_DTYPES[config.dtype], shape, strides, assumed_align=config.item_bytes)
-    _, _, _, *scalars = inspect.signature(launch).parameters.values()
-    return scores, *(scalar.annotation(0) for scalar in scalars)
+    return scores, *placeholders(launch), *placeholders(make_outputs)[1:]

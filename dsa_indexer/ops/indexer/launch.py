@@ -12,6 +12,7 @@ from dsa_indexer.kernels.indexer.config import ITEM_BYTES, Config
 from dsa_indexer.ops.indexer import plan
 from dsa_indexer.ops.indexer.call import Call, count_key_sets, shape_of
 from dsa_indexer.ops.indexer.validation import ALIGNMENT, has_aligned_strides
+from dsa_indexer.ops.planned import Planned
 from dsa_indexer.ops.tables import NO_LENGTHS, NO_TABLE, pack_lengths, pack_table
 from dsa_indexer.ops.target import target_of
 
@@ -34,9 +35,15 @@ def launch(
     """
     if not out.numel() or (from_start and 0 in shape_of(call)):
         return
-    if not reads_in_place(call.queries):
-        call = call._replace(queries=call.queries.clone(memory_format=torch.contiguous_format))
-    prepare(call, out, masks, config, sms, min_length, from_start).run(call, out)
+    call = readable(call)
+    prepare(call, masks, config, sms, min_length, from_start).run(call, out)
+
+
+def readable(call: Call) -> Call:
+    """With a copy of the queries, if the kernel cannot read them in place."""
+    if reads_in_place(call.queries):
+        return call
+    return call._replace(queries=call.queries.clone(memory_format=torch.contiguous_format))
 
 
 def reads_in_place(queries: Tensor) -> bool:
@@ -51,24 +58,25 @@ class Launcher(NamedTuple):
 
     def run(self, call: Call, out: Tensor) -> None:
         """Passes the parameters of kernels/indexer/entry.py, by position since keywords cost host time."""
-        queries, keys, weights, lengths, scales, table, starts, _, _, requests, _ = call
-        self.kernel(
-            out,
-            queries.data_ptr(),
-            0 if weights is None else weights.data_ptr(),
-            keys.data_ptr() or queries.data_ptr(),  # TMA wants an address even for a cache with no pages
-            0 if scales is None else scales.data_ptr(),
-            0 if table is None else table.data_ptr(),
-            0 if lengths is None else lengths.data_ptr(),
-            0 if starts is None else starts.data_ptr(),
-            0 if requests is None else requests.data_ptr(),
-            *self.arguments,
-        )
+        self.kernel(out, *addresses(call), *self.arguments)
+
+
+def addresses(call: Call) -> tuple[int, ...]:
+    queries, keys, weights, lengths, scales, table, starts, _, _, requests, _ = call
+    return (
+        queries.data_ptr(),
+        0 if weights is None else weights.data_ptr(),
+        keys.data_ptr() or queries.data_ptr(),  # TMA wants an address even for a cache with no pages
+        0 if scales is None else scales.data_ptr(),
+        0 if table is None else table.data_ptr(),
+        0 if lengths is None else lengths.data_ptr(),
+        0 if starts is None else starts.data_ptr(),
+        0 if requests is None else requests.data_ptr(),
+    )
 
 
 def prepare(
     call: Call,
-    out: Tensor,
     masks: bool,
     config: Config | None = None,
     sms: int | None = None,
@@ -77,6 +85,14 @@ def prepare(
 ) -> Launcher:
     """For a call that has rows and columns, and queries that are read in place. The arguments are `launch`'s."""
     assert not (masks and from_start), "the -inf would go around the windows' own columns"
+    planned, arguments = pack(call, config, sms, min_length, masks, from_start)
+    return Launcher(planned.kernel, arguments)
+
+
+def pack(
+    call: Call, config: Config | None, sms: int | None, min_length: int, masks: bool = False, from_start: bool = False
+) -> tuple[Planned[Config, plan.Grid], tuple[int, ...]]:
+    """The plan, and the parameters that follow the `addresses`."""
     queries, keys, weights, seq_lens, key_scales, key_table, starts, next_n, compress_ratio, requests, relative = call
     (rows, heads, dim), (queries_row_stride, queries_head_stride, _) = queries.shape, queries.stride()
     weights_row_stride, weights_head_stride, weights_bytes = _layout(weights)
@@ -101,9 +117,9 @@ def prepare(
     _, starts_stride, starts_bytes = NO_TABLE if starts is None else pack_table(starts)
     _, requests_stride, requests_bytes = NO_TABLE if requests is None else pack_table(requests)
 
-    kernel, grid = _plan(
+    planned = _plan(
         rows, rows_per_request, cols, heads, dim, queries.dtype, None if key_table is None else page_size,
-        out.get_device(), config, sms, is_extended(call),
+        queries.get_device(), config, sms, is_extended(call),
     )  # fmt: skip
     arguments = (
         cols, masks, from_start, min_length,
@@ -115,9 +131,9 @@ def prepare(
         lengths_stride, lengths_bytes, draft_stride, rows_per_length, staggered, compress_ratio,
         starts_stride, starts_bytes,
         requests_stride, requests_bytes, table_rows, relative is not None,
-        *grid,
+        *planned.grid,
     )  # fmt: skip
-    return Launcher(kernel, arguments)
+    return planned, arguments
 
 
 def is_extended(call: Call) -> bool:
@@ -127,24 +143,28 @@ def is_extended(call: Call) -> bool:
 
 def describe(call: Call) -> str:
     """Which kernel runs `call`, and on which GPU."""
+    return f"kernel {config_for(call).label} on {torch.cuda.get_device_name(call.queries.device)}"
+
+
+def config_for(call: Call) -> Config:
     (rows, heads, dim), device, table = call.queries.shape, call.queries.device, call.key_table
     layout = plan.layout_of(None if table is None else call.keys.shape[1])
     rows_per_request = rows // max(count_key_sets(call), 1)
     config = plan.choose(_DTYPE_NAMES[call.queries.dtype], dim, heads, layout, rows_per_request, target_of(device).arch)
-    return f"kernel {replace(config, extended=is_extended(call)).label} on {torch.cuda.get_device_name(device)}"
+    return replace(config, extended=is_extended(call))
 
 
 @functools.lru_cache(maxsize=4096)
 def _plan(
     rows: int, rows_per_request: int, cols: int, heads: int, dim: int, dtype: torch.dtype, page_size: int | None,
     device: int, config: Config | None, sms: int | None, extended: bool,
-) -> tuple[cache.Kernel, plan.Grid]:  # fmt: skip
+) -> Planned[Config, plan.Grid]:  # fmt: skip
     """Blocks never wait for each other, so a plan for the whole GPU is also right on a part of it."""
     target, layout = target_of(device), plan.layout_of(page_size)
     config = config or plan.choose(_DTYPE_NAMES[dtype], dim, heads, layout, rows_per_request, target.arch)
     if extended:
         config = replace(config, extended=True)
-    return cache.load(config), plan.lay_out(config, rows, rows_per_request, cols, sms or target.sms)
+    return Planned(config, plan.lay_out(config, rows, rows_per_request, cols, sms or target.sms))
 
 
 def _layout(matrix: Tensor | None) -> tuple[int, ...]:

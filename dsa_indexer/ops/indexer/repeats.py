@@ -31,7 +31,7 @@ def remember(call: Call, out: Tensor | None, scores: Tensor) -> None:
         if len(_known) >= _CAPACITY:
             _known.clear()
         rows, cols = scores.shape
-        _known[_signature(call, out)] = (rows, cols), launch.prepare(call, scores, masks=out is None)
+        _known[_signature(call, out)] = (rows, cols), launch.prepare(call, masks=out is None)
 
 
 def _signature(call: Call, out: Tensor | None) -> tuple:

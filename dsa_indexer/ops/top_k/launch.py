@@ -2,12 +2,12 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from dsa_indexer.jit import cache
+from dsa_indexer.ops.planned import Planned
 from dsa_indexer.ops.results import AnyResult
 from dsa_indexer.ops.tables import NO_LENGTHS, NO_TABLE, pack_lengths, pack_table
 from dsa_indexer.ops.target import Target, stream_target, target_of
@@ -16,9 +16,9 @@ from dsa_indexer.ops.top_k.call import Call
 from dsa_indexer.ops.windows import RELATIVE_INDICES, RELATIVE_LENGTHS
 
 _DTYPE_NAMES = {getattr(torch, name): name for name in plan.ITEM_BYTES}
-_TIE_FLIPS = {"first": 2**31 - 1, "last": 0}
+TIE_FLIPS = {"first": 2**31 - 1, "last": 0}
 _NO_PAGING = (*NO_TABLE, 1, 0, 0)
-_NO_OPTIONS: tuple[int, ...] = (*NO_TABLE, 0, 0, 0, False, False, False)
+_NO_OPTIONS = (*NO_TABLE, 0, 0, 0, False, False)
 
 
 def launch(
@@ -33,21 +33,16 @@ def launch(
     A call that needs an extended binary gets that form of the config.
     A `workspace` serves as the scratch. It has at least `workspace_bytes`, aligned to `WORKSPACE_ALIGNMENT`.
     """
-    (scores, seq_lens, k, start_table, next_n, compress_ratio, deterministic, ties, offset_table, page_table,
-     page_size, requests, relative, drop_masked) = call  # fmt: skip
-    index_buffer, value_buffer, count_buffer = result[:3]
-    (rows, cols), device = scores.shape, scores.get_device()
+    scores, seq_lens, k, start_table, next_n, compress_ratio, deterministic, ties = call[:8]
+    (rows, cols), device, page_table = scores.shape, scores.get_device(), call.page_table
     if not rows:
         return
     if not scores.is_contiguous() and scores.stride()[1] != 1:
         scores = scores.contiguous()
     if page_table is not None and page_table.stride()[1] != 1:
-        page_table = page_table.contiguous()
-    options, extended = _NO_OPTIONS, False
-    if requests is not None or relative or drop_masked or len(result) > 3:  # spares the usual call
-        options = _pack_options(call, result[3] if len(result) > 3 else None)
-        extended = options != _NO_OPTIONS
-    planned = _planner(rows, cols, scores.dtype, k, device, config, sms, extended)()
+        call = call._replace(page_table=page_table.contiguous())
+    (written, options), relative_lengths = pack_outputs(call, result, rows), _has_relative_lengths(call)
+    planned = _planner(rows, cols, scores.dtype, k, device, config, sms, relative_lengths or options != _NO_OPTIONS)()
     teams, team_size, scratch_bytes = planned.grid
     scratch = 0
     if workspace is not None:
@@ -63,24 +58,32 @@ def launch(
         NO_LENGTHS if seq_lens is None else pack_lengths(seq_lens, next_n)
     )
     starts, starts_stride, starts_bytes = NO_TABLE if start_table is None else pack_table(start_table)
-    offsets, offsets_stride, offsets_bytes = NO_TABLE if offset_table is None else pack_table(offset_table)
-    pages, pages_stride, pages_bytes, rows_per_request, page_size, covered = (
-        _NO_PAGING if page_table is None else _pack_paging(page_table, page_size or 0, requests, rows)
-    )
-    indices, indices_stride = index_buffer.data_ptr(), index_buffer.stride()[0]
-    values, values_stride = (0, 0) if value_buffer is None else (value_buffer.data_ptr(), value_buffer.stride()[0])
-    counts, tie_flip = 0 if count_buffer is None else count_buffer.data_ptr(), _TIE_FLIPS[ties]
     planned.kernel(  # the parameters of kernels/top_k/entry.py, by position since keywords cost host time
         scores.detach() if scores.requires_grad else scores,
         teams, team_size, scratch,
-        k, compress_ratio, tie_flip, deterministic,
+        k, compress_ratio, TIE_FLIPS[ties], deterministic,
         lengths, lengths_stride, lengths_bytes, draft_stride, rows_per_length, staggered,
-        starts, starts_stride, starts_bytes,
-        indices, indices_stride, values, values_stride, counts,
-        offsets, offsets_stride, offsets_bytes,
-        pages, pages_stride, pages_bytes, rows_per_request, page_size, covered,
-        *options,
+        starts, starts_stride, starts_bytes, relative_lengths,
+        *written, *options,
     )  # fmt: skip
+
+
+def pack_outputs(call: Call, result: AnyResult, rows: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The parameters of the entry's `make_outputs`: those of every binary, and those that an extended one reads.
+
+    The page table's rows must be contiguous.
+    """
+    offsets, page_table, page_size, requests, relative, drop_masked = call[8:]
+    indices, values, counts = result[:3]
+    written = (
+        indices.data_ptr(), indices.stride()[0],
+        *((0, 0) if values is None else (values.data_ptr(), values.stride()[0])),
+        0 if counts is None else counts.data_ptr(),
+        *(NO_TABLE if offsets is None else pack_table(offsets)),
+        *(_NO_PAGING if page_table is None else _pack_paging(page_table, page_size or 0, requests, rows)),
+    )  # fmt: skip
+    has_options = requests is not None or relative or drop_masked or len(result) > 3  # spares the usual call
+    return written, _pack_options(call, *result[3:]) if has_options else _NO_OPTIONS
 
 
 @functools.lru_cache(maxsize=4096)
@@ -95,35 +98,25 @@ def workspace_bytes(rows: int, cols: int, dtype: torch.dtype, k: int, device: to
 def describe(call: Call) -> str:
     """Which kernel runs `call` on the current stream, and on which GPU."""
     (rows, cols), device = call.scores.shape, call.scores.get_device()
-    extended = _pack_options(call, None) != _NO_OPTIONS
+    extended = _has_relative_lengths(call) or _pack_options(call) != _NO_OPTIONS
     planned = _planner(max(rows, 1), cols, call.scores.dtype, call.k, device, None, None, extended)()
     return f"kernel {planned.config.label} on {torch.cuda.get_device_name(device)}"
-
-
-@dataclass
-class _Plan:
-    config: plan.Config
-    grid: plan.Grid
-
-    @functools.cached_property
-    def kernel(self) -> cache.Kernel:
-        return cache.load(self.config)
 
 
 @functools.lru_cache(maxsize=4096)
 def _planner(
     rows: int, cols: int, dtype: torch.dtype, k: int, device: int, config: plan.Config | None, sms: int | None,
     extended: bool = False,
-) -> Callable[[], _Plan]:  # fmt: skip
+) -> Callable[[], Planned[plan.Config, plan.Grid]]:  # fmt: skip
     """Gives a shape's plan for the current stream. Plain blocks run in any context, so only clusters look it up."""
 
     @functools.cache
-    def plan_for(target: Target) -> _Plan:
+    def plan_for(target: Target) -> Planned[plan.Config, plan.Grid]:
         target = target._replace(sms=sms or target.sms)
         chosen = config or plan.choose(rows, cols, _DTYPE_NAMES[dtype], k, target)
         if extended:
             chosen = replace(chosen, extended=True)
-        return _Plan(chosen, plan.lay_out(chosen, rows, cols, target))
+        return Planned(chosen, plan.lay_out(chosen, rows, cols, target))
 
     whole_gpu = plan_for(target_of(device))
     if not whole_gpu.config.clustered:
@@ -138,13 +131,16 @@ def _pack_paging(page_table: Tensor, page_size: int, requests: Tensor | None, ro
     return *pack_table(page_table), rows_per_request, page_size, pages * page_size
 
 
-def _pack_options(call: Call, columns: Tensor | None) -> tuple[int, ...]:
-    """The parameters that only an extended binary reads. Without starts, `relative` changes nothing."""
+def _has_relative_lengths(call: Call) -> bool:
+    return call.starts is not None and call.relative in RELATIVE_LENGTHS
+
+
+def _pack_options(call: Call, columns: Tensor | None = None) -> tuple[int, ...]:
+    """Without starts, `relative` changes nothing."""
     requests, table, relative = call.requests, call.page_table, None if call.starts is None else call.relative
     return (
         *((*NO_TABLE, 0) if requests is None or table is None else (*pack_table(requests), table.shape[0])),
         *((0, 0) if columns is None else (columns.data_ptr(), columns.stride()[0])),
-        relative in RELATIVE_LENGTHS,
         relative in RELATIVE_INDICES,
         call.drop_masked,
     )
