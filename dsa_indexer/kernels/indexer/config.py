@@ -46,6 +46,7 @@ class Config:
     arena_bytes: int  # shared memory for key tiles and query tiles
     like: str | None = None  # another arch, whose limits and instructions it keeps to, so that `arch` can test them
     extended: bool = False  # whether it takes `requests` and `relative`
+    sparsity: int = 1  # it scores one key in so many: see sampling.py
 
     def __post_init__(self) -> None:
         width, heads, stages = self.width, self.heads, self.max_stages
@@ -92,7 +93,7 @@ class Config:
 
     @property
     def uses_tma(self) -> bool:
-        return self.mma == "wgmma" and self.layout != "small_pages"
+        return self.mma == "wgmma" and self.layout != "small_pages" and self.sparsity == 1
 
     @property
     def warps(self) -> int:
@@ -117,6 +118,16 @@ class Config:
     @property
     def query_tile_rows(self) -> int:
         return self.width // self.heads
+
+    @property
+    def lane_rows(self) -> int:
+        """The rows that a lane scores: see heads.py."""
+        return max(1, self.query_tile_rows // QUAD)
+
+    @property
+    def lane_keys(self) -> int:
+        """The keys of a tile that a lane scores for each of them."""
+        return self.tile_keys // MMA_KEYS * (1 if self.heads > MAX_CHAIN else 2)
 
     @property
     def shared_bytes(self) -> int:

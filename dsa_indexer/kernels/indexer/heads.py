@@ -53,7 +53,7 @@ class Heads:
     def rows(self) -> list[Int32]:
         """The rows of the query tile that this lane scores."""
         first = ptx.divide(self.first_index, self.config.heads)
-        return [first + row for row in range(max(1, self.slots // self.config.heads))]
+        return [first + row for row in range(self.config.lane_rows)]
 
     @property
     def first_key(self) -> Int32:

@@ -1,5 +1,6 @@
 """The kernel as a list of its phases: share out the work, then load keys in one warpgroup and score in the rest."""
 
+from collections.abc import Callable
 from functools import partial
 
 import cutlass
@@ -40,8 +41,17 @@ def set_up(block: Block, inputs: Inputs, key_map: KeyMap | None) -> None:
 
 
 @cute.jit
-def score_share(block: Block, inputs: Inputs, key_map: KeyMap | None, consumer: scorer.Consumer) -> None:
-    """Between them, the blocks give `consumer` each score of each window of `min_length` or more, once."""
+def score_share(
+    block: Block,
+    inputs: Inputs,
+    key_map: KeyMap | None,
+    consumer: scorer.Consumer,
+    end_item: Callable[[], None] | None = None,
+) -> None:
+    """Between them, the blocks give `consumer` each score of each window of `min_length` or more, once.
+
+    Each warp that scores calls `end_item` after its last score of a work item.
+    """
     config = block.config
     moves_registers = config.warpgroups == 4 and config.width == 128
     if block.warp >= config.warpgroups * WARPGROUP_WARPS:
@@ -53,4 +63,4 @@ def score_share(block: Block, inputs: Inputs, key_map: KeyMap | None, consumer: 
     else:
         if cutlass.const_expr(moves_registers):
             cute.arch.setmaxregister_increase(_SCORER_REGISTERS)
-        scorer.run(block, inputs, consumer)
+        scorer.run(block, inputs, consumer, end_item)

@@ -16,6 +16,7 @@ from dsa_indexer.kernels.indexer.arguments import Inputs, Keys
 from dsa_indexer.kernels.indexer.block import Block, uniform
 from dsa_indexer.kernels.indexer.config import WARPGROUP_WARPS
 from dsa_indexer.kernels.indexer.ring import Turn
+from dsa_indexer.kernels.indexer.sampling import sampled_column
 from dsa_indexer.kernels.indexer.schedule import Item
 from dsa_indexer.kernels.indexer.swizzle import Tile
 from dsa_indexer.kernels.indexer.tma import KeyMap
@@ -71,7 +72,7 @@ def _begin(block: Block, keys: Keys, key_map: KeyMap | None, item: Item) -> ring
 
 
 def _locate(block: Block, keys: Keys, item: Item, column: Int32) -> _Place:
-    wanted = column < item.end_column
+    wanted, column = column < item.end_column, sampled_column(block.config, column)
     if not block.config.paged:
         return _Place(Int32(0), column, wanted)
     entry = tables.entry(keys.table, item.request, column >> keys.page_shift)

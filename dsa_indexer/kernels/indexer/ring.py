@@ -42,8 +42,24 @@ def set_up(block: Block, tiling: Tiling) -> None:
 
 
 @cute.jit
-def walk(block: Block, tiling: Tiling, first: Int32, step: Int32 | int, begin: Callable[[Item], Visit]) -> None:
-    """Call `begin` for every work item, and what it returns for each of its tiles that falls to this warp."""
+def reset(block: Block, tiling: Tiling) -> None:
+    """Between two walks, with a sync before it and one after."""
+    if (block.warp < tiling.stages) & (block.lane == 0):
+        mbarrier.invalidate(block.shared.full.at(block.warp))
+        mbarrier.invalidate(block.shared.empty.at(block.warp))
+    set_up(block, tiling)
+
+
+@cute.jit
+def walk(
+    block: Block,
+    tiling: Tiling,
+    first: Int32,
+    step: Int32 | int,
+    begin: Callable[[Item], Visit],
+    end: Callable[[], None] | None = None,
+) -> None:
+    """For every work item call `begin`, then what it returns for each tile that falls to this warp, and then `end`."""
     tile_keys = block.config.tile_keys
     stage, parity, skipped_tiles = first, Int32(0), first
     for index in cutlass.range(schedule.item_count(block), unroll=1):
@@ -57,6 +73,8 @@ def walk(block: Block, tiling: Tiling, first: Int32, step: Int32 | int, begin: C
             if stage >= tiling.stages:
                 stage, parity = first, parity ^ 1
         skipped_tiles = ptx.divide(column - item.end_column, tile_keys)  # the last step reaches into the next item
+        if cutlass.const_expr(end is not None):
+            end()  # type: ignore[misc]
 
 
 def await_empty(block: Block, turn: Turn) -> None:

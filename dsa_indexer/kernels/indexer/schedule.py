@@ -13,6 +13,7 @@ from cutlass import Int32
 from dsa_indexer.kernels.indexer.arguments import Inputs, Tiling
 from dsa_indexer.kernels.indexer.block import Block, uniform
 from dsa_indexer.kernels.indexer.config import Config
+from dsa_indexer.kernels.indexer.sampling import sampled_window
 from dsa_indexer.kernels.primitives import ptx, tables, warp
 from dsa_indexer.kernels.primitives.warp import LANES
 from dsa_indexer.kernels.primitives.windows import window
@@ -42,6 +43,7 @@ def take_share(block: Block, inputs: Inputs) -> None:
             own_start, own_end = window(inputs.windows, row)
             if own_end - own_start >= inputs.min_length:
                 start, end = cutlass.min(start, own_start), cutlass.max(end, own_end)
+    start, end = sampled_window(config, start, end)
     first_tile = ptx.divide(start, config.tile_keys)
     tiles = cutlass.max(ptx.divide(end + config.tile_keys - 1, config.tile_keys) - first_tile, 0)
 
@@ -53,6 +55,14 @@ def take_share(block: Block, inputs: Inputs) -> None:
         end_column = cutlass.min((first_tile + last) * config.tile_keys, end)
         item = Item(request, first_row, (first_tile + first) * config.tile_keys, end_column)
         block.shared.items.store_words(len(item) * block.shared.item_count.fetch_increment(), list(item))
+    cute.arch.sync_threads()
+
+
+def take_run(block: Block, tiling: Tiling, row: Int32, start: Int32, end: Int32) -> None:
+    """In place of a share, one item that begins with `row` and covers these columns. It ends synchronised."""
+    item = Item(ptx.divide(row, tiling.rows_per_request), row, start & -block.config.tile_keys, end)
+    block.shared.items.store_words(0, list(item), when=block.thread == 0)
+    block.shared.item_count.store(0, 1, when=block.thread == 0)
     cute.arch.sync_threads()
 
 

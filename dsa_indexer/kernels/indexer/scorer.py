@@ -29,6 +29,7 @@ class OwnRow(NamedTuple):
     index: Int32  # always that of a row which exists
     live: Boolean  # if false, its scores mean nothing
     first_key: Int32  # the lane's first key within any tile
+    which: int  # of the lane's rows
 
 
 # Takes a tile's first column, an offset and the score of column + first_key + offset, which may lie outside the window.
@@ -45,12 +46,12 @@ class _Team(NamedTuple):
     size: Int32
 
 
-def run(block: Block, inputs: Inputs, consumer: Consumer) -> None:
+def run(block: Block, inputs: Inputs, consumer: Consumer, end_item: Callable[[], None] | None) -> None:
     warpgroup, query_tiles = ptx.divide(block.warp, WARPGROUP_WARPS), inputs.tiling.query_tiles
     shift = query_tiles >> 1  # the logarithm of 1, 2 or 4
     size = warp.opaque(Int32(block.config.warpgroups) >> shift)
     team = _Team(query_tile=warpgroup & (query_tiles - 1), member=warpgroup >> shift, size=size)
-    ring.walk(block, inputs.tiling, team.member, team.size, partial(_begin, block, inputs, consumer, team))
+    ring.walk(block, inputs.tiling, team.member, team.size, partial(_begin, block, inputs, consumer, team), end_item)
 
 
 def _begin(block: Block, inputs: Inputs, consumer: Consumer, team: _Team, item: Item) -> ring.Visit:
@@ -65,9 +66,9 @@ def _begin(block: Block, inputs: Inputs, consumer: Consumer, team: _Team, item: 
 
     weight_bits = load.start()  # first, so that the queries do not queue behind a ring's worth of keys
     consumers = []
-    for row in (first_row + own for own in heads.rows):
+    for which, row in enumerate(first_row + own for own in heads.rows):
         exists = row < end_row
-        own_row = OwnRow(ptx.choose(exists, row, item.first_row), exists & heads.finishes, heads.first_key)
+        own_row = OwnRow(ptx.choose(exists, row, item.first_row), exists & heads.finishes, heads.first_key, which)
         consumers.append(consumer(own_row))
     weights = load.finish(weight_bits)
     own_info = Array(pinned(block.shared.key_info.at(heads.first_key).address), block.shared.key_info.item_bytes)

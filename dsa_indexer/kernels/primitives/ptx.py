@@ -11,6 +11,7 @@ from cutlass._mlir.dialects import llvm
 BOTH_HALVES = 0x00010001  # times a 16-bit value, fills a word with it
 EVERY_BYTE = 0x01010101
 
+_GOLDEN_RATIO = 0x9E3779B9 - 2**32  # 2^32 / phi, the multiplier of Fibonacci hashing
 _CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
 
 
@@ -69,6 +70,12 @@ def divide_small(dividend: Int32, divisor: Int32) -> Int32:
 def multiply_high(a: Int32, b: Int32) -> Int32:
     """The upper word of the unsigned product."""
     return Int32(cute.arch.mul_hi(Uint32(a), Uint32(b)))
+
+
+def scatter(number: Int32, limit: Int32 | int) -> Int32:
+    """A hash of `number` that lies below `limit`. That of 0 is 0."""
+    hashed = number * _GOLDEN_RATIO
+    return multiply_high((hashed ^ shift_right(hashed, 15)) * _GOLDEN_RATIO, limit)
 
 
 def as_int32(bits: int) -> int:

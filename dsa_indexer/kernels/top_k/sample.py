@@ -20,7 +20,6 @@ from dsa_indexer.kernels.top_k.stream import TILE_VECTORS
 from dsa_indexer.kernels.top_k.threshold import Threshold
 
 _CHUNK_VECTORS = 4  # the 64 bytes that DRAM reads at the least; longer chunks tell less when neighbours are alike
-_GOLDEN_RATIO = ptx.as_int32(0x9E3779B9)  # 2^32 / phi, the multiplier of Fibonacci hashing
 _LENGTH_MULTIPLIER = 0x2545F491  # any large odd number, so that rows of nearly one length get seeds far apart
 
 
@@ -86,9 +85,7 @@ class Sample:
     def _source(self, vector: Int32) -> Int32:
         """Where in the body a vector of the sample comes from."""
         chunk = ptx.divide(vector, _CHUNK_VECTORS)
-        hashed = (chunk + self.seed) * _GOLDEN_RATIO
-        hashed = (hashed ^ ptx.shift_right(hashed, 15)) * _GOLDEN_RATIO
-        jitter = ptx.multiply_high(hashed, self.sparsity)  # below the sparsity
+        jitter = ptx.scatter(chunk + self.seed, self.sparsity)
         return (chunk * self.sparsity + jitter) * _CHUNK_VECTORS + (vector & (_CHUNK_VECTORS - 1))
 
 
