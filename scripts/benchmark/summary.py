@@ -44,6 +44,7 @@ def _of_index(results: Results, rows: list[Row]) -> list[Measure]:
     measures = [
         *_leads(rows),
         Measure("Two calls / ours", _over_ours(rows, "two_calls"), higher_is_better=True),
+        Measure("Fused / ours", _over_ours(rows, "fused")),
         Measure("Ordered / ours", _over_ours(rows, "ordered")),
         Measure("Other scores / bell-shaped ones", _over_plain(rows, keys="bell")),
     ]

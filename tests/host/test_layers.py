@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from dsa_indexer import moved
+from dsa_indexer.kernels.fused.config import Config as FusedConfig
 from dsa_indexer.kernels.indexer.config import Config as ScorerConfig
 from dsa_indexer.ops.top_k import plan
 
@@ -23,6 +24,7 @@ LAYERS = [
     ("ops.top_k", "ops.indexer"),
     ("ops",),
     ("jit",),
+    ("kernels.fused",),
     ("kernels.top_k", "kernels.indexer"),
     ("kernels.select",),
     ("kernels.primitives",),
@@ -79,7 +81,7 @@ def test_the_jit_knows_no_kernel():
     assert [module for module in reached if module.startswith("kernels")] == []
 
 
-@pytest.mark.parametrize("config", [plan.Config, ScorerConfig], ids=lambda config: config.entry)
+@pytest.mark.parametrize("config", [plan.Config, ScorerConfig, FusedConfig], ids=lambda config: config.entry)
 def test_a_configs_sources_cover_what_its_entry_imports(config):
     entry = config.entry.removeprefix("dsa_indexer.")
     covered = {path for pattern in config.sources for path in PACKAGE.glob(pattern)}

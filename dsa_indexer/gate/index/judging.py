@@ -13,7 +13,7 @@ from dsa_indexer.gate.launches import bare_outputs, captured, describe, moved
 from dsa_indexer.gate.score.judging import configs_for
 from dsa_indexer.gate.score.trials import STALE
 from dsa_indexer.harness.guarded import POISON, Guard
-from dsa_indexer.ops.index import chunks, verify
+from dsa_indexer.ops.index import chunks, fused_plan, verify
 from dsa_indexer.ops.index.call import Call, scoring_of
 from dsa_indexer.ops.index.chunks import Variant
 from dsa_indexer.ops.index.operator import INDEX
@@ -111,7 +111,9 @@ def _guarded(draw: Draw, guard: Guard, nbytes: int) -> tuple[TopKOutputs, Tensor
 
 
 def _label(variant: Variant) -> str:
-    scorer, selector = variant
+    scorer, selector, fused = variant
+    if fused:
+        return f"{fused.label}{' (shrunken)' if fused == fused_plan.shrunken(fused) else ''}"
     if not scorer or not selector:
         return "the planned kernels"
     return f"{scorer.label} and {selector.label}{' (shrunken)' if selector == plan.shrunken(selector) else ''}"

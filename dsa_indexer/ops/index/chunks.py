@@ -13,8 +13,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from dsa_indexer.kernels.fused.config import Config as FusedConfig
 from dsa_indexer.kernels.indexer.config import Config as ScorerConfig
 from dsa_indexer.kernels.top_k.config import Config as SelectorConfig
+from dsa_indexer.ops.index import fused
 from dsa_indexer.ops.index.call import Call, count_requests, scoring_of, selection_of
 from dsa_indexer.ops.indexer import launch as scorer
 from dsa_indexer.ops.indexer.call import shape_of
@@ -39,6 +41,7 @@ class Variant(NamedTuple):
 
     scorer: ScorerConfig | None = None
     selector: SelectorConfig | None = None
+    fused: FusedConfig | None = None  # in place of both. The scratch then holds each row's list, and not its scores.
 
 
 class Plan(NamedTuple):
@@ -80,7 +83,10 @@ def plan_of(call: Call, available: int = SCRATCH_BYTES, variant: Variant = _PLAN
     """Within `available` bytes of scratch. Raises ValueError if they hold no row."""
     rows, cols = shape_of(scoring_of(call))
     requests, packed = count_requests(call, rows), call.key_table is None
-    return _plan(rows, requests, cols, call.k, packed, call.queries.device, available, bool(variant.selector))
+    list_bytes = variant.fused.list_bytes(cols) if variant.fused and cols else 0
+    return _plan(
+        rows, requests, cols, call.k, packed, call.queries.device, available, bool(variant.selector), list_bytes
+    )
 
 
 def describe(call: Call) -> str:
@@ -96,9 +102,11 @@ def describe(call: Call) -> str:
 
 
 def _run_chunk(call: Call, result: AnyResult, scores: Tensor, spill: Tensor, variant: Variant) -> None:
-    if scores.is_cuda:
-        # top_k lists a window of at most k without reading it, unless the scores decide what it writes.
-        min_length = 1 if result.values is not None or call.drop_masked else call.k + 1
+    # A window of at most k is listed without its scores, unless they decide what is written.
+    min_length = 1 if result.values is not None or call.drop_masked else call.k + 1
+    if scores.is_cuda and variant.fused and scores.numel():
+        fused.launch(call, result, scores, variant.fused, min_length)
+    elif scores.is_cuda:
         scorer.launch(scoring_of(call), scores, config=variant.scorer, min_length=min_length)
         selector.launch(selection_of(call, scores), result, variant.selector, workspace=spill)
     else:
@@ -107,14 +115,18 @@ def _run_chunk(call: Call, result: AnyResult, scores: Tensor, spill: Tensor, var
 
 @functools.lru_cache(maxsize=4096)
 def _plan(
-    rows: int, requests: int, cols: int, k: int, packed: bool, device: torch.device, available: int, any_selector: bool
-) -> Plan:
+    rows: int, requests: int, cols: int, k: int, packed: bool, device: torch.device, available: int,
+    any_selector: bool, list_bytes: int = 0,
+) -> Plan:  # fmt: skip
     pitch, request_rows = _round_up(max(cols, 1), _LINE_SCORES), rows // max(requests, 1)
     # Fewer rows never get smaller blocks, so a chunk needs no spill unless the whole call would.
     spill_bytes = selector.workspace_bytes(rows, cols, torch.float32, k, device)
     if any_selector and device.type == "cuda":
         spill_bytes = SPILL_BYTES
     max_rows = min(MAX_COLS // pitch, (available - spill_bytes) // (4 * pitch))
+    if list_bytes:  # they take the place of the scores, and nothing spills
+        cols = pitch = list_bytes // 4
+        spill_bytes, max_rows = 0, min(available, SCRATCH_BYTES) // list_bytes
     if rows <= max_rows:
         allocation_bytes = next(size for size in _ALLOCATION_BYTES if size >= spill_bytes + 4 * pitch * rows)
         return Plan(rows, request_rows, cols, rows, pitch, spill_bytes, allocation_bytes)

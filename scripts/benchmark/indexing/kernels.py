@@ -11,7 +11,11 @@ from typing import Any
 from torch import Tensor
 
 import dsa_indexer
+from dsa_indexer.ops.index import chunks
+from dsa_indexer.ops.index.call import Call
+from dsa_indexer.ops.index.fused import config_for
 from dsa_indexer.ops.indexer.call import shape_of
+from dsa_indexer.ops.results import TopKResult
 
 from .. import kernels as selectors
 from ..peers import Launchers
@@ -26,6 +30,15 @@ _FP32_SELECTORS = ("gvr2", "sglang", "deepselect")  # without cuDNN's, whose scr
 def ours(inputs: Inputs, out: Tensor, deterministic: bool = False) -> Launchers:
     options: dict[str, Any] = inputs.call()._asdict() | {"offsets": _offsets(inputs), "deterministic": deterministic}
     return [functools.partial(dsa_indexer.index, **options, k=out.shape[1], out=out)]
+
+
+def fused(inputs: Inputs, out: Tensor) -> Launchers:
+    """The fused kernels, which `index` does not choose by itself. The CPU has only the reference."""
+    call = Call(**inputs.call()._asdict(), k=out.shape[1], offsets=_offsets(inputs))
+    variant = chunks.Variant(fused=config_for(call) if out.is_cuda else None)
+    return (
+        [functools.partial(chunks.run, call, TopKResult(out), variant=variant)] if variant.fused or out.is_cpu else []
+    )
 
 
 def two_calls(inputs: Inputs, out: Tensor) -> Launchers:
@@ -53,6 +66,7 @@ OURS: dict[str, Adapter] = {
     "ours": ours,
     "ordered": functools.partial(ours, deterministic=True),
     "two_calls": two_calls,
+    "fused": fused,
 }
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from dsa_indexer.jit.config import Config
+from dsa_indexer.ops.index import fused_plan
 from dsa_indexer.ops.indexer import plan as score_plan
 from dsa_indexer.ops.top_k import plan as top_k_plan
 
@@ -23,8 +24,11 @@ _UNWRITTEN = -7
 def configs(task: Task, arch: str) -> Iterator[Config]:
     """Every variant, since a chunk may take another than the whole call would."""
     case = task.case
-    yield from score_plan.variants(case.dtype, case.dim, case.heads, score_plan.layout_of(case.page_size), arch)
+    scorers = score_plan.variants(case.dtype, case.dim, case.heads, score_plan.layout_of(case.page_size), arch)
+    yield from scorers
     yield from top_k_plan.variants("float32", case.k, arch)
+    if "fused" in task.kernels:
+        yield from filter(None, (fused_plan.variant(scorer, case.k) for scorer in scorers))
 
 
 def prepare(tasks: list[Task]) -> None:

@@ -33,5 +33,6 @@ SUITES = {
     "index": Suite(_MAIN, ("ours", "ordered", "two_calls", PEERS)),
     "index-scores": Suite(_SCORES),
     "index-scaling": Suite(_selecting(*SCORE_SUITES["score-scaling"].cases) + _LARGE),
+    "index-fused": Suite(list(dict.fromkeys(_MAIN + _SCORES + _LARGE)), ("ours", "fused", "two_calls", PEERS)),
     "index-host": Suite(_selecting(*SCORE_SUITES["score-host"].cases), ("ours", "two_calls"), clock="host"),
 }

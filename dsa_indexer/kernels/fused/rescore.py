@@ -1,0 +1,125 @@
+"""The fourth kernel, which nearly always has nothing to do: it mends the lists that got too few scores, or too many.
+
+One block scores such a row again, with no threshold. Whenever the list is full it keeps the best k, and goes on.
+"""
+
+# mypy: disable-error-code="valid-type"
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Float32, Int32, Int64, Uint8, Uint32
+
+from dsa_indexer.kernels.fused.config import RESCORE_THREADS, Config
+from dsa_indexer.kernels.fused.lists import Lists, candidates, count, fetch_pool
+from dsa_indexer.kernels.indexer import kernel, ring, schedule
+from dsa_indexer.kernels.indexer.arguments import Inputs
+from dsa_indexer.kernels.indexer.block import Block, uniform
+from dsa_indexer.kernels.indexer.scorer import Consume, OwnRow
+from dsa_indexer.kernels.indexer.tma import KeyMap
+from dsa_indexer.kernels.primitives import ptx, warp
+from dsa_indexer.kernels.primitives.group import Group, GroupStorage
+from dsa_indexer.kernels.primitives.memory import VECTOR_BYTES, Array, vector_aligned
+from dsa_indexer.kernels.primitives.windows import window
+from dsa_indexer.kernels.select import histogram, selector
+from dsa_indexer.kernels.select.context import Context, selector_storage
+
+_BARRIER = 15  # the scorer's are the lowest
+
+
+def storage_of(config: Config) -> Any:
+    """It follows the scorer's."""
+
+    @cute.struct
+    class Storage:
+        candidates: vector_aligned(Int64, RESCORE_THREADS)  # the least that a pool may have here
+        winners: vector_aligned(Int64, config.max_k)
+        selector: selector_storage(RESCORE_THREADS)
+        group: GroupStorage
+
+    return Storage
+
+
+@dataclass(frozen=True)
+class _Keeper:
+    """The threads that score, as the selector's group."""
+
+    context: Context
+    candidates: Array
+    winners: Array
+
+    @staticmethod
+    def of(config: Config, block: Block) -> "_Keeper":
+        address = block.shared.arena.at(block.config.shared_bytes).address
+        storage = storage_of(config)(
+            cute.make_ptr(Uint8, address, cutlass.AddressSpace.smem, assumed_align=VECTOR_BYTES)
+        )
+        context = Context.of(Group.of(RESCORE_THREADS, block.thread, _BARRIER, storage.group), storage.selector)
+        return _Keeper(context, Array.of(storage.candidates), Array.of(storage.winners))
+
+
+@cute.kernel
+def rescore(config: cutlass.Constexpr[Config], inputs: Inputs, key_map: KeyMap | None, lists: Lists) -> None:
+    """The grid has a block for every 32 rows at least. Each of a block's warps checks all of its rows."""
+    block = Block.current(config.rescorer)
+    first_row, blocks = Int32(cute.arch.block_idx()[0]), Int32(cute.arch.grid_dim()[0])
+    kernel.set_up(block, inputs, key_map)
+    cute.arch.griddepcontrol_launch_dependents()
+    failed = uniform(warp.ballot(_has_failed(config, inputs, lists, first_row + block.lane * blocks)))
+    while failed != 0:
+        lane = ptx.top_bit(failed)
+        _rescore_row(config, block, inputs, key_map, lists, first_row + lane * blocks)
+        failed ^= 1 << lane
+
+
+@cute.jit
+def _has_failed(config: cutlass.Constexpr[Config], inputs: Inputs, lists: Lists, row: Int32) -> Boolean:
+    failed = Boolean(False)
+    if row < lists.rows:
+        (start, end), passed = window(inputs.windows, row), count(lists, row).load()
+        too_few = (end - start >= inputs.min_length) & (passed < cutlass.min(end - start, lists.k))
+        failed = too_few | (passed > config.capacity)
+    return failed
+
+
+@cute.jit
+def _rescore_row(
+    config: cutlass.Constexpr[Config], block: Block, inputs: Inputs, key_map: KeyMap | None, lists: Lists, row: Int32
+) -> None:
+    """The window is longer than k, since all of a shorter one passes."""
+    start, end = window(inputs.windows, row)
+    first, end, kept = uniform(start), uniform(end), Int32(0)
+    while first < end:
+        last = cutlass.min(first + config.rescore_capacity - kept, end)
+        ring.reset(block, inputs.tiling)
+        schedule.take_run(block, inputs.tiling, row, first, last)
+        target = candidates(lists, row).at(kept - first)
+        kernel.score_share(block, inputs, key_map, partial(_append, target, row, start, first, last))
+        cute.arch.sync_threads()
+        if block.thread < RESCORE_THREADS:
+            _keep_best(config, _Keeper.of(config, block), lists, row, kept + last - first)
+        first, kept = last, lists.k
+
+
+def _append(by_column: Array, wanted_row: Int32, start: Int32, first: Int32, last: Int32, row: OwnRow) -> Consume:
+    length = ptx.choose(row.live & (row.index == wanted_row), last - first, 0)
+
+    def store(tile_column: Int32, offset: int, score: Float32) -> None:
+        column = tile_column + row.first_key + offset
+        by_column.store_words(column, [score, column - start], when=Uint32(column - first) < Uint32(length))
+
+    return store
+
+
+@cute.jit
+def _keep_best(config: cutlass.Constexpr[Config], keeper: _Keeper, lists: Lists, row: Int32, size: Int32) -> None:
+    group = keeper.context.group
+    histogram.clear(keeper.context)
+    pool = fetch_pool(group, lists, row, size, config.rescore_capacity, keeper.candidates, RESCORE_THREADS)
+    selector.select_candidates(keeper.context, pool, lists.k, keeper.winners)
+    for slot in cutlass.range(group.thread, lists.k, group.threads, unroll=1):
+        candidates(lists, row).store(slot, keeper.winners.load(slot))
+    count(lists, row).store(0, lists.k, when=group.thread == 0)

@@ -1,0 +1,117 @@
+"""The fused kernels: the gate's cases for `index`, and proof that each rare path is taken."""
+
+from collections import Counter
+
+import pytest
+import torch
+from score_calls import packed
+
+from dsa_indexer.gate.index import judging
+from dsa_indexer.gate.index.runner import EXTENDED, SAMPLE, cases, run_case
+from dsa_indexer.gate.score.judging import configs_for
+from dsa_indexer.gate.top_k.patterns import PATTERNS
+from dsa_indexer.jit.ahead import warm_configs
+from dsa_indexer.kernels.indexer.config import FP8
+from dsa_indexer.ops.index import chunks, fused_plan, verify
+from dsa_indexer.ops.index.call import Call, scoring_of
+from dsa_indexer.ops.indexer import plan
+from dsa_indexer.ops.results import new_result
+from dsa_indexer.ops.top_k.reference import order_keys
+
+DEVICE, K, COLS = "cuda", 2048, 2**17
+SHIPPED = fused_plan.variant(plan.variants(FP8, 128, 64, "packed", "sm_90a")[0], K)
+CASES = [(family, case) for family in (*SAMPLE, *EXTENDED) for case in cases(family)]
+
+
+def both_sizes(scorers, k):
+    configs = [fused_plan.variant(scorer, k) for scorer in scorers]
+    return [each for config in configs for each in (config, fused_plan.shrunken(config))]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def warmed(arch):
+    if arch != "sm_90a":
+        pytest.skip("the fused kernels are for SM90")
+    scorers = {family: [each for each in family.configs(arch) if hasattr(each, "mma")] for family in SAMPLE}
+    warm_configs([config for family in SAMPLE for config in both_sizes(scorers[family], family.max_k)], progress=False)
+
+
+@pytest.mark.parametrize(("family", "case"), CASES, ids=lambda each: getattr(each, "name", str(each)))
+def test_hard_input(family, case, monkeypatch):
+    def variants(draw, call):
+        scorers = configs_for(scoring_of(call), draw.configs)
+        return [chunks.Variant(scorers[0], fused=config) for config in both_sizes(scorers, family.max_k)]
+
+    monkeypatch.setattr(judging, "variants", variants)
+    faults = run_case(case, family.configs("sm_90a"), DEVICE)
+    assert not faults, "\n".join(faults)
+
+
+def giving(scores, ties="first"):
+    """A packed batch of one request for each row of `scores`, which its key scales are."""
+    rows, cols = scores.shape
+    ones = torch.ones(rows * cols, 128, dtype=torch.float8_e4m3fn, device=DEVICE)
+    weights, ends = torch.eye(64, device=DEVICE)[:rows] / 128, cols * torch.arange(1, rows + 1, device=DEVICE)
+    queries, scales = ones[: rows * 64].view(rows, 64, 128), scores.flatten().to(DEVICE)
+    return Call(queries, ones, weights, ends, K, scales, starts=ends - cols, deterministic=True, ties=ties)
+
+
+def paths_taken(call, config):
+    """Checks the result, and counts the rows on each path from the thresholds and counts that stay in the scratch."""
+    rows, cols = len(call.queries), len(call.keys)
+    result = new_result(call.queries, (rows, K), torch.float32, True, True)
+    workspace = torch.empty(rows, config.list_bytes(cols) // 4, dtype=torch.int32, device=DEVICE)
+    chunks.run(call, result, workspace.view(torch.uint8), chunks.Variant(fused=config))
+    assert verify.find_fault(call, result) is None
+
+    key, tie_key, count = workspace[:, :3].T[..., None]
+    column, keys = torch.arange(cols, device=DEVICE), order_keys(verify.scored(call).scores)
+    ties_pass = (column & -config.scorer.tile_keys) ^ (2**31 - 1) * (call.ties == "first") >= tie_key
+    inside = (column >= call.starts[:, None]) & (column < call.seq_lens[:, None])
+    passed = (inside & ((keys > key) | ((keys == key) & ties_pass))).sum(1)
+    paths = Counter()
+    for passing, listed in zip(passed.tolist(), count.flatten().tolist(), strict=True):
+        path = "too_few" if passing < K else "too_many" if passing > config.capacity else "listed"
+        assert listed == (passing if path == "listed" else K), "a rescored row's list is its winners"
+        paths[path] += 1
+    return paths
+
+
+@pytest.mark.parametrize("ties", ["first", "last"])
+@pytest.mark.parametrize("name", PATTERNS)
+def test_no_pattern_misleads_the_sample(name, ties):
+    assert paths_taken(giving(PATTERNS[name](torch.randn(2, COLS), K), ties), SHIPPED) == {"listed": 2}
+
+
+@pytest.mark.parametrize("score", [torch.nan, torch.inf, -torch.inf, 0.0, -0.0, -1.0])
+def test_nor_does_any_plateau(score):
+    assert paths_taken(giving(torch.full((2, COLS), score), "last"), SHIPPED) == {"listed": 2}
+
+
+def test_scores_built_against_the_sample_are_scored_again():
+    """The first row is high in just the sampled columns, and the second low."""
+    run, golden = torch.arange(3 * COLS // 32), 0x9E3779B9
+    hashed = run * golden % 2**32
+    sampled = 32 * run + (((hashed ^ hashed >> 15) * golden % 2**32) >> 27)
+    bias = torch.zeros(3 * COLS).index_fill(0, sampled, 20.0).view(3, COLS) * torch.tensor([[1], [-1], [0]])
+    assert paths_taken(giving(torch.randn(3, COLS) + bias), SHIPPED) == {"too_few": 1, "too_many": 1, "listed": 1}
+
+
+def test_ordinary_rows_take_every_path_of_a_shrunken_variant():
+    call = Call(**packed(DEVICE, rows=70, cols=20_000), k=K, deterministic=True)
+    assert set(paths_taken(call, fused_plan.shrunken(SHIPPED))) == {"too_few", "too_many", "listed"}
+
+
+def test_no_kernel_overwrites_lists_that_are_still_read(back_to_back):
+    """Each kernel may start before the one ahead of it has ended, and all of them share one scratch."""
+    calls = [Call(**packed(DEVICE, rows=96, cols=20_000), k=K, deterministic=True) for _ in range(2)]
+    workspace = torch.empty(32 * SHIPPED.list_bytes(20_000), dtype=torch.uint8, device=DEVICE)
+    results = [new_result(workspace, (96, K), torch.float32, False, False) for _ in range(6)]
+
+    def step(number):
+        return lambda: chunks.run(calls[number % 2], results[number], workspace, chunks.Variant(fused=SHIPPED))
+
+    step(0)()
+    results[0].indices.zero_()
+    back_to_back(*map(step, range(6)))
+    assert [verify.find_fault(calls[number % 2], result) for number, result in enumerate(results)] == [None] * 6

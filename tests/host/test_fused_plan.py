@@ -1,0 +1,88 @@
+"""The fused kernels without a GPU: their sizes, their chunks, and the arguments that they are passed by position."""
+
+import inspect
+import itertools
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from score_calls import paged
+
+from dsa_indexer.kernels.fused import entry
+from dsa_indexer.kernels.fused.config import MAXIMA
+from dsa_indexer.kernels.indexer.config import DIMS, FP8
+from dsa_indexer.ops.index import chunks, fused, fused_plan
+from dsa_indexer.ops.index.call import Call
+from dsa_indexer.ops.indexer import launch, plan
+from dsa_indexer.ops.results import new_result
+from dsa_indexer.ops.target import Target
+
+
+def config_of(k, layout="packed"):
+    return fused_plan.variant(plan.variants(FP8, 128, 64, layout, "sm_90a")[-1], k)
+
+
+def test_every_model_with_keys_of_up_to_256_bytes_has_a_variant_on_sm90_alone():
+    for model in itertools.product(
+        (FP8, "bfloat16"), DIMS, (1, 2, 4, 8, 16, 32, 64), ("packed", "paged", "small_pages")
+    ):
+        for scorer, k in itertools.product(plan.variants(*model, "sm_90a"), (1, 4096)):
+            config = fused_plan.variant(scorer, k)
+            assert config or scorer.key_bytes > 256, model
+            assert not config or (config.rescorer.stages(1) >= 2 and fused_plan.shrunken(config)), model
+        assert fused_plan.variant(plan.variants(*model, "sm_100a")[0], 1) is None
+
+
+@pytest.mark.parametrize("k", [1, 23, 512, 1000, 2048, 4096])
+def test_a_threshold_is_almost_never_too_high_or_too_low(k):
+    """In a row of a million different scores, each of which is sampled by chance."""
+    config = config_of(k)
+    rank, chance = fused_plan.sample_rank(k, config.sparsity, config.risk), 1 / config.sparsity
+
+    def sampled(scores, counts):
+        return sum(math.comb(scores, n) * chance**n * (1 - chance) ** (scores - n) for n in counts)
+
+    assert sampled(k, range(rank, min(k, 150 + rank // 10) + 1)) < config.risk
+    with_shared_piles = 1.15 * -MAXIMA * math.log(1 - rank / MAXIMA)
+    assert (config.capacity - config.scorer.tile_keys) * chance > with_shared_piles + 5 * math.sqrt(rank)
+
+
+@pytest.mark.parametrize(("cols", "chunk_rows"), [(2**15, 2048), (2**20, 912), (chunks.MAX_COLS, 32)])
+def test_a_chunk_holds_the_lists_of_many_rows(cols, chunk_rows):
+    queries, keys = torch.empty(8192, 64, 128, device="meta"), torch.empty(cols, 128, device="meta")
+    planned = chunks.plan_of(Call(queries, keys, None, None, 2048), variant=chunks.Variant(fused=config_of(2048)))
+    assert planned.chunk_rows == chunk_rows
+    assert 4 * planned.pitch * chunk_rows <= planned.allocation_bytes == chunks.SCRATCH_BYTES
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"stack_depth": 1}, "a tile's scores must fit"),
+        ({"stack_depth": 99}, "an SM has"),
+        ({"capacity": 2048, "shared_capacity": 512}, "no tile fits past k"),
+        ({"sparsity": 2}, "the maxima must hold the rank"),
+    ],
+)
+def test_sizes_that_the_kernels_cannot_work_with_are_refused(change, reason):
+    with pytest.raises(ValueError, match=reason):
+        replace(config_of(2048), **change)
+
+
+def test_each_part_of_the_entry_gets_its_arguments(monkeypatch):
+    calls, config = [], config_of(7, "paged")
+    monkeypatch.setattr(launch, "target_of", lambda device: Target("sm_90a", 132))
+    monkeypatch.setattr(launch, "_plan", launch._plan.__wrapped__)
+    monkeypatch.setattr(fused.cache, "load", lambda config: lambda *arguments: calls.append(arguments))
+    call, lists = Call(**paged("cpu"), k=7, ties="last", drop_masked=True), torch.empty(6, 99)
+    result = new_result(lists, (6, 7), torch.float32, True, False)
+    fused.launch(call, result, lists, config, min_length=3)
+
+    own = inspect.signature(entry.launch).bind("config", "stream", *calls.pop()).arguments
+    split = len(entry.placeholders(entry.scorer.unpack))
+    scored = inspect.signature(entry.scorer.unpack).bind("config", *own["arguments"][:split]).arguments
+    written = inspect.signature(entry.top_k.make_outputs).bind(4, True, 7, *own["arguments"][split:]).arguments
+    assert own["scratch"] is lists and (own["k"], own["tie_flip"], own["deterministic"], own["rank"]) == (7, 0, 0, 7)
+    assert (scored["queries"], scored["cols"], scored["min_length"]) == (call.queries.data_ptr(), 128, 3)
+    assert (written["indices"], written["values_stride"], written["drop_masked"]) == (result.indices.data_ptr(), 7, 1)
