@@ -1,10 +1,13 @@
 """The drop-in against cuDNN's documented behaviour. tests/gpu/test_cudnn_parity.py compares it with cuDNN itself."""
 
 import inspect
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from dsa_indexer.compat import cudnn as DSA
 from dsa_indexer.compat.cudnn import IndexerTopK, compactify_wrapper, indexer_top_k_wrapper, local_to_global_wrapper
 
 INF = torch.inf
@@ -134,3 +137,17 @@ def test_local_to_global(device, dtype):
 def test_bad_index_lists_are_refused(function, arguments, error, message):
     with pytest.raises(error, match=message):
         function(*arguments)
+
+
+def test_other_names_are_cudnns(monkeypatch):
+    theirs = SimpleNamespace(indexer_forward_wrapper=object(), indexer_top_k_wrapper=object(), _private=object())
+    monkeypatch.setitem(sys.modules, "cudnn", SimpleNamespace(DSA=theirs))
+    assert DSA.indexer_forward_wrapper is theirs.indexer_forward_wrapper
+    assert DSA.indexer_top_k_wrapper is indexer_top_k_wrapper
+    assert not hasattr(DSA, "no_such_wrapper") and not hasattr(DSA, "_private")
+
+
+def test_without_cudnn_another_name_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cudnn", None)
+    with pytest.raises(AttributeError, match=r"leaves indexer_forward_wrapper to cuDNN.*nvidia-cudnn-frontend"):
+        DSA.indexer_forward_wrapper()
