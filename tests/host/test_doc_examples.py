@@ -9,7 +9,7 @@ DOCS = Path(__file__).parents[2] / "docs"
 
 
 @pytest.mark.parametrize(
-    "page", ["api.md", "score.md", "index.md", "migrating.md", "integrations.md", "distributed.md"]
+    "page", ["api.md", "score.md", "index.md", "migrating.md", "integrations-training.md", "distributed.md"]
 )
 def test_examples_run(page, monkeypatch):
     one_rank = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}

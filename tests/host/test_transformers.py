@@ -1,186 +1,233 @@
-"""Patched models against the same models unpatched, with random weights and a context well above `index_topk`."""
+"""Patched models against the same models unpatched. tests/stacks has every family, in the oldest and newest release."""
 
 import copy
 import functools
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from small_models import CONTEXT, K, assert_close, both_ways, build, left_padding, prompts, record_calls
 
 import dsa_indexer
 from dsa_indexer import capture
-from dsa_indexer.integrations import transformers as integration
-from dsa_indexer.integrations.transformers import patch, unpatch
+from dsa_indexer.integrations.notices import say_once
+from dsa_indexer.integrations.transformers import indexers, patch, selecting, unpatch, watching
 
-K, CONTEXT = 8, 96
-SMALL = {
-    "vocab_size": 200,
-    "hidden_size": 32,
-    "moe_intermediate_size": 16,
-    "num_hidden_layers": 3,
-    "num_attention_heads": 2,
-    "n_routed_experts": 4,
-    "num_experts_per_tok": 2,
-    "q_lora_rank": 16,
-    "index_topk": K,
-    "index_head_dim": 16,
-    "index_n_heads": 32,  # with few heads, ReLU ties many scores at zero
-    "initializer_range": 0.2,
-    "pad_token_id": 0,
-    "eos_token_id": None,
-}
-LATENT_ATTENTION = {
-    "intermediate_size": 32,
-    "num_key_value_heads": 2,
-    "kv_lora_rank": 16,
-    "qk_rope_head_dim": 8,
-    "qk_nope_head_dim": 8,
-    "v_head_dim": 8,
-    "n_group": 1,
-    "topk_group": 1,
-    "first_k_dense_replace": 1,
-}
-FAMILIES = {  # each with two indexers and at least one router
-    "deepseek_v32": LATENT_ATTENTION | {"num_hidden_layers": 2},
-    "glm_moe_dsa": LATENT_ATTENTION | {"indexer_types": ["full", "shared", "full"]},
-    "deepseek_v4": {
-        "head_dim": 16,
-        "partial_rotary_factor": 0.5,
-        "o_groups": 2,
-        "o_lora_rank": 8,
-        "sliding_window": 8,
-        "layer_types": ["compressed_sparse_attention", "heavily_compressed_attention", "compressed_sparse_attention"],
-        "mlp_layer_types": ["moe"] * 3,
-    },
-}
-every_family = pytest.mark.parametrize("family", FAMILIES)
-assert_close = functools.partial(torch.testing.assert_close, rtol=1e-4, atol=1e-4)
-
-
-def build(family, device="cpu", **changes):
-    config = AutoConfig.for_model(family, **SMALL | FAMILIES[family] | changes)
-    return AutoModelForCausalLM.from_config(config, experts_implementation="eager").to(device).eval()
-
-
-def prompts(device="cpu", length=CONTEXT):
-    """No token repeats in a prompt, since equal keys could tie."""
-    return (torch.rand(3, SMALL["vocab_size"] - 1).argsort()[:, :length] + 1).to(device)
+every_family = pytest.mark.parametrize("family", ["deepseek_v32", "glm_moe_dsa", "deepseek_v4"])
+both_forms = pytest.mark.parametrize("family", ["deepseek_v32", "deepseek_v4"])
+both_paths = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["scored", "only selected"])
 
 
 @pytest.fixture
-def selections(monkeypatch):
-    """The scores and chosen columns of every call that reaches top_k."""
-    seen = []
-
-    def recording(scores, *args, **kwargs):
-        result = dsa_indexer.top_k(scores, *args, **kwargs)
-        seen.append((scores, result.indices))
-        return result
-
-    monkeypatch.setattr(integration, "top_k", recording)
-    return seen
+def calls(monkeypatch):
+    return record_calls(monkeypatch)
 
 
-@every_family
-def test_prefill_matches_and_only_the_indexers_are_patched(family, device, selections):
-    model, tokens = build(family, device), prompts(device)
-    expected = model(tokens).logits
-    patch(model)
-    assert_close(model(tokens).logits, expected)
-    assert [indices.shape[1] for _, indices in selections] == [K, K]
+@pytest.fixture(autouse=True)
+def _nothing_said_yet():
+    say_once.cache_clear()
+
+
+def generation(model, tokens, **options):
+    wanted = {"max_new_tokens": 6, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    # The padding token has an embedding of zeros, so all its scores would tie.
+    return lambda: model.generate(tokens, suppress_tokens=[0], **wanted, **options).logits
 
 
 @every_family
-def test_the_logits_depend_on_the_selection(family, monkeypatch):
+@both_paths
+def test_prefill_matches_and_only_the_indexers_are_patched(family, dtype, device, calls):
+    model, tokens = build(family, device, dtype), prompts(device)
+    assert_close(*both_ways(model, lambda: model(tokens).logits))
+    assert [result.indices.shape[1] for _, result in calls["top_k"]] == [K, K]
+    assert len(calls["score"]) == (2 if dtype is torch.bfloat16 else 0)
+
+
+@every_family
+def test_the_logits_depend_on_the_scores(family, monkeypatch):
     model, tokens = build(family), prompts()
-    expected = model(tokens).logits
-    patch(model)
-    monkeypatch.setattr(integration, "top_k", lambda scores, *args, **kw: dsa_indexer.top_k(-scores.abs(), *args, **kw))
-    assert (model(tokens).logits - expected).abs().max() > 0.1
+    monkeypatch.setattr(selecting, "score", lambda queries, *args, **kw: dsa_indexer.score(-queries, *args, **kw))
+    actual, expected = both_ways(model, lambda: model(tokens).logits)
+    assert (actual - expected).abs().max() > 0.1
 
 
-@every_family
+@both_forms
+@both_paths
 @pytest.mark.parametrize(
-    ("length", "padding"),
-    [(CONTEXT, [0, 0, 0]), (CONTEXT, [0, 37, 93]), (2, [0, 0, 0])],
-    ids=["full", "padded", "tiny"],
+    ("length", "padding"), [(CONTEXT, [0]), (CONTEXT, [0, 37, 93]), (2, [0, 0])], ids=["one", "padded", "tiny"]
 )
-def test_cached_generation_matches(family, device, length, padding, selections):
-    model = build(family, device)
-    mask = (torch.arange(length) >= torch.tensor(padding)[:, None]).long().to(device)
-    options = {"max_new_tokens": 10, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
-    generate = functools.partial(model.generate, prompts(device, length), attention_mask=mask, **options)
-    expected = generate()
-    patch(model)
-    actual = generate()
-    assert torch.equal(actual.sequences, expected.sequences)
-    assert_close(actual.logits, expected.logits)
-    assert len(selections) >= 16
+def test_cached_generation_matches(family, dtype, device, length, padding, calls):
+    model, tokens = build(family, device, dtype), prompts(device, length, len(padding))
+    assert_close(*both_ways(model, generation(model, tokens, attention_mask=left_padding(padding, length, device))))
+    assert len(calls["top_k"]) >= 8
+
+
+@pytest.mark.parametrize("options", [{"cache_implementation": "static"}, {"num_beams": 2}], ids=["static", "beams"])
+def test_other_caches_match(options):
+    model, mask = build("deepseek_v32"), left_padding([0, 37, 5])
+    assert_close(*both_ways(model, generation(model, prompts(), attention_mask=mask, **options)))
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+@pytest.mark.parametrize("part_scores", [2**26, 2 * CONTEXT**2, 40 * CONTEXT], ids=["whole", "sequences", "rows"])
+def test_a_mask_with_holes_matches_in_parts_of_any_size(attention, part_scores, device, calls, monkeypatch):
+    monkeypatch.setattr(selecting, "PART_SCORES", part_scores)
+    monkeypatch.setattr(selecting, "SKIPPING_ROWS", 1)
+    model, tokens = build("deepseek_v32", device, attention=attention, num_hidden_layers=1), prompts(device)
+    mask = torch.rand(tokens.shape, device=device) < 0.7
+    assert_close(*both_ways(model, lambda: model(tokens, attention_mask=mask).logits[mask]))
+    assert max(scores.numel() for _, scores in calls["score"]) <= part_scores
+
+
+@pytest.mark.skipif(indexers.VERSION >= (5, 26), reason="from 5.26 on, the indexers take no dense mask")
+@pytest.mark.parametrize("kind", ["bool", "bias"])
+def test_any_dense_mask_matches(kind, monkeypatch):
+    monkeypatch.setattr(selecting, "SKIPPING_ROWS", 1)
+    model, tokens = build("deepseek_v32"), prompts()
+    bias = torch.randn(3, 1, CONTEXT, CONTEXT, dtype=torch.bfloat16)
+    assert_close(*both_ways(model, lambda: model(tokens, attention_mask=bias if kind == "bias" else bias > 0).logits))
 
 
 @every_family
-def test_tied_selections_have_the_scores_of_torch_topk(family, device, selections):
+def test_tied_selections_have_the_scores_of_torch_topk(family, device, calls):
     model = build(family, device, index_n_heads=1)
     patch(model, deterministic=True)
     model(prompts(device))
-    assert len(selections) == 2
-    for scores, indices in selections:
+    assert len(calls["top_k"]) == 2
+    for scores, result in calls["top_k"]:
+        is_full = result.indices[:, -1] >= 0
+        scores, indices = scores[is_full], result.indices[is_full]
         best = scores.topk(K + 1).values
         assert ((best[:, -1] == 0) & (best[:, -2] == 0)).any(), "no tie at the cutoff"
         assert torch.equal(scores.gather(1, indices.long()).sort(descending=True).values, best[:, :K])
         assert (indices.diff() > 0).all()
 
 
-@every_family
-def test_training_gradients_match(family):
-    model, tokens = build(family).train(), prompts()
+@both_forms
+@both_paths
+@pytest.mark.parametrize("reentrant", [None, False, True], ids=["plain", "checkpointed", "reentrant"])
+def test_training_gradients_match(family, dtype, reentrant):
+    model, tokens = build(family, dtype=dtype).train(), prompts(batch=2)
+    if reentrant is not None:
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
 
     def gradient():
-        return torch.autograd.grad(model(tokens, labels=tokens).loss, model.get_input_embeddings().weight)
+        model.zero_grad()
+        model(tokens, labels=tokens, use_cache=False).loss.backward()
+        return model.get_input_embeddings().weight.grad
 
-    expected = gradient()
+    assert_close(*both_ways(model, gradient))
+
+
+def test_under_autocast_an_fp32_model_is_scored_in_16_bits(calls):
+    model = build("deepseek_v32", dtype=torch.float32)
     patch(model)
-    assert_close(gradient(), expected)
+    with torch.autocast("cpu", torch.float16):
+        model(prompts())
+    assert [queries.dtype for queries, _ in calls["score"]] == [torch.float16] * 2
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"dtype": torch.float32}, "not torch.float32 queries"),
+        ({"index_head_dim": 48}, "not 32 of 48"),
+        ({"index_n_heads": 65}, "not 65 of 64"),
+    ],
+)
+def test_a_model_that_score_does_not_take_says_so_once(changes, reason, calls, caplog):
+    model, tokens = build("deepseek_v32", **changes), prompts()
+    assert_close(*both_ways(model, lambda: model(tokens).logits))
+    assert (len(calls["score"]), len(calls["top_k"])) == (0, 2)
+    assert [reason in message for message in caplog.messages] == [True]
+
+
+@pytest.mark.parametrize("reader", ["hook", "wrapper"])
+def test_whatever_reads_a_scorers_output_gets_real_scores(reader, calls, caplog):
+    """Tensor parallelism is such a wrapper."""
+    model, tokens = build("deepseek_v4"), prompts()
+    scorer = indexers.find_indexers(model)[0].scorer
+    if reader == "hook":
+        scorer.register_forward_hook(lambda module, args, scores: scores.neg())
+    else:
+        scorer.forward = lambda *args, forward=scorer.forward: forward(*args).neg()
+    assert_close(*both_ways(model, lambda: model(tokens).logits))
+    assert (len(calls["score"]), len(calls["top_k"])) == (1, 2)
+    assert "reads its scorer's output" in caplog.text
+
+
+@both_forms
+def test_a_decode_step_is_watched_for_two_torch_calls(family, monkeypatch):
+    model, seen, handle = build(family), [], watching.Watch.__torch_function__
+    monkeypatch.setattr(watching.Watch, "__torch_function__", lambda *args: seen.append(args[1]) or handle(*args))
+    patch(model)
+    generation(model, prompts())()
+    assert seen == [torch.Tensor.float, torch.Tensor.transpose] * 2 * 6
+
+
+@pytest.mark.gpu
+@both_forms
+@both_paths
+def test_no_indexer_waits_for_the_gpu_more_than_it_did(family, dtype, recwarn):
+    model, tokens = build(family, "cuda", dtype), prompts("cuda")
+    for indexer in indexers.find_indexers(model):
+        indexer.register_forward_pre_hook(lambda *_: torch.cuda.set_sync_debug_mode("warn"))
+        indexer.register_forward_hook(lambda *_: torch.cuda.set_sync_debug_mode("default"), always_call=True)
+
+    def count_waits():
+        recwarn.clear()
+        generation(model, tokens)()
+        return sum("called a synchronizing" in str(each.message) for each in recwarn)
+
+    patched, stock = both_ways(model, count_waits)
+    assert patched <= stock
 
 
 @pytest.mark.parametrize(("mode", "fixed"), [(torch.no_grad, True), (torch.inference_mode, False)])
 def test_the_order_is_fixed_by_default_except_for_inference(mode, fixed, tmp_path):
-    model = build("deepseek_v32", num_hidden_layers=1)
+    model = build("deepseek_v32", dtype=torch.float32, num_hidden_layers=1)
     patch(model)
     with mode(), capture.Recorder(tmp_path):
         model(prompts())
     assert [capture.load(path)["deterministic"] for path in tmp_path.iterdir()] == [fixed]
 
 
-def test_one_unpatch_undoes_any_number_of_patches(selections):
-    model = build("deepseek_v32")
+@both_forms
+def test_one_unpatch_undoes_any_number_of_patches(family, calls):
+    model = build(family)
     patch(model)
     patch(model, deterministic=True)
     unpatch(model)
     model(prompts())
-    assert not selections
-    with pytest.raises(ValueError, match="DeepseekV32ForCausalLM is not patched"):
+    assert not calls["top_k"] and not any(module._forward_pre_hooks for module in model.modules())
+    with pytest.raises(ValueError, match="ForCausalLM is not patched"):
         unpatch(model)
 
 
-def test_a_deep_copy_is_patched_and_runs_its_own_weights(selections):
-    model, tokens = build("deepseek_v32"), prompts()
+@both_forms
+def test_a_deep_copy_is_patched_and_runs_its_own_weights(family, calls):
+    model, tokens = build(family), prompts()
     expected = model(tokens).logits
     patch(model)
     twin = copy.deepcopy(model)
+    unpatch(model)
     for weight in model.parameters():
         weight.detach().zero_()
     assert_close(twin(tokens).logits, expected)
-    assert len(selections) == 2
+    assert len(calls["score"]) == 2
 
 
-def test_a_patched_model_compiles_to_one_graph_with_the_op():
-    model, tokens, graphs = build("deepseek_v32", num_hidden_layers=1), prompts(), []
+@both_forms
+@both_paths
+def test_a_patched_model_compiles_to_one_graph_with_the_ops(family, dtype):
+    one_layer = {"layer_types": ["compressed_sparse_attention"], "mlp_layer_types": ["moe"]} if "4" in family else {}
+    model, tokens, graphs = build(family, dtype=dtype, num_hidden_layers=1, **one_layer), prompts(), []
+    attention = model.model.layers[0].self_attn
     expected = model(tokens, use_cache=False).logits
     patch(model)
-    compiled = torch.compile(model, fullgraph=True, backend=lambda graph, _: graphs.append(graph.code) or graph)
-    assert_close(compiled(tokens, use_cache=False).logits, expected)
-    assert "dsa_indexer.top_k" in graphs[0]
+    torch.compiler.reset()
+    attention.compile(fullgraph=True, backend=lambda graph, _: graphs.append(graph.code) or graph)
+    assert_close(model(tokens, use_cache=False).logits, expected)
+    assert "dsa_indexer.top_k" in graphs[0] and ("dsa_indexer.score" in graphs[0]) == (dtype is torch.bfloat16)
 
 
 def test_a_failing_indexer_leaves_torch_topk_alone():
@@ -191,17 +238,37 @@ def test_a_failing_indexer_leaves_torch_topk_alone():
     assert torch.arange(5.0).topk(2).values.tolist() == [4, 3]
 
 
-def test_an_indexer_that_selects_some_other_way_is_an_error():
+@pytest.mark.parametrize(
+    ("rest", "error"),
+    [
+        (lambda products, weights: products.sum(2), "sums something else than its heads' ReLUs"),
+        (lambda products, weights: (products * weights).relu(), "weighs its heads before the ReLU"),
+        (lambda products, weights: products.relu() * weights[:, :1], r"by a tensor of shape \[1, 1, 2, 1\]"),
+        (lambda products, weights: products * -1.0, "more than a positive number"),
+        (lambda products, weights: torch.tanh(products), "passes its products to tanh"),
+        (lambda products, weights: products.relu().sum(2).sort(), r"uses \.sort of its scores"),
+        (lambda products, weights: products.relu().sum(2).topk(1, 1), "selects along dim 1"),
+        (lambda products, weights: products.relu().sum(2) + weights + weights, "masks its scores twice"),
+        (None, r"never called Tensor\.topk"),
+    ],
+)
+def test_an_indexer_of_another_form_is_an_error(rest, error):
     class DeepseekV32Indexer(torch.nn.Module):
         index_topk = K
 
-        def forward(self, scores):
-            return scores.argsort(descending=True)[:, :K]
+        def forward(self, q, k, weights):
+            return rest and rest(torch.matmul(q.float(), k.transpose(-1, -2).float().unsqueeze(1)), weights)
 
-    indexer = DeepseekV32Indexer()
+    indexer, ones = DeepseekV32Indexer(), functools.partial(torch.ones, dtype=torch.bfloat16)
     patch(indexer)
-    with pytest.raises(RuntimeError, match=r"never called Tensor\.topk"):
-        indexer(torch.randn(2, 20))
+    with pytest.raises((RuntimeError, AttributeError), match=f"{error}.*version of transformers is not supported"):
+        indexer(ones(1, 3, 2, 64), ones(1, 3, 64), ones(1, 3, 2, 1))
+
+
+def test_an_untested_release_is_patched_with_a_warning(monkeypatch, caplog):
+    monkeypatch.setattr(indexers, "VERSION", (6, 0))
+    patch(build("deepseek_v32"))
+    assert "is untested" in caplog.text
 
 
 def test_unsupported_models_are_refused():

@@ -1,0 +1,123 @@
+"""The time and peak memory of transformers' and Megatron's indexers, stock and patched.
+
+Without a GPU it runs toy sizes, which only show that it works. Times are eager calls from an idle GPU to an idle GPU,
+so they count the host's work too.
+"""
+
+import argparse
+import functools
+import importlib.util
+import statistics
+import time
+from collections.abc import Callable
+from types import SimpleNamespace
+
+import torch
+from benchmark.clocks import wait
+from training_model import TOY, around_indexer, build, print_row, start
+
+from dsa_indexer.integrations import megatron, transformers
+
+HAS_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if HAS_GPU else "cpu"
+SHORT, LONG = (8192, 32768) if HAS_GPU else (32, 64)  # tokens
+PREFILLS, DECODE_STEPS = 3, 40 if HAS_GPU else 3
+
+
+class Meter:
+    """Of the calls between `begin` and `end`. The first is left out of the time, since it may compile."""
+
+    def __init__(self) -> None:
+        self.seconds: list[float] = []
+        self.peak_bytes = 0
+
+    def begin(self) -> None:
+        if HAS_GPU:
+            torch.cuda.reset_peak_memory_stats()
+        wait()
+        self.began = time.perf_counter()
+
+    def end(self) -> None:
+        wait()
+        self.seconds.append(time.perf_counter() - self.began)
+        self.peak_bytes = torch.cuda.max_memory_allocated() if HAS_GPU else 0
+
+    def repeat(self, call: Callable[[], object]) -> "Meter":
+        for _ in range(PREFILLS):
+            self.begin()
+            call()
+            self.end()
+        return self
+
+    @property
+    def milliseconds(self) -> float:
+        return statistics.median(self.seconds[1:]) * 1e3
+
+
+def report(name: str, stock: Meter | None, patched: Meter) -> None:
+    times = [f"{each.milliseconds:.3f}" if each else "-" for each in (stock, patched)]
+    sizes = [f"{each.peak_bytes / 2**30:.1f}" if each and HAS_GPU else "-" for each in (stock, patched)]
+    print_row(name, *times, f"{stock.milliseconds / patched.milliseconds:.2f}" if stock else "-", *sizes)
+
+
+def time_transformers() -> None:
+    model = build(DEVICE, **({} if HAS_GPU else TOY))
+
+    def run(meter: Meter, is_patched: bool, step: Callable[[], object]) -> None:
+        transformers.patch(model)
+        if not is_patched:
+            transformers.unpatch(model)
+        with around_indexer(model, meter.begin, meter.end):
+            step()
+
+    for tokens in (SHORT, LONG):
+        stock, patched = Meter() if tokens == SHORT else None, Meter()  # a long stock prefill fits no GPU
+        for meter in filter(None, [patched, stock] * PREFILLS):
+            run(meter, meter is patched, functools.partial(start, model, 1, tokens))
+        report(f"transformers, prefill, 1 x {tokens}", stock, patched)
+    for batch, tokens in [(1, SHORT), (1, LONG), (16, SHORT)]:
+        transformers.patch(model)
+        decode, stock, patched = start(model, batch, tokens), Meter(), Meter()
+        for meter in [patched, stock] * DECODE_STEPS:
+            run(meter, meter is patched, decode)
+        report(f"transformers, decode, {batch} x {tokens}", stock, patched)
+
+
+def time_megatron() -> None:
+    """Against Megatron's unfused indexer, and against its cuDNN backend where cuDNN is installed."""
+    from megatron.core.transformer.experimental_attention_variant import dsa, dsa_kernels
+
+    heads, k, config = *((64, 2048) if HAS_GPU else (2, 8)), SimpleNamespace(dsa_kernel_backend="cudnn")
+    for tokens in (SHORT, LONG):
+        shapes = (tokens, 1, heads, 128), (tokens, 1, 128), (tokens, 1, heads)
+        inputs = [torch.randn(shape, dtype=torch.bfloat16, device=DEVICE) for shape in shapes]
+        ends = torch.arange(1, tokens + 1, dtype=torch.int32, device=DEVICE)
+        starts = torch.zeros_like(ends)
+        fused = functools.partial(dsa_kernels.run_fused_qk_topk, config, *inputs, k, starts, ends, block_size=8192)
+        unfused = functools.partial(dsa.fused_qk_topk_naive, *inputs, k, varlen_starts=starts, varlen_ends=ends)
+
+        megatron.patch()
+        patched = Meter().repeat(fused)
+        megatron.unpatch()
+        report(f"Megatron unfused, 1 x {tokens}", Meter().repeat(unfused), patched)
+        if HAS_GPU and importlib.util.find_spec("cudnn"):
+            report(f"Megatron on cuDNN, 1 x {tokens}", Meter().repeat(fused), patched)
+
+
+STACKS = {"transformers": time_transformers, "megatron": time_megatron}
+
+
+@torch.no_grad()
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--stacks", nargs="+", choices=STACKS, default=list(STACKS))
+    stacks = parser.parse_args(arguments).stacks
+    print(f"{torch.cuda.get_device_name() if HAS_GPU else 'CPU, toy sizes'}, torch {torch.__version__}\n")
+    print_row("Indexer", "Stock, ms", "Patched, ms", "Times as fast", "Stock, GiB", "Patched, GiB")
+    print_row("---", *["--:"] * 5)
+    for stack in stacks:
+        STACKS[stack]()
+
+
+if __name__ == "__main__":
+    main()
