@@ -18,7 +18,18 @@ jobs:
         with:
           python-version: "3.11"
       - uses: mamba-org/setup-micromamba@v2
-      - run: .ci/run
+      - run: .ci/run --no-stacks
+
+  stacks:
+    name: Inside vLLM, SGLang, Megatron and transformers
+    runs-on: ubuntu-latest
+    timeout-minutes: 15
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.12"
+      - run: .ci/stacks
 
   compile:
     name: Every binary of ${{ matrix.arch }}, with the ${{ matrix.toolchain.name }} toolchain

@@ -74,7 +74,7 @@ def fp8_paged_mqa_logits(
     """
     queries = _plain_fp8(q, ("batch", "next_n", "heads", "dim"))
     batch, next_n, _, dim = queries.shape
-    keys, scales = _split_cache(kv_cache, dim, queries.device)
+    keys, scales = split_cache(kv_cache, dim, queries.device)
     require_int("max_context_len", max_context_len, MAX_COLS, minimum=0)
     require_tensor("context_lens", context_lens, INDEX_DTYPES, queries.device)
     require_tensor("block_table", block_table, INDEX_DTYPES, queries.device)
@@ -163,7 +163,7 @@ def _require_fp32(logits_dtype: torch.dtype) -> None:
         raise NotImplementedError(f"a logits_dtype of {logits_dtype} is not covered: scores are torch.float32")
 
 
-def _split_cache(kv_cache: Tensor, dim: int, device: torch.device) -> tuple[Tensor, Tensor]:
+def split_cache(kv_cache: Tensor, dim: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """Views of the keys and the scales. Despite its shape, a page holds all its keys, then all their scales."""
     require_tensor("kv_cache", kv_cache, (torch.uint8,), device)
     shape, strides, width = kv_cache.shape, kv_cache.stride(), dim + _SCALE_BYTES
@@ -182,9 +182,9 @@ def _split_cache(kv_cache: Tensor, dim: int, device: torch.device) -> tuple[Tens
 
 def _new_logits(queries: Tensor, rows: int, cols: int, clean: bool) -> Tensor:
     """With each row's padding."""
-    logits = queries.new_empty(rows, _padded(cols), dtype=torch.float32)
+    logits = queries.new_empty(rows, padded(cols), dtype=torch.float32)
     return logits.fill_(-torch.inf) if clean else logits
 
 
-def _padded(cols: int) -> int:
+def padded(cols: int) -> int:
     return -(-cols // _ROW_ALIGNMENT) * _ROW_ALIGNMENT

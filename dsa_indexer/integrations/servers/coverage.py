@@ -1,0 +1,41 @@
+"""Which calls the plugins take, and by which kernels. The figures behind it are in docs/performance.md."""
+
+import functools
+
+import torch
+
+from dsa_indexer.ops.index.chunks import MAX_COLS as SCORES_PER_CHUNK
+from dsa_indexer.ops.target import target_of
+
+FAST_PAGE_SIZE = 64
+
+
+def index_is_fastest(rows: int, cols: int) -> bool:
+    """In several chunks it trails `score` and then `top_k`, for whose matrix the server has set memory aside."""
+    return rows * cols <= SCORES_PER_CHUNK
+
+
+def require_faster_scoring(device: torch.device, page_size: int | None = None, deterministic: bool = False) -> None:
+    """Raises NotImplementedError where DeepGEMM should score.
+
+    The size of a batch has no say, since the two scorers' bits differ and a row's must not depend on its batch.
+    For that reason too, a deterministic server's small pages are scored as its packed keys are.
+    """
+    arch = arch_of(device)
+    if arch not in (None, "sm_90a"):
+        raise NotImplementedError(f"our scorer is tuned for sm_90a, and this GPU is {arch}")
+    if page_size is not None and page_size < FAST_PAGE_SIZE and not deterministic:
+        raise NotImplementedError(f"our scorer is slower on pages of {page_size} keys")
+
+
+@functools.cache
+def arch_of(device: torch.device) -> str | None:
+    """None for the CPU, where the references run. Raises NotImplementedError for a device without kernels."""
+    if device.type == "cpu":
+        return None
+    if device.type != "cuda" or torch.version.hip:  # torch calls AMD's GPUs "cuda" too, and gfx90a 9.0
+        raise NotImplementedError(f"there are kernels for NVIDIA's GPUs only, and {device} is none")
+    try:
+        return target_of(device).arch
+    except RuntimeError as error:
+        raise NotImplementedError(str(error)) from None

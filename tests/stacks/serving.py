@@ -1,0 +1,104 @@
+"""What the two servers' tests share: a step's tensors, and a record of what ran."""
+
+import contextlib
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+HEADS, DIM, PAGE_SIZE, MAX_LENGTH, K = 32, 128, 64, 1024, 128
+FP8 = torch.float8_e4m3fn
+
+if not torch.cuda.is_available():  # the servers' Triton kernels run in its interpreter
+    os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
+# A process has Triton's compiler or its interpreter, and so one device.
+DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+on_either_device = [pytest.mark.gpu] if DEVICE.type == "cuda" else []
+
+
+def allow_any_device(monkeypatch, module, name):
+    """For a function that asserts CUDA tensors, which Triton's interpreter does not need."""
+    monkeypatch.setattr(module, name, mock.patch.object(torch.Tensor, "is_cuda", True)(getattr(module, name)))
+
+
+def ints(values):
+    return torch.as_tensor(values, dtype=torch.int32, device=DEVICE)
+
+
+def draw_queries(rows, heads=HEADS):
+    """Small integers, so that every scorer's sums are exact. The keys' scales keep the scores apart."""
+    return _draw_fp8(rows, heads, DIM).to(DEVICE), torch.randint(1, 4, (rows, heads)).float().to(DEVICE)
+
+
+def draw_cache(requests, page_size=PAGE_SIZE):
+    """A layer's bytes, `[pages, page_size * 132]` among another layer's, and a table of shuffled pages."""
+    pages = requests * MAX_LENGTH // page_size
+    keys, scales = _draw_fp8(pages, page_size * DIM), torch.rand(pages, page_size) + 0.5
+    layer = torch.cat([keys.view(torch.uint8), scales.view(torch.uint8)], 1)
+    layers = torch.stack([torch.full_like(layer, 255), layer], 1).to(DEVICE)
+    return layers[:, 1], ints(torch.randperm(pages).view(requests, -1))
+
+
+def gather(cache, table, lengths, page_size=PAGE_SIZE):
+    """The bytes of the requests' keys and scales, packed. The servers do this in compiled kernels."""
+    pages = cache.flatten(1)[table.long()]
+    live = torch.arange(table.shape[1] * page_size, device=DEVICE) < lengths[:, None]
+    keys, scales = pages.split(page_size * DIM, 2)
+    return keys.reshape(*live.shape, DIM)[live], scales.reshape(*live.shape, 4)[live]
+
+
+def assert_same_slots(ours, theirs):
+    """In any order, but with the padding last."""
+    assert torch.equal(ours.sort().values, theirs.sort().values)
+    assert (ours >= 0).int().diff().le(0).all()
+
+
+@contextlib.contextmanager
+def turned_off(plugin):
+    assert plugin.is_on
+    plugin.is_on = False
+    try:
+        yield
+    finally:
+        plugin.is_on = True
+
+
+class Calls(Counter):
+    """Counts the plugins' calls of this library by name, and keeps the last one's keywords."""
+
+    def watch(self, monkeypatch):
+        from dsa_indexer.compat import deep_gemm
+        from dsa_indexer.integrations.servers import calls
+
+        watched = [(calls, "index"), (calls, "top_k")]
+        watched += [(deep_gemm, "fp8_mqa_logits"), (deep_gemm, "fp8_paged_mqa_logits")]
+        for module, name in watched:
+            monkeypatch.setattr(module, name, self._counted(getattr(module, name), module is deep_gemm))
+        return self
+
+    def _counted(self, function, scores):
+        def counted(*args, **kwargs):
+            result = function(*args, **kwargs)
+            self["score" if scores else function.__name__] += 1
+            self.keywords = kwargs
+            return result
+
+        return counted
+
+
+def modules_after(stack, statements):
+    """What a new process has imported after them, with the variable unset."""
+    script = f"import sys; from loading import use; use({stack!r})\n{statements}\nprint(*sys.modules)"
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    del environment["DSA_INDEXER_PLUGIN"]
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parent, env=environment)
+    return set(printed.decode().split())
+
+
+def _draw_fp8(*shape):
+    return torch.randint(-1, 2, shape).to(FP8)

@@ -1,0 +1,381 @@
+"""vLLM's own metadata builder and indexer op, with the plugin and without it.
+
+Without it, the compiled kernels are replaced by vLLM's torch statements of them.
+"""
+
+import os
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+from loading import use
+from serving import (
+    DEVICE,
+    DIM,
+    HEADS,
+    MAX_LENGTH,
+    PAGE_SIZE,
+    K,
+    allow_any_device,
+    assert_same_slots,
+    draw_cache,
+    draw_queries,
+    gather,
+    ints,
+    modules_after,
+    on_either_device,
+    turned_off,
+)
+from stream_order import capture
+
+from dsa_indexer import top_k
+from dsa_indexer.integrations.servers import binaries, coverage
+from dsa_indexer.jit import cache as jit_cache
+
+pytestmark = on_either_device
+
+use("vllm", stubs=["xgrammar"])
+os.environ["DSA_INDEXER_PLUGIN"] = "1"
+
+import vllm.platforms
+from vllm.platforms.interface import UnspecifiedPlatform
+
+
+class AnyDevice(UnspecifiedPlatform):
+    """vLLM's platform for CUDA needs its compiled kernels."""
+
+    dispatch_key = "CompositeExplicitAutograd"
+
+
+vllm.platforms.current_platform = AnyDevice()
+
+from vllm.plugins import load_general_plugins
+
+load_general_plugins()
+
+from vllm import _custom_ops, forward_context
+from vllm.config import AttentionConfig, CUDAGraphMode, ParallelConfig
+from vllm.distributed import parallel_state
+from vllm.model_executor.layers import indexer_topk, sparse_attn_indexer
+from vllm.utils import deep_gemm
+from vllm.utils.torch_utils import _encode_layer_name
+from vllm.v1.attention.backend import CommonAttentionMetadata
+from vllm.v1.attention.backends.mla import indexer as metadata_module
+from vllm.v1.attention.ops import rocm_aiter_mla_sparse as torch_scoring
+from vllm.v1.kv_cache_interface import MLAAttentionSpec
+from vllm.v1.worker.workspace import init_workspace_manager
+
+from dsa_indexer.integrations.servers.vllm import PLUGIN
+from scripts.vllm_peers import PEERS
+
+init_workspace_manager(DEVICE)
+
+# Each request's length and new tokens.
+PREFILL = [(700, 9), (90, 90), (1000, 5)]
+DECODE = [(1024, 1), (129, 1), (5, 1), (640, 1)]
+MIXED = DECODE + PREFILL
+
+
+@pytest.fixture
+def plugin():
+    return PLUGIN
+
+
+@pytest.fixture(autouse=True)
+def _torch_kernels(monkeypatch):
+    def packed(q, kv, weights, starts, ends, width, logits_dtype):
+        scores = torch_scoring.fp8_mqa_logits_torch(q[0], kv, weights, starts, ends)
+        columns = starts[:, None] + torch.arange(width, device=DEVICE)
+        return scores.gather(1, columns.clamp(max=scores.shape[1] - 1)).to(logits_dtype)
+
+    def paged(q, cache, weights, lengths, table, schedule, width, logits_dtype):
+        return torch_scoring.fp8_paged_mqa_logits_torch(q[0], cache, weights, lengths, table, width)
+
+    def gather_into(cache, keys, scales, table, bounds):
+        for buffer, packed in zip((keys, scales), gather(cache, table, bounds.diff(), cache.shape[1]), strict=True):
+            buffer.view(torch.uint8)[: len(packed)] = packed
+
+    def top_k_prefill(scores, starts, ends, out, rows, row_stride, column_stride, k):
+        top_k_decode(scores, 1, ends, out, rows, row_stride, column_stride, k)
+
+    def top_k_decode(scores, next_n, lengths, out, rows, row_stride, column_stride, k):
+        with mock.patch.object(PLUGIN, "is_on", False):
+            padded = torch.nn.functional.pad(scores, (0, k))
+            indexer_topk.get_indexer_topk("torch")(padded, lengths, next_n, out, k, MAX_LENGTH)
+
+    monkeypatch.setattr(deep_gemm, "_lazy_init", lambda: None)
+    monkeypatch.setattr(deep_gemm, "_fp8_fp4_mqa_logits_impl", packed)
+    monkeypatch.setattr(deep_gemm, "_fp8_fp4_paged_mqa_logits_impl", paged)
+    monkeypatch.setattr(_custom_ops, "cp_gather_indexer_k_quant_cache", gather_into)
+    monkeypatch.setattr(_custom_ops, "top_k_per_row_prefill", top_k_prefill)
+    monkeypatch.setattr(_custom_ops, "top_k_per_row_decode", top_k_decode)
+    monkeypatch.setattr(metadata_module, "num_compute_units", lambda device: 132)
+
+
+class Step:
+    """One layer's call of the op. `options` are the op's own."""
+
+    def __init__(self, requests, drafts=0, compress_ratio=1, page_size=PAGE_SIZE, heads=HEADS, k=K, **options):
+        self.cache, self.table = draw_cache(len(requests), page_size)
+        self.cache = self.cache.unflatten(1, (page_size, DIM + 4))
+        self.queries, self.weights = draw_queries(sum(new for _, new in requests), heads)
+        self.buffer = ints(-2).repeat(len(self.queries) + 3, k + 8)
+        self.k, self.options = k, options
+        spec = MLAAttentionSpec(
+            block_size=page_size * compress_ratio, num_kv_heads=1, head_size=DIM + 4, dtype=torch.uint8,
+            tokens_per_state=compress_ratio,
+        )  # fmt: skip
+        speculation = SimpleNamespace(num_speculative_tokens=drafts, enable_adaptive_verification=False)
+        config = SimpleNamespace(
+            model_config=SimpleNamespace(max_model_len=MAX_LENGTH * compress_ratio, hf_text_config=None),
+            scheduler_config=SimpleNamespace(max_num_batched_tokens=256, max_num_seqs=8),
+            attention_config=AttentionConfig(sparse_mla_prefill_workspace_factor=5),
+            parallel_config=ParallelConfig(),
+            compilation_config=SimpleNamespace(static_forward_context={}),
+            speculative_config=speculation if drafts else None,
+            num_speculative_tokens=drafts,
+        )
+        self.builder = metadata_module.DeepseekV32IndexerMetadataBuilder(
+            spec, ["layer"], config, DEVICE, block_table_width=self.table.shape[1]
+        )
+        self.seq_lens = ints([0] * len(requests))
+        self.build(requests)
+
+    def build(self, requests):
+        """Into the same tensors each time, as for a CUDA graph."""
+        lengths, new = torch.tensor(requests, dtype=torch.int32).T
+        bounds = torch.nn.functional.pad(new.cumsum(0, dtype=torch.int32), (1, 0))
+        common = CommonAttentionMetadata(
+            query_start_loc=bounds.to(DEVICE), query_start_loc_cpu=bounds, seq_lens=self.seq_lens.copy_(lengths),
+            seq_lens_cpu_upper_bound=lengths, num_reqs=len(requests), num_actual_tokens=int(new.sum()),
+            max_query_len=int(new.max()), max_seq_len=int(lengths.max()), block_table_tensor=self.table,
+            slot_mapping=torch.zeros(int(new.sum()), dtype=torch.int64, device=DEVICE),
+        )  # fmt: skip
+        self.metadata = {"layer": self.builder.build(0, common)}
+
+    def launch(self, queries=None):
+        queries = self.queries if queries is None else queries
+        torch.ops.vllm.sparse_attn_indexer(
+            self.weights, _encode_layer_name("layer"), self.cache, queries, None, None, self.weights, DIM, "ue8m0",
+            self.k, DIM, MAX_LENGTH, 8 * MAX_LENGTH, self.buffer, True, False, False, _encode_layer_name(""),
+            **{"candidate_blocks": None} | self.options,
+        )  # fmt: skip
+
+    def context(self):
+        context = SimpleNamespace(
+            attn_metadata=self.metadata, no_compile_layers={}, cudagraph_runtime_mode=CUDAGraphMode.NONE
+        )
+        return forward_context.override_forward_context(context)
+
+    def run(self):
+        with self.context(), torch.inference_mode():
+            self.launch()
+        assert self.buffer[len(self.queries) :].eq(-2).all()
+        return self.buffer[: len(self.queries)].clone()
+
+    def stock(self):
+        with turned_off(PLUGIN):
+            return self.run()
+
+    def check(self):
+        assert_same_slots(self.run(), self.stock())
+
+
+def test_it_is_off_and_light_without_the_variable():
+    modules = modules_after("vllm", "from vllm.plugins import load_general_plugins; load_general_plugins()")
+    assert "dsa_indexer_plugins" in modules and not modules & {"dsa_indexer", "cutlass", "wrapt"}
+
+
+@pytest.mark.parametrize("compress_ratio", [1, 4])
+@pytest.mark.parametrize(("requests", "count"), [(PREFILL, 1), (DECODE, 1), (MIXED, 2)])
+def test_a_step_is_one_call_of_index_for_each_phase(requests, count, compress_ratio, calls, said):
+    Step([(length * compress_ratio - 1, new - (new == 90)) for length, new in requests], 0, compress_ratio).check()
+    assert (calls, said()) == ({"index": count}, [])
+
+
+@pytest.mark.parametrize(
+    ("drafts", "requests", "next_n"),
+    [
+        (1, [(1024, 2), (129, 2), (0, 2)], 2),  # the last pads a graph's batch
+        (2, [(1024, 3), (130, 3), (3, 3)], 1),  # flattened
+        (2, [(1024, 3), (130, 1), (700, 2)], 1),
+    ],
+)
+def test_speculative_decoding(drafts, requests, next_n, calls):
+    Step(requests, drafts).check()
+    assert (calls, calls.keywords["next_n"]) == ({"index": 1}, next_n)
+
+
+def test_a_request_without_tokens_makes_the_server_pad_its_queries(calls):
+    step = Step([(1024, 2), (300, 2), (0, 2)], drafts=1)
+    step.build([(1024, 2), (300, 2), (0, 0)])
+    step.buffer = step.buffer[:, :K].contiguous()  # its unpacking takes no wider one
+    assert step.metadata["layer"].decode.requires_padding
+    step.check()
+    assert calls == {"index": 1}
+
+
+def test_a_prefill_in_the_servers_chunks(calls, monkeypatch):
+    monkeypatch.setenv("VLLM_SPARSE_INDEXER_MAX_LOGITS_MB", "1")
+    step = Step([(1024, 100), (1000, 100), (1024, 50)])
+    step.check()
+    assert calls["index"] == len(step.metadata["layer"].prefill.chunks) > 1
+
+
+def test_wide_calls_score_and_then_select(calls, monkeypatch):
+    monkeypatch.setattr(coverage, "index_is_fastest", lambda rows, cols: False)
+    Step(MIXED).check()
+    assert calls == {"score": 2, "top_k": 2}
+
+
+@pytest.mark.parametrize("writes", [False, True])
+def test_candidate_blocks_get_real_scores(writes, calls, monkeypatch):
+    allow_any_device(monkeypatch, sparse_attn_indexer, "_select_candidate_blocks")
+    allow_any_device(monkeypatch, sparse_attn_indexer, "_apply_candidate_mask")
+    requests = [(1024, 1), (600, 1), (700, 3)]
+    blocks = ints(torch.stack([torch.randperm(600 // 8)[:32] for _ in range(5)]))
+    step = Step(requests, candidate_blocks=blocks, candidate_block_size=8, candidate_write=writes)
+    ours, our_blocks = step.run(), blocks.clone()
+    assert_same_slots(ours, step.stock())
+    assert_same_slots(our_blocks, blocks)
+    assert calls == {"score": 2, "top_k": 2}
+
+
+def test_the_context_parallel_merge_gets_real_scores(calls, monkeypatch):
+    step, merged = Step(MIXED), []
+    step.metadata["layer"].decode.global_seq_lens = step.seq_lens
+    monkeypatch.setattr(parallel_state, "_DCP", SimpleNamespace(world_size=2, rank_in_group=0))
+
+    def merge(scores, chosen, *_, **__):
+        assert type(scores) is torch.Tensor
+        merged.append(scores.gather(1, chosen.long().clamp(min=0)).where(chosen >= 0, 0).sort().values)
+
+    monkeypatch.setattr(sparse_attn_indexer, "_merge_dcp_topk_global", merge)
+    step.check()
+    torch.testing.assert_close(merged[:2], merged[2:])
+    assert calls == {"score": 2, "top_k": 2}
+
+
+def test_other_gpus_keep_the_servers_scoring(calls, said, monkeypatch):
+    monkeypatch.setattr(coverage, "arch_of", lambda device: "sm_100a")
+    monkeypatch.setattr(binaries, "load_model", lambda *args, **kwargs: None)
+    monkeypatch.setattr(binaries, "load_selectors", lambda *args: None)
+    step = Step(MIXED)
+    step.check()
+    step.check()
+    assert calls == {"top_k": 4}
+    assert len(said()) == 2 and all("tuned for sm_90a, and this GPU is sm_100a" in line for line in said())
+
+
+@pytest.mark.parametrize(
+    ("step", "ours", "reason"),
+    [
+        ({"heads": 65}, {"top_k": 1}, "1 to 64 heads"),
+        ({"page_size": 32}, {"top_k": 1}, "pages of 32 keys"),
+        ({"k": 4097}, {"score": 1}, "k must be from 1 to 4096"),
+        ({"topk_backend": "torch"}, {"score": 1}, "'torch' was asked for by name"),
+    ],
+)
+def test_an_uncovered_call_stays_with_the_server(step, ours, reason, calls, said):
+    Step(DECODE, **step).check()
+    (line,) = said()
+    assert calls == ours and reason in line
+
+
+def test_fp4_keys_stay_with_the_server(calls, said, monkeypatch):
+    monkeypatch.setattr(deep_gemm, "_fp8_fp4_mqa_logits_impl", lambda *args, **kwargs: args)
+    arguments = ((torch.zeros(1, HEADS, 64, dtype=torch.int8), ints([[0] * HEADS])), "kv", "weights", 0, 1, 1)
+    assert sparse_attn_indexer.fp8_fp4_mqa_logits(*arguments) == arguments
+    assert not calls and "FP4" in said()[0]
+
+
+@pytest.mark.parametrize("invariant", [False, True])
+def test_batch_invariance_fixes_the_order(invariant, calls, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", str(int(invariant)))
+    for requests in PREFILL, DECODE:
+        Step(requests).check()
+        assert calls.keywords["deterministic"] is invariant
+
+
+def test_an_invariant_row_is_the_same_in_every_kind_of_step(calls, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    step = Step([(900, 4)], page_size=32)
+    step.weights.normal_()  # so that the sums round
+    in_prefill = step.run()[-1]
+    step.queries, step.weights = step.queries[-1:], step.weights[-1:]
+    step.buffer.fill_(-2)
+    step.build([(900, 1)])
+    assert torch.equal(step.run()[0], in_prefill)
+    monkeypatch.setattr(coverage, "index_is_fastest", lambda rows, cols: False)
+    assert torch.equal(step.run()[0], in_prefill)
+    assert calls == {"index": 2, "score": 1, "top_k": 1}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("lengths", "next_n"), [([[900], [1], [0]], 2), ([900, 5, 0, 200, 129, 128], 1)])
+def test_other_models_select_through_the_dispatcher(lengths, next_n, dtype, calls):
+    scores = torch.randn(6, MAX_LENGTH).to(DEVICE, dtype)
+    ours, theirs = ints(0).repeat(2, 6, K)
+    indexer_topk.get_indexer_topk("auto")(scores, ints(lengths), next_n, ours, K, MAX_LENGTH)
+    indexer_topk.get_indexer_topk("torch")(scores, ints(lengths), next_n, theirs, K, MAX_LENGTH)
+    values = [scores.gather(1, each.long().clamp(min=0)).where(each >= 0, -9).sort().values for each in (ours, theirs)]
+    assert torch.equal(*values) and calls == {"top_k": 1}
+
+
+@pytest.mark.parametrize("name", PEERS)
+def test_the_benchmarks_adapters(name):
+    scores, lengths, out = torch.randn(3, MAX_LENGTH).to(DEVICE), ints([1024, 0, 300]), ints(0).repeat(3, K)
+    (launch,) = PEERS[name](scores, lengths, K, out)
+    with turned_off(PLUGIN):
+        launch()
+    assert_same_slots(out, top_k(scores, lengths, K).indices)
+
+
+def test_under_torch_compile(calls):
+    step = Step(MIXED)
+    with step.context(), torch.no_grad():
+        torch.compile(step.launch, backend="aot_eager", fullgraph=True)(step.queries)
+    assert_same_slots(step.buffer[: len(step.queries)].clone(), step.stock())
+    assert calls == {"index": 2}
+
+
+def test_the_profiling_run_loads_the_models_binaries(monkeypatch):
+    step, models = Step(DECODE), []
+    monkeypatch.setattr(binaries, "load_model", lambda *args, **kwargs: models.append((args, kwargs)))
+    step.metadata = None
+    step.run()
+    assert models == [((K, HEADS, DIM), {"has_fp8_keys": True})]
+
+
+@pytest.mark.gpu
+def test_nothing_is_loaded_after_the_profiling_run(monkeypatch):
+    for loader in binaries.load_model, binaries.load_selectors, binaries.load_scorers:
+        loader.cache_clear()
+    monkeypatch.setattr(jit_cache, "_loaded", {})
+    profile = Step(DECODE)
+    profile.metadata = None
+    profile.run()
+    monkeypatch.setattr(jit_cache, "_fetch", pytest.fail)
+    Step(MIXED).check()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("wide", [False, True])
+@pytest.mark.parametrize("drafts", [0, 1, 2])
+def test_decode_graphs_that_share_a_pool(drafts, wide, monkeypatch):
+    monkeypatch.setattr(coverage, "index_is_fastest", lambda rows, cols: not wide)
+    steps, graphs, pool = (
+        [Step([(9, drafts + 1)] * batch, drafts) for batch in (4, 2)],
+        [],
+        torch.cuda.graph_pool_handle(),
+    )
+    for step in steps:
+        step.run()
+        with step.context(), torch.inference_mode():
+            graphs.append(capture(step.launch, pool=pool))
+    for lengths in [1024, 300, 129, 3], [640, 1000, 4, 128]:
+        for step, graph in zip(steps, graphs, strict=True):
+            step.build([(length, drafts + 1) for length in lengths[: len(step.table)]])
+            graph.replay()
+            assert_same_slots(step.buffer[: len(step.queries)].clone(), step.stock())
