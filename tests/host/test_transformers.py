@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import warnings
 
 import pytest
 import torch
@@ -167,16 +168,16 @@ def test_a_decode_step_is_watched_for_two_torch_calls(family, monkeypatch):
 @pytest.mark.gpu
 @both_forms
 @both_paths
-def test_no_indexer_waits_for_the_gpu_more_than_it_did(family, dtype, recwarn):
+def test_no_indexer_waits_for_the_gpu_more_than_it_did(family, dtype):
     model, tokens = build(family, "cuda", dtype), prompts("cuda")
     for indexer in indexers.find_indexers(model):
         indexer.register_forward_pre_hook(lambda *_: torch.cuda.set_sync_debug_mode("warn"))
         indexer.register_forward_hook(lambda *_: torch.cuda.set_sync_debug_mode("default"), always_call=True)
 
     def count_waits():
-        recwarn.clear()
-        generation(model, tokens)()
-        return sum("called a synchronizing" in str(each.message) for each in recwarn)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            generation(model, tokens)()
+        return sum("called a synchronizing" in str(each.message) for each in caught)
 
     patched, stock = both_ways(model, count_waits)
     assert patched <= stock
