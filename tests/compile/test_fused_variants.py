@@ -1,12 +1,13 @@
 """Really compiles the fused kernels, with no GPU, and reads their machine code.
 
-By default it takes one binary. With sm_90a among COMPILE_ARCHS it takes several models', and among COMPILE_ALL all.
+By default it takes one binary. With sm_90a among COMPILE_ARCHS it takes several models', and among COMPILE_ALL the
+gate's.
 """
 
 import pytest
 from compile_matrix import archs_in
 
-from dsa_indexer.gate.score.runner import EVERY_FAMILY
+from dsa_indexer.gate.score.runner import FAMILIES
 from dsa_indexer.jit.ahead import warm_configs
 from dsa_indexer.kernels.indexer.config import FP8
 from dsa_indexer.ops.index import fused_plan
@@ -23,7 +24,7 @@ if ARCH in archs_in("COMPILE_ARCHS"):
     ]
 CONFIGS = [fused_plan.variant(plan.variants(*model, ARCH)[-1], k) for *model, k in MODELS]
 if ARCH in archs_in("COMPILE_ALL"):
-    CONFIGS += [fused_plan.variant(scorer, 2048) for family in EVERY_FAMILY for scorer in family.configs(ARCH)]
+    CONFIGS += [fused_plan.variant(scorer, 2048) for family in FAMILIES for scorer in family.configs(ARCH)]
 CONFIGS = list(filter(None, dict.fromkeys(CONFIGS)))
 
 
