@@ -45,30 +45,32 @@ def run(block: Block, inputs: Inputs, key_map: KeyMap | None) -> None:
 
 
 def _begin(block: Block, keys: Keys, key_map: KeyMap | None, item: Item) -> ring.Visit:
-    config = block.config
-    if config.paged and keys.requests is not None:  # a request that names no row of the table has no keys to load
+    if block.config.paged and keys.requests is not None:  # a request that names no row of the table has no keys to load
         named = uniform(tables.table_row(keys.requests, item.request))
         item = item._replace(request=named, end_column=ptx.choose(named >= 0, item.end_column, 0))
+    return partial(_load, block, keys, key_map, item)
 
-    def load(turn: Turn) -> None:
-        """A lane looks after every 32nd key. Its pages are looked up while the stage is still in use."""
-        firsts, tile = range(0, config.tile_keys, LANES), block.key_tile(turn.stage)
-        places = [_locate(block, keys, item, turn.column + first + block.lane) for first in firsts]
-        ring.await_empty(block, turn)
-        if key_map:
-            page, key = Int32(0), turn.column
-            if config.paged:  # the tile lies within one page, and for page -1 TMA reads nothing
-                page = uniform(ptx.choose(places[0].exists, places[0].page, -1))
-                key &= ptx.low_bits(keys.page_shift)
-            tma.fetch(config, key_map, page, key, tile, block.shared.full.at(turn.stage), keys.cache_policy)
-        for first, place in zip(firsts, places, strict=True):
-            if not key_map:
-                _gather(block, keys, place, tile, first)
-            position = turn.stage * config.tile_keys + first + block.lane
-            _fetch_info(block, keys, place, block.shared.key_info.at(position))
-        ring.publish(block, turn)
 
-    return load
+def _load(block: Block, keys: Keys, key_map: KeyMap | None, item: Item, turn: Turn) -> None:
+    """A lane looks after every 32nd key. Its pages are looked up while the stage is still in use."""
+    config = block.config
+    if config.sparsity > 1:  # or ptxas (12.9) hoists more than a loader's registers hold beside the hash, and spills
+        block = block.with_pinned_thread()
+    firsts, tile = range(0, config.tile_keys, LANES), block.key_tile(turn.stage)
+    places = [_locate(block, keys, item, turn.column + first + block.lane) for first in firsts]
+    ring.await_empty(block, turn)
+    if key_map:
+        page, key = Int32(0), turn.column
+        if config.paged:  # the tile lies within one page, and for page -1 TMA reads nothing
+            page = uniform(ptx.choose(places[0].exists, places[0].page, -1))
+            key &= ptx.low_bits(keys.page_shift)
+        tma.fetch(config, key_map, page, key, tile, block.shared.full.at(turn.stage), keys.cache_policy)
+    for first, place in zip(firsts, places, strict=True):
+        if not key_map:
+            _gather(block, keys, place, tile, first)
+        position = turn.stage * config.tile_keys + first + block.lane
+        _fetch_info(block, keys, place, block.shared.key_info.at(position))
+    ring.publish(block, turn)
 
 
 def _locate(block: Block, keys: Keys, item: Item, column: Int32) -> _Place:
