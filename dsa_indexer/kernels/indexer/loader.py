@@ -54,7 +54,9 @@ def _begin(block: Block, keys: Keys, key_map: KeyMap | None, item: Item) -> ring
 def _load(block: Block, keys: Keys, key_map: KeyMap | None, item: Item, turn: Turn) -> None:
     """A lane looks after every 32nd key. Its pages are looked up while the stage is still in use."""
     config = block.config
-    if config.sparsity > 1:  # or ptxas (12.9) hoists more than a loader's registers hold beside the hash, and spills
+    # Sampling hashes each column, which takes registers. Unpinned, ptxas 12.9 also keeps each lane's offsets in
+    # registers from one tile to the next, and the loader spills.
+    if config.sparsity > 1:
         block = block.with_pinned_thread()
     firsts, tile = range(0, config.tile_keys, LANES), block.key_tile(turn.stage)
     places = [_locate(block, keys, item, turn.column + first + block.lane) for first in firsts]
