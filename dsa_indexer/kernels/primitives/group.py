@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import cutlass.cute as cute
-from cutlass import Int32, Int64
+from cutlass import Boolean, Int32, Int64
 
 from dsa_indexer.kernels.primitives import ptx, warp
 from dsa_indexer.kernels.primitives.memory import Array, vector_aligned
@@ -47,6 +47,10 @@ class Group:
 
     def sync(self) -> None:
         cute.arch.barrier(barrier_id=self.barrier, number_of_threads=self.threads)
+
+    def count(self, condition: Boolean) -> Int32:
+        """A sync that gives the number of threads in which `condition` holds."""
+        return ptx.op("bar.red.popc.u32", self.barrier, self.threads, condition, volatile=True)
 
     def exclusive_scan(self, value: Int32) -> Int32:
         """The sum over the lower threads. Sync before the next scan or sum."""

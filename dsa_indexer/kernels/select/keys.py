@@ -51,6 +51,7 @@ assert BINS // 2 * BIN_BYTES == 2**11, "the evenly spaced fp16 values fill half 
 
 _USABLE_BELOW = 1e28  # larger magnitudes are masking constants, which say nothing of where the scores lie
 _PAST_USABLE_KEY = 0x70000000  # that of 2^97: larger than any usable score, and small enough to subtract
+_LEAST_USABLE_PROBES = 4
 
 
 @dataclass(frozen=True)
@@ -74,9 +75,16 @@ class CoarseKey:
         # widen the bins until a plateau shared its own with the scores next to it.
         maxima = [warp.reduce("max", ptx.choose(usable & (lane & 1 == odd), key, -_PAST_USABLE_KEY)) for odd in (0, 1)]
         high = score_of(cutlass.min(*maxima))
+        # A row that is nearly all masked gets a key that only parts the usable scores from the mask.
+        masked = ptx.popcount(warp.ballot(usable)) < _LEAST_USABLE_PROBES
+        low, high = (ptx.choose(masked, Float32(-_USABLE_BELOW), end) for end in (low, high))
         narrowest = cute.math.absf(low) * 2.0**-20 + 2.0**-100  # a few units in the last place, and never 0
         scale = cute.arch.rcp_approx(cute.arch.fmax(high - low, narrowest)) * _PROBED_SPAN
         return CoarseKey(scale, -low * scale)
+
+    def reaching_lower(self, when: Boolean) -> "CoarseKey":
+        """The bins start half a span below the probe, for a cutoff among the lowest scores."""
+        return CoarseKey(self.scale, self.bias + ptx.choose(when, Float32(_PROBED_SPAN / 2), Float32(0)))
 
     def bin_offsets(self, scores: list[Float32], has_sm90_instructions: bool) -> list[Int32]:
         """The byte offsets of the scores' bins, two to a word. A NaN converts to the highest fp16 bits of all."""

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Int32
+from cutlass import Boolean, Float32, Int32
 
 from dsa_indexer.kernels.primitives import ptx
 from dsa_indexer.kernels.primitives.memory import Array
@@ -23,6 +23,7 @@ from dsa_indexer.kernels.select.digits import CoarseDigits, ExactDigits
 from dsa_indexer.kernels.select.keys import CoarseKey
 from dsa_indexer.kernels.select.listing import list_winners
 from dsa_indexer.kernels.select.pool import Pool
+from dsa_indexer.kernels.select.sizes import CANDIDATE_BYTES
 
 
 class Cutoff(NamedTuple):
@@ -67,6 +68,17 @@ def select_candidates(
         coarse_digits = CoarseDigits(CoarseKey.fit(pool.probe(), context.group.lane), context.has_sm90_instructions)
         progress = _split(pool, Int32(0), pool.present, radix.count(context, pool, coarse_digits, pool.present, k))
     list_winners(context.group, pool, _refine(context, pool, progress), winners)
+
+
+@cute.jit
+def keep_best(context: Context, pool: Candidates, k: Int32, scratch: Array) -> None:
+    """Makes room in a list: its k highest items move to its first positions, through k candidates of `scratch`."""
+    group, best = context.group, scratch.viewed(CANDIDATE_BYTES)
+    select_candidates(context, pool, k, best)
+    for position in cutlass.range(group.thread, k, group.threads, unroll=1):
+        score, column = best.load_words(position, 2)
+        pool.put(position, [pool.format.encode_at_least(score.bitcast(Float32)), column])
+    group.sync()
 
 
 def coarse_pass(context: Context, pool: Pool, coarse_key: CoarseKey, rank: Int32) -> radix.Pass:

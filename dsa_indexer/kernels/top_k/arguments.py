@@ -12,6 +12,7 @@ class Inputs(NamedTuple):
     scores: Int64
     row_stride: Int64
     rows: Int32
+    rows_per_team: Int32  # that it takes at a time: see sharing.py
     k: Int32
     windows: Windows
     tie_flip: Int32  # see select/keys.py

@@ -2,7 +2,7 @@
 
 # mypy: disable-error-code="valid-type"
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import cutlass.cute as cute
@@ -26,6 +26,7 @@ def _storage(config: Config) -> Any:
         peer_counts: vector_aligned(Int32, MAX_TEAM_SIZE)
         coarse_key: vector_aligned(Int32, 2)
         candidate_count: cute.struct.MemRange[Int32, 1]
+        filled: cute.struct.MemRange[Int32, 1]
 
     return checked_size(Storage, config.shared_bytes)
 
@@ -46,7 +47,8 @@ class Shared:
     probe: Array  # a vector for each lane of one warp
     peer_counts: Array  # the `candidate_count` of each block of the team
     coarse_key: Array  # from the warp that fits it to the others
-    candidate_count: Array
+    candidate_count: Array  # of those that want a position
+    filled: Array  # of those that got one, once the count has passed the list's capacity
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class Block:
     format: Format
     selector: Context
     shared: Shared
+    has_peers: bool
     cluster_rank: Int32
     team_size: Int32
     team: Int32
@@ -79,11 +82,16 @@ class Block:
             peer_counts=Array.of(storage.peer_counts),
             coarse_key=Array.of(storage.coarse_key),
             candidate_count=Array.of(storage.candidate_count),
+            filled=Array.of(storage.filled),
         )
         (x, y, _), (width, height, _) = cute.arch.block_idx(), cute.arch.grid_dim()
         place = (x, width, y, height) if config.clustered else (0, 1, x, width)
-        cluster_rank, team_size, team, teams = map(Int32, place)
-        return Block(config, Format(config.dtype, has_sm90), selector, shared, cluster_rank, team_size, team, teams)
+        return Block(config, Format(config.dtype, has_sm90), selector, shared, config.clustered, *map(Int32, place))
+
+    def alone(self) -> "Block":
+        """A cluster's block as a team of its own, with the same spill buffer."""
+        team = self.cluster_rank * self.teams + self.team
+        return replace(self, has_peers=False, cluster_rank=Int32(0), team_size=Int32(1), team=team)
 
     @property
     def group(self) -> Group:
@@ -92,4 +100,4 @@ class Block:
 
     @property
     def leads(self) -> Boolean | bool:
-        return not self.config.clustered or self.cluster_rank == 0
+        return not self.has_peers or self.cluster_rank == 0

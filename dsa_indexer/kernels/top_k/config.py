@@ -14,7 +14,7 @@ MAX_TEAM_SIZE = 16
 MAX_SKEW = 7  # scores by which a window can start past a 16-byte boundary, an offset that it keeps in shared memory
 MAX_EDGES = 63 + MAX_SKEW  # scores of a window before its first whole line and after its last whole vector
 LINE_ITEMS = 64  # a whole number of 128-byte lines in any dtype
-PATHS = ("first_guess", "second_guess", "reread", "spill")  # see `Config.counts_paths`
+PATHS = ("first_guess", "further_guess", "overflow", "spill", "shared")  # see `Config.counts_paths`
 
 
 @dataclass(frozen=True)
@@ -44,10 +44,11 @@ class Config:
     sample_sparsity: int  # a long row's sample takes one score in so many, where its capacity allows
     finalist_capacity: int = MAX_FINALISTS  # so few undecided scores are ranked by comparing all pairs
     safety_margin: float = 4.0  # standard deviations by which a guessed threshold errs on the low side
-    guesses_twice: bool = True  # before the threshold is found by radix passes over the row
+    guesses_twice: bool = True  # if not, a guess that was too high is followed by a threshold that all scores pass
     like: str | None = None  # another arch, whose limits and instructions it keeps to, so that `arch` can test them
     counts_paths: bool = False  # for tests: the scratch starts with an int32 count of the rows that took each of PATHS
     extended: bool = False  # whether it takes `requests`, `relative`, `out_columns` and `drop_masked`
+    sharing_cost: int = 110_000  # scores that a block could stream in the time that a team needs beside the streaming
 
     def __post_init__(self) -> None:
         sizes.check_sizes(self.threads, self.finalist_capacity)
@@ -93,7 +94,7 @@ class Config:
 
     @property
     def counter_bytes(self) -> int:
-        return 4 * len(PATHS) if self.counts_paths else 0
+        return -(-4 * len(PATHS) // 16) * 16 if self.counts_paths else 0
 
     @property
     def regions(self) -> dict[str, int]:
@@ -112,6 +113,7 @@ class Config:
             "the sample and the ring": self.sample_capacity * self.item_bytes + self.ring_bytes,
             "the candidates and the ring": candidate_bytes + self.ring_bytes,
             "the candidates and the winners": candidate_bytes + self.winner_bytes,
+            "the candidates and the best of them": candidate_bytes + max(self.ring_bytes, self.max_k * CANDIDATE_BYTES),
             "the sort's bitmap and the winners": sizes.SORT_BYTES_PER_THREAD * self.threads + self.winner_bytes,
         }
         for parts, size in live_together.items():
@@ -135,11 +137,15 @@ class Config:
             f"a candidate_capacity of {shared}: each thread must own as many, and the edges must fit",
         )
         require(self.spill_capacity % 2 == 0, "an odd spill_capacity: a peer's candidates are read two at a time")
-        require(candidates >= least, f"{candidates} candidates: the re-read can narrow them down to {least} only")
+        require(candidates >= least, f"{candidates} candidates: a list that has kept its best needs {least} to go on")
+        require(
+            not self.clustered or candidates >= 2 * self.max_k,
+            f"{candidates} candidates in a cluster: the leader's best and a peer's must fit together",
+        )
 
 
 def least_candidates(dtype: str, max_k: int) -> int:
-    """The re-read's last resort lets a whole tile of ties pass beyond the winners, and the edges join them."""
+    """A whole tile must fit past the best k. And a list that has no room for one must hold k beside the edges."""
     return max_k + TILE_BYTES // ITEM_BYTES[dtype] + MAX_EDGES
 
 

@@ -48,6 +48,7 @@ def launch(
         scores=Int64(scores.iterator.toint()),
         row_stride=Int64(scores.stride[0]) * config.item_bytes,
         rows=Int32(rows),
+        rows_per_team=cutlass.min((Int32(rows) - 1) // teams + 1, team_size),
         k=k,
         windows=windows,
         tie_flip=tie_flip,

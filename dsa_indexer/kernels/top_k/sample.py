@@ -1,16 +1,16 @@
 """Guesses, from a scattered sample of a long row, a threshold that a few more than k scores pass.
 
-Nothing here bears on the answer: the sieve counts what passed, and a bad guess costs further passes.
+Nothing here bears on the answer: the sieve counts what passed, and a bad guess costs only time.
 """
 
 from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32
+from cutlass import Boolean, Float32, Int32
 
 from dsa_indexer.kernels.primitives import ptx
-from dsa_indexer.kernels.select import keys, selector
+from dsa_indexer.kernels.select import keys, radix, selector
 from dsa_indexer.kernels.select.keys import CoarseKey
 from dsa_indexer.kernels.select.sizes import BINS, ITEMS_PER_BATCH
 from dsa_indexer.kernels.top_k.block import Block
@@ -20,6 +20,7 @@ from dsa_indexer.kernels.top_k.stream import TILE_VECTORS
 from dsa_indexer.kernels.top_k.threshold import Threshold
 
 _CHUNK_VECTORS = 4  # the 64 bytes that DRAM reads at the least; longer chunks tell less when neighbours are alike
+_CLUMP = 3  # high scores for each thread that has any. Scattered ones give little more than 1, and runs give 8.
 _LENGTH_MULTIPLIER = 0x2545F491  # any large odd number, so that rows of nearly one length get seeds far apart
 
 
@@ -69,9 +70,17 @@ class Sample:
 
     @cute.jit
     def guess(self, scores: Resident, coarse_key: CoarseKey, rank: Int32) -> Threshold:
-        """About the sample's score of `rank`. All threads call it; it ends synchronised, and done with the sample."""
-        context, row, rank = self.block.selector, self.row, ptx.clamp(rank, 1, self.size)
-        coarse = selector.coarse_pass(context, scores, coarse_key, rank)
+        """About the sample's score of `rank`, or lower. Past the sample's size, a threshold that every score passes.
+
+        All threads call it; it ends synchronised, and done with the sample.
+        """
+        context, row, all_pass = self.block.selector, self.row, rank > self.size
+        rank = ptx.clamp(rank, 1, self.size)
+        coarse, cautious_rank = selector.coarse_pass(context, scores, coarse_key, rank), self._cautious(rank)
+        if self._is_clumped(scores, coarse, rank, cautious_rank):
+            coarse = selector.coarse_pass(context, scores, coarse_key, cautious_rank)
+            # If that lands on a plateau, such as a mask, its ties need only make up for all of the higher scores.
+            coarse = coarse._replace(bin=coarse.bin._replace(wanted=cutlass.min(coarse.bin.wanted, rank)))
         threshold = Threshold(keys.full_key(coarse_key.floor_of(coarse.bin.index)), tie_vector=row.tie_flip)
         # The bin's floor will do, unless the bin is an open-ended one, or lets over a quarter more pass than wanted.
         open_ended = (coarse.bin.index == 0) | (coarse.bin.index == BINS - 1)
@@ -80,19 +89,25 @@ class Sample:
             cutoff = selector.cutoff(context)
             vector = self._source(ptx.divide(cutoff.tie_key ^ row.tie_flip, row.per_vector))
             threshold = Threshold(cutoff.key, tie_vector=vector & -TILE_VECTORS)
-        return threshold
+        lowest = Threshold(Int32(keys.LOWEST_KEY), row.tie_flip)
+        return Threshold(*(ptx.choose(all_pass, *both) for both in zip(lowest, threshold, strict=True)))
+
+    def _cautious(self, rank: Int32) -> Int32:
+        """As safe as `rank`, if whole chunks win or lose together. That multiplies the variance by their length."""
+        chunk = _CHUNK_VECTORS * self.row.per_vector
+        deviation = ptx.op("sqrt.approx.ftz.f32", Float32(rank * chunk), result=Float32)
+        return cutlass.min(rank + Int32(0.75 * self.block.config.safety_margin * deviation) + chunk, self.size)
+
+    def _is_clumped(self, scores: Resident, coarse: radix.Pass, rank: Int32, cautious_rank: Int32) -> Boolean:
+        """Whether the high scores lie with few threads, each of which holds neighbours. A plateau is not counted."""
+        above, in_bin = radix.split(scores, scores.present, coarse)
+        with_bin = coarse.bin.size <= cautious_rank
+        high = rank - coarse.bin.wanted + ptx.choose(with_bin, coarse.bin.size, 0)
+        holders = self.block.group.count((above | ptx.choose(with_bin, in_bin, 0)) != 0)
+        return _CLUMP * holders < cutlass.min(high, ptx.divide(self.size, 2 * ITEMS_PER_BATCH))
 
     def _source(self, vector: Int32) -> Int32:
         """Where in the body a vector of the sample comes from."""
         chunk = ptx.divide(vector, _CHUNK_VECTORS)
         jitter = ptx.scatter(chunk + self.seed, self.sparsity)
         return (chunk * self.sparsity + jitter) * _CHUNK_VECTORS + (vector & (_CHUNK_VECTORS - 1))
-
-
-def corrected_rank(rank: Int32, passed: Int32, k: Int32, capacity: Int32) -> Int32:
-    """After `passed` scores reached the sample's score of `rank`: a rank that aims well inside `[k, capacity]`.
-
-    It is scaled by aim / passed. An eighth of the aim joins the divisor, so that the rank grows at most eightfold.
-    """
-    aim = Float32(cutlass.min(3 * k + (capacity >> 3), (k + capacity) >> 1))
-    return Int32(Float32(rank) * aim * cute.arch.rcp_approx(Float32(passed) + aim * 0.125))

@@ -15,6 +15,7 @@ from dsa_indexer.kernels.top_k.row import Row
 
 TILE_VECTORS = TILE_BYTES // VECTOR_BYTES
 VECTORS_PER_LANE = TILE_VECTORS // LANES
+_STOPPED = 2**30  # a step that leads past the end of any body, and leaves the lower bits as they were
 
 
 @dataclass(frozen=True)
@@ -48,9 +49,10 @@ class Stream:
 
     block: Block
     row: Row
-    # Lets L2 drop the row's lines first. Only a row's first pass may say so: on the re-read's path it runs into the
+    # Lets L2 drop the row's lines first. Only a row's first pass may say so: on the later ones it runs into the
     # fault of ptxas that `Array.fetch_vector` describes.
     last_use: bool = False
+    stop: Int32 | None = None  # where an earlier `drain` ended, to go on from there
 
     def open(self) -> None:
         """Start the first tiles' copies, as `stages` commit groups. The caller may do other work before `drain`."""
@@ -58,18 +60,24 @@ class Stream:
             self._fetch(self._tile(self._first_vector + stage * self._stride, stage))
 
     @cute.jit
-    def drain(self, visit: Callable[[Tile], None]) -> None:
-        """Call `visit` on each of this warp's tiles, with all lanes together."""
+    def drain(self, visit: Callable[[Tile], Boolean]) -> Int32:
+        """Call `visit` on each of this warp's tiles, with all lanes together, until it refuses one. Gives the `stop`.
+
+        After a refusal, copies to the ring may still be in flight.
+        """
         stages, stage, first_vector = self.block.config.stages, Int32(0), self._first_vector
         while first_vector < self.row.vectors:
             cute.arch.cp_async_wait_group(stages - 1)
-            visit(self._tile(first_vector, stage))
+            taken = visit(self._tile(first_vector, stage))
             self._fetch(self._tile(first_vector + stages * self._stride, stage))
             stage = ptx.choose(stage == stages - 1, 0, stage + 1)
-            first_vector += self._stride
+            first_vector += ptx.choose(taken, self._stride, _STOPPED)
+        return first_vector
 
     @property
     def _first_vector(self) -> Int32:
+        if self.stop is not None:
+            return self.stop & _STOPPED - 1
         return (self.block.group.warp * self.block.team_size + self.block.cluster_rank) * TILE_VECTORS
 
     @property

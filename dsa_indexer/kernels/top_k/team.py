@@ -9,14 +9,16 @@ A cluster has one barrier, so each arrive must be followed by a wait before the 
     ...                                the leader selects, without waiting for them
     release            wait            nobody reads this block any more: it may reuse its list, or exit
 
-and, between `release` and the next `merge_lists`, for each radix pass of a re-read:
+If the lists do not fit together, nothing is copied. Then `release` and the rest of the sieve are followed by:
 
-    merge_histograms   arrive, wait    every block's histogram is complete
-                       arrive, wait    every block has read them all, and may overwrite its own
+    merge_in_rounds    arrive, wait    every block's list and count are complete, its spill buffer too
+                       ...             the leader copies as many lists as fit, keeps the best, and so on
+                       arrive          as above, for another `release`
 
 All blocks see the same counts, so they take the same branches. All threads of the team call each function.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import cutlass
@@ -25,7 +27,6 @@ from cutlass import Int32
 
 from dsa_indexer.kernels.primitives import cluster, ptx, warp
 from dsa_indexer.kernels.primitives.warp import LANES
-from dsa_indexer.kernels.select import histogram
 from dsa_indexer.kernels.select.candidates import Candidates
 from dsa_indexer.kernels.top_k.block import Block
 
@@ -37,13 +38,9 @@ _WARP_LOAD = _CANDIDATES_PER_LOAD * LANES
 def merge_lists(block: Block, candidates: Candidates) -> Int32:
     """The leader appends the other blocks' lists to its own, if they fit. Every block learns the total."""
     group, shared = block.group, block.shared
-    if cutlass.const_expr(block.config.clustered):
+    if cutlass.const_expr(block.has_peers):
         cluster.sync_shared()
-        names_a_block = group.lane < block.team_size
-        if (group.warp == 0) & names_a_block:
-            shared.peer_counts.store(group.lane, shared.candidate_count.in_block(group.lane).load())
-        group.sync()
-        counts = shared.peer_counts.load(group.lane, when=names_a_block)
+        counts = _read_counts(block)
         total = warp.reduce("add", counts)
         if total <= candidates.shared_capacity:
             _copy_from_peers(block, candidates.unspilled(), counts)
@@ -61,23 +58,40 @@ def merge_lists(block: Block, candidates: Candidates) -> Int32:
 
 def release(block: Block) -> None:
     """Follows `merge_lists`: before another pass and, in a cluster, also before the block leaves the row."""
-    if block.config.clustered:
+    if block.has_peers:
         cute.arch.cluster_wait()
     else:
         block.group.sync()
 
 
 @cute.jit
-def merge_histograms(block: Block) -> None:
-    """Give every block the sum of the team's histograms."""
-    if cutlass.const_expr(block.config.clustered):
-        own = histogram.own_bins(block.selector)
-        sums = [Int32(0)] * histogram.bins_per_thread(block.selector)
-        cluster.sync_shared()
-        for peer in cutlass.range(block.team_size, unroll=4):
-            sums = [a + b for a, b in zip(sums, own.in_block(peer).load_words(0, len(sums)), strict=True)]
-        cluster.sync()
-        own.store_words(0, sums)
+def merge_in_rounds(block: Block, candidates: Candidates, k: Int32, keep_best: Callable[[Int32], None]) -> Int32:
+    """Gives the leader the size of its list. Each block's must fit beside the k that `keep_best(size)` leaves."""
+    group, size = block.group, Int32(0)
+    cluster.sync()
+    counts = _read_counts(block)
+    left = block.cluster_rank == 0
+    while left:
+        fitting = ptx.choose(warp.inclusive_scan(counts) <= candidates.capacity, counts, 0)
+        _copy_from_peers(block, candidates, fitting)
+        group.sync()
+        size, left = warp.reduce("add", fitting), warp.ballot(counts != fitting) != 0
+        if left:
+            keep_best(size)
+            counts = ptx.choose(group.lane == 0, k, counts - fitting)
+    cute.arch.cluster_arrive_relaxed()
+    return size
+
+
+@cute.jit
+def _read_counts(block: Block) -> Int32:
+    """Lane r of every warp gets that of cluster rank r."""
+    group, shared = block.group, block.shared
+    names_a_block = group.lane < block.team_size
+    if (group.warp == 0) & names_a_block:
+        shared.peer_counts.store(group.lane, shared.candidate_count.in_block(group.lane).load())
+    group.sync()
+    return shared.peer_counts.load(group.lane, when=names_a_block)
 
 
 @cute.jit

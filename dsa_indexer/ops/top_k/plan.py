@@ -29,7 +29,7 @@ _UNEVEN_ROW_BYTES = 2**20  # from here on, waiting for the SMs that got one more
 
 
 class Grid(NamedTuple):
-    teams: int  # blocks, or clusters of them; each takes every `teams`-th row
+    teams: int  # blocks, or clusters of them. With fewer than there are rows, a cluster takes up to one for each block.
     team_size: int
     scratch_bytes: int
 
@@ -55,16 +55,17 @@ def variants(dtype: str, k: int, arch: str, like: str | None = None) -> tuple[Co
 
 
 def shrunken(config: Config) -> Config:
-    """The same kernel with buffers so small that small rows reach the spill, the refinement and the re-read."""
+    """The same kernel with buffers so small that small rows reach the spill, the refinement and the overflow."""
     return replace(
         config,
         resident_capacity=config.max_k + 128,
         candidate_capacity=config.threads,
-        spill_capacity=config.max_k + TILE_BYTES // 2,
+        spill_capacity=config.max_k * (2 if config.clustered else 1) + TILE_BYTES // 2,
         sample_capacity=512,
         finalist_capacity=4,
         safety_margin=0.0,
-        guesses_twice=config.threads == 256,  # one variant covers the second guess, and the others re-read often
+        guesses_twice=config.threads == 256,  # one variant guesses again, and the others overflow often
+        sharing_cost=0,
     )
 
 
@@ -72,8 +73,8 @@ def choose(rows: int, cols: int, dtype: str, k: int, target: Target) -> Config:
     """Long rows that would load the SMs unevenly get clusters. Others get the smallest block that suits them."""
     configs, cluster_size = variants(dtype, k, target.arch), _cluster_size(rows, target)
     few_rows = 2 * rows <= target.sms and cols - cols / cluster_size > _MERGE_COST
-    uneven = target.sms < rows <= 1.5 * target.sms and cols * ITEM_BYTES[dtype] >= _UNEVEN_ROW_BYTES
-    if cluster_size > 1 and (few_rows or uneven):
+    one_wave = target.sms < 2 * rows <= 4 * target.sms and cols * ITEM_BYTES[dtype] >= _UNEVEN_ROW_BYTES
+    if cluster_size > 1 and (few_rows or one_wave):
         return configs[-1]
     blocks = [config for config in configs if not config.clustered]
     suited = (config for config in blocks if _holds(config, cols, k) and _fills(config, rows, cols, target))
@@ -90,7 +91,8 @@ def lay_out(config: Config, rows: int, cols: int, target: Target) -> Grid:
     if blocks > wave and not config.clustered:
         blocks = _round_down(blocks, wave)
     may_stream = cols + MAX_SKEW > config.resident_capacity
-    return Grid(min(rows, blocks // team_size), team_size, SCRATCH_BYTES if may_stream else 0)
+    teams = -(-rows // team_size) if _has_a_row_for_each_block(rows, target) else rows
+    return Grid(min(teams, blocks // team_size), team_size, SCRATCH_BYTES if may_stream else 0)
 
 
 def _holds(config: Config, cols: int, k: int) -> bool:
@@ -117,7 +119,13 @@ def _fills(config: Config, rows: int, cols: int, target: Target) -> bool:
 def _cluster_size(rows: int, target: Target) -> int:
     """A cluster must lie within one GPC of some 16 SMs. That wastes up to a fifth of them, and more at other sizes."""
     fitting = (size for size in (16, 8, 6, 5, 4, 3) if rows * size <= 0.8 * target.sms)
-    return min(next(fitting, 2), target.max_cluster, ARCHS[target.arch].max_cluster)
+    size = (8 if rows <= target.sms else 4) if _has_a_row_for_each_block(rows, target) else next(fitting, 2)
+    return min(size, target.max_cluster, ARCHS[target.arch].max_cluster)
+
+
+def _has_a_row_for_each_block(rows: int, target: Target) -> bool:
+    """Such rows fill the GPU about evenly, so a cluster shares just those that are much longer than the rest."""
+    return target.sms < 2 * rows <= 2 * target.sms or 1.5 * target.sms < rows
 
 
 @functools.cache
