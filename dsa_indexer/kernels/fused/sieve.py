@@ -2,7 +2,7 @@
 
 The scorers have no instructions to spare for a vote or an atomic on every score, and no registers for the window. So
 each lane pushes what passes onto a stack of its own in shared memory, without a branch. When some lane's stack could
-not take another tile, the whole warp moves its stacks to the rows' lists, for one atomic each.
+not take another tile, the whole warp moves its stacks to the rows' lists, for one atomic a row.
 
     | each thread's owner | level 0: a candidate for each thread | level 1 | ... |      once for each of a lane's rows
 """
@@ -21,9 +21,10 @@ from dsa_indexer.kernels.fused.threshold import NAN_BITS, Threshold
 from dsa_indexer.kernels.indexer import kernel, schedule
 from dsa_indexer.kernels.indexer.arguments import Inputs
 from dsa_indexer.kernels.indexer.block import Block, pinned
+from dsa_indexer.kernels.indexer.heads import Heads
 from dsa_indexer.kernels.indexer.scorer import Consume, OwnRow
 from dsa_indexer.kernels.indexer.tma import KeyMap
-from dsa_indexer.kernels.primitives import ptx
+from dsa_indexer.kernels.primitives import ptx, warp
 from dsa_indexer.kernels.primitives.memory import Array
 from dsa_indexer.kernels.primitives.windows import window
 from dsa_indexer.kernels.select.sizes import CANDIDATE_BYTES
@@ -68,7 +69,8 @@ class _Stack:
 
     def push(self, score: Float32, column: Int32, when: Boolean) -> None:
         Array(self.top[0]).store_words(0, [score, column], when)
-        self.top[0] = ptx.choose(when, self.top[0] + self.step, self.top[0])
+        # A conditional add would overwrite the register of the store's address, and so wait for the store.
+        self.top[0] = ptx.op("mad.lo.s32", ptx.op("selp.b32", 1, 0, when), self.step, self.top[0])
 
     @cute.jit
     def make_room(self, pushes: cutlass.Constexpr[int]) -> None:
@@ -85,11 +87,17 @@ class _Stack:
             high -= step
         while (low < high) & (Array(low).load(1, when=low < high) < owner.start):
             low += step
-        size = ptx.divide(high - low, step)
-        first = count(self.lists, owner.row).fetch_add(size, when=size > 0)
-        for level in cutlass.range(cutlass.min(size, self.config.capacity - first), unroll=1):
-            score, column = Array(low + level * step).load_words(0, 2)
-            candidates(self.lists, owner.row).store_words(first + level, [score, column - owner.start])
+        heads = Heads(self.config.scorer, Int32(cute.arch.lane_idx()), Int32(0))
+        size, lanes = heads.sum_over_row(ptx.divide(high - low, step)), heads.row_lanes
+        lower_lanes = lanes & Int32(cute.arch.lanemask_lt())
+        first = heads.sum_over_row(count(self.lists, owner.row).fetch_add(size, when=(size > 0) & (lower_lanes == 0)))
+        target, busy = candidates(self.lists, owner.row), warp.ballot(low < high)
+        while busy != 0:  # a level at a time, so that a row's lanes store side by side
+            (score, column), position = Array(low).load_words(0, 2, low < high), first + ptx.popcount(busy & lower_lanes)
+            fits = (low < high) & (position < self.config.capacity)
+            first, low = first + ptx.popcount(busy & lanes), low + step
+            busy = warp.ballot(low < high)
+            target.store_words(position, [score, column - owner.start], when=fits)
         self.top[0] = bottom
         cute.arch.sync_warp()
 

@@ -21,6 +21,7 @@ from dsa_indexer.kernels.primitives.warp import LANES
 
 WARP_KEYS = 16
 _KEY_GAP = LANES // QUAD  # from a lane's first key to its second
+_EVERY_QUAD = 0x11111111  # the mask of their first lanes
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,19 @@ class Heads:
         """The rows of the query tile that this lane scores."""
         first = ptx.divide(self.first_index, self.config.heads)
         return [first + row for row in range(self.config.lane_rows)]
+
+    @property
+    def row_lanes(self) -> Int32:
+        """The mask of the lanes that have the same `rows`."""
+        per_quad = self._lanes_per_row
+        return Int32(ptx.as_int32(_EVERY_QUAD * (2**per_quad - 1))) << (self.lane & QUAD - per_quad)
+
+    def sum_over_row(self, value: Int32) -> Int32:
+        """Over the `row_lanes`. Whole warps call it."""
+        for distance in (1, 2, 4, 8, 16):
+            if not self._lanes_per_row <= distance < QUAD:
+                value += cute.arch.shuffle_sync_bfly(value, distance)
+        return value
 
     @property
     def first_key(self) -> Int32:
@@ -92,6 +106,10 @@ class Heads:
     @property
     def _lanes_per_chain(self) -> int:
         return max(1, min(self.config.heads, MAX_CHAIN) // self.slots)
+
+    @property
+    def _lanes_per_row(self) -> int:
+        return max(1, self.config.heads // self.slots)
 
     @property
     def _two_chains(self) -> bool:

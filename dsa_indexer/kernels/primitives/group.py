@@ -50,7 +50,8 @@ class Group:
 
     def count(self, condition: Boolean) -> Int32:
         """A sync that gives the number of threads in which `condition` holds."""
-        return ptx.op("bar.red.popc.u32", self.barrier, self.threads, condition, volatile=True)
+        total = ptx.op("bar.red.popc.u32", self.barrier, self.threads, condition, volatile=True)
+        return warp.opaque(total)  # ptxas (12.9, 13.4) does not know that the lanes agree on it
 
     def exclusive_scan(self, value: Int32) -> Int32:
         """The sum over the lower threads. Sync before the next scan or sum."""

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32, Int64, Uint64
+from cutlass import Float32, Int32, Int64, Uint64
 
 from dsa_indexer.kernels.primitives import ptx, tables
 from dsa_indexer.kernels.primitives.tables import Divisor, Table
@@ -32,8 +32,12 @@ def make_windows(
 
 
 @cute.jit
-def window(windows: Windows, row: Int32) -> tuple[Int32, Int32]:
-    """The start and the end, with 0 <= start <= end <= cols."""
+def window(windows: Windows, row: Int32, roughly: cutlass.Constexpr[bool] = False) -> tuple[Int32, Int32]:
+    """The start and the end, with 0 <= start <= end <= cols.
+
+    `roughly` spares the 64-bit division. That is a subroutine, and once a divergent warp may call it, ptxas (12.9,
+    13.4) takes the warp for divergent after every call.
+    """
     start, end = Int32(0), windows.cols
     if windows.plain != 0:
         end = ptx.clamp(tables.entry(windows.lengths, row).load(), 0, end)
@@ -43,7 +47,10 @@ def window(windows: Windows, row: Int32) -> tuple[Int32, Int32]:
         later_drafts = Int64(windows.staggered * (windows.rows_per_length.divisor - 1 - draft))
         length = cutlass.max(length, later_drafts) - later_drafts
         if windows.compress_ratio != 1:
-            length = Int64(Uint64(length) // Uint64(windows.compress_ratio))
+            if cutlass.const_expr(roughly):
+                length = Int64(Float32(length) * cute.arch.rcp_approx(Float32(windows.compress_ratio)))
+            else:
+                length = Int64(Uint64(length) // Uint64(windows.compress_ratio))
         if cutlass.const_expr(windows.relative is not None):
             origin = Int32(ptx.clamp(wild_start, Int64(0), Int64(end))) * windows.relative
             length = Int64(origin + Int32(cutlass.min(length, Int64(end - origin))))

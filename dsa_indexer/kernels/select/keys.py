@@ -66,8 +66,11 @@ class CoarseKey:
     bias: Float32
 
     @staticmethod
-    def fit(probe: Float32, lane: Int32) -> "CoarseKey":
-        """A warp collective, given one score per lane. Scale and bias come out finite, so the key is monotone."""
+    def fit(probe: Float32, lane: Int32, low_cutoff: Boolean | bool = False) -> "CoarseKey":
+        """A warp collective, given one score per lane. Scale and bias come out finite, so the key is monotone.
+
+        For a `low_cutoff`, which may lie under the whole probe, the bins start half a span lower.
+        """
         key = _reverse_negatives(probe.bitcast(Int32))
         usable = cute.math.absf(probe) < _USABLE_BELOW  # false for NaN
         low = score_of(warp.reduce("min", ptx.choose(usable, key, _PAST_USABLE_KEY)))
@@ -80,11 +83,7 @@ class CoarseKey:
         low, high = (ptx.choose(masked, Float32(-_USABLE_BELOW), end) for end in (low, high))
         narrowest = cute.math.absf(low) * 2.0**-20 + 2.0**-100  # a few units in the last place, and never 0
         scale = cute.arch.rcp_approx(cute.arch.fmax(high - low, narrowest)) * _PROBED_SPAN
-        return CoarseKey(scale, -low * scale)
-
-    def reaching_lower(self, when: Boolean) -> "CoarseKey":
-        """The bins start half a span below the probe, for a cutoff among the lowest scores."""
-        return CoarseKey(self.scale, self.bias + ptx.choose(when, Float32(_PROBED_SPAN / 2), Float32(0)))
+        return CoarseKey(scale, ptx.choose(Boolean(low_cutoff), Float32(_PROBED_SPAN / 2), Float32(0)) - low * scale)
 
     def bin_offsets(self, scores: list[Float32], has_sm90_instructions: bool) -> list[Int32]:
         """The byte offsets of the scores' bins, two to a word. A NaN converts to the highest fp16 bits of all."""

@@ -8,6 +8,7 @@ from typing import Any
 import cutlass.cute as cute
 from cutlass import Boolean, Int32, Uint8
 
+from dsa_indexer.kernels.primitives import ptx
 from dsa_indexer.kernels.primitives.formats import Format
 from dsa_indexer.kernels.primitives.group import Group, GroupStorage
 from dsa_indexer.kernels.primitives.memory import VECTOR_BYTES, Array, checked_size, dynamic_shared, vector_aligned
@@ -59,11 +60,11 @@ class Block:
     format: Format
     selector: Context
     shared: Shared
-    has_peers: bool
     cluster_rank: Int32
     team_size: Int32
     team: Int32
     teams: Int32
+    spill_index: Int32  # the spill buffers lie by cluster rank, and then by team
 
     @staticmethod
     def current(config: Config) -> "Block":
@@ -86,12 +87,14 @@ class Block:
         )
         (x, y, _), (width, height, _) = cute.arch.block_idx(), cute.arch.grid_dim()
         place = (x, width, y, height) if config.clustered else (0, 1, x, width)
-        return Block(config, Format(config.dtype, has_sm90), selector, shared, config.clustered, *map(Int32, place))
+        rank, team_size, team, teams = map(Int32, place)
+        format = Format(config.dtype, has_sm90)
+        return Block(config, format, selector, shared, rank, team_size, team, teams, rank * teams + team)
 
-    def alone(self) -> "Block":
-        """A cluster's block as a team of its own, with the same spill buffer."""
-        team = self.cluster_rank * self.teams + self.team
-        return replace(self, has_peers=False, cluster_rank=Int32(0), team_size=Int32(1), team=team)
+    def alone(self, when: Boolean) -> "Block":
+        """A cluster's block as a team of its own."""
+        rank, size = ptx.choose(when, 0, self.cluster_rank), ptx.choose(when, 1, self.team_size)
+        return replace(self, cluster_rank=rank, team_size=size)
 
     @property
     def group(self) -> Group:
@@ -100,4 +103,4 @@ class Block:
 
     @property
     def leads(self) -> Boolean | bool:
-        return not self.has_peers or self.cluster_rank == 0
+        return not self.config.clustered or self.cluster_rank == 0

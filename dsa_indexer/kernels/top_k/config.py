@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from dsa_indexer.kernels.archs import ARCHS, DRIVER_SHARED_BYTES, Limits
 from dsa_indexer.kernels.select import sizes
-from dsa_indexer.kernels.select.sizes import CANDIDATE_BYTES, MAX_FINALISTS, require
+from dsa_indexer.kernels.select.sizes import CANDIDATE_BYTES, ITEMS_PER_BATCH, MAX_FINALISTS, require
 
 MAX_COLS = 2**30
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
@@ -83,6 +83,15 @@ class Config:
     @property
     def item_bytes(self) -> int:
         return ITEM_BYTES[self.dtype]
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """The binary has a kernel for each, and launches the first that is wide enough.
+
+        The first has one batch for each thread. The second has no code for long rows, and so needs no scratch.
+        """
+        one_batch = min(ITEMS_PER_BATCH * self.threads, self.resident_capacity) - MAX_SKEW
+        return (MAX_COLS,) if self.clustered else (one_batch, self.resident_capacity, MAX_COLS)
 
     @property
     def ring_bytes(self) -> int:

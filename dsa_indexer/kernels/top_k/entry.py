@@ -56,10 +56,20 @@ def launch(
         scratch=scratch,
     )
     outputs = make_outputs(config.item_bytes, config.extended, k, *written)
-    kernel.top_k(config, inputs, outputs).launch(
-        grid=[team_size, teams, 1] if cutlass.const_expr(config.clustered) else [teams, 1, 1],
+    narrower = 0
+    for max_cols in config.widths:
+        if (Int32(cols) >= narrower) & (Int32(cols) <= max_cols):
+            _run(config, max_cols, stream, teams, team_size, inputs, outputs)
+        narrower = max_cols + 1
+
+
+def _run(
+    config: Config, max_cols: int, stream: CUstream, teams: Int32, team_size: Int32, inputs: Inputs, outputs: Outputs
+) -> None:
+    kernel.top_k(config, max_cols, inputs, outputs).launch(
+        grid=[team_size, teams, 1] if config.clustered else [teams, 1, 1],
         block=[config.threads, 1, 1],
-        cluster=[team_size, 1, 1] if cutlass.const_expr(config.clustered) else None,
+        cluster=[team_size, 1, 1] if config.clustered else None,
         smem=config.shared_bytes,
         min_blocks_per_mp=config.blocks_per_sm,
         preferred_smem_carveout=100,  # without it, min_blocks_per_mp makes the DSL (4.8, 4.9) ask for a GPU

@@ -25,7 +25,7 @@ from dsa_indexer.kernels.top_k.threshold import Threshold
 def finish_sieving(stream: Stream, candidates: Candidates, k: Int32) -> Int32:
     """Goes on from the stream's `stop`, and gives the leader the size of its list. Otherwise as `sieve.collect`."""
     block, shared, stop = stream.block, stream.block.shared, stream.stop
-    most = candidates.capacity - k if cutlass.const_expr(block.has_peers) else candidates.capacity
+    most = candidates.capacity - ptx.choose(block.team_size > 1, k, 0)  # the leader must fit it beside its own best
     count = shared.candidate_count.load()
     while count > most:
         size = ptx.choose(count > candidates.capacity, shared.filled.load(), count)
@@ -38,8 +38,9 @@ def finish_sieving(stream: Stream, candidates: Candidates, k: Int32) -> Int32:
         stop = sieve.drain(rest, candidates, _threshold_at(selector.cutoff(block.selector), stream.row))
         block.group.sync()
         count = shared.candidate_count.load()
-    if cutlass.const_expr(block.has_peers):
-        count = team.merge_in_rounds(block, candidates, k, partial(_keep_best, block, candidates, k))
+    if cutlass.const_expr(block.config.clustered):  # noqa: SIM102 - one test is static and one is not
+        if block.team_size > 1:
+            count = team.merge_in_rounds(block, candidates, k, partial(_keep_best, block, candidates, k))
     return count
 
 

@@ -90,23 +90,49 @@ class Resident:
         return self.layout.block.format.decode_one(self.layout.at(position).load()), self.origin + position
 
 
+@dataclass(frozen=True)
+class Wrapped(Resident):
+    """A window that would fit but for its skew. Its last scores take the vacant positions before the `first`."""
+
+    in_column_order: ClassVar[bool] = False
+
+    first: Int32
+
+    def columns(self, batch: int) -> list[Int32]:
+        columns = super().columns(batch)
+        return [self._unwrapped(column) for column in columns] if batch == 0 else columns
+
+    def item(self, index: Int32) -> tuple[Float32, Int32]:
+        score, column = super().item(index)
+        return score, self._unwrapped(column)
+
+    def _unwrapped(self, column: Int32) -> Int32:
+        return column + ptx.choose(column - self.origin < self.first, self.layout.capacity, 0)
+
+
 @cute.jit
-def fetch_whole(block: Block, row: Row) -> Resident:
+def fetch_whole(block: Block, row: Row, capacity: cutlass.Constexpr[int], wraps: cutlass.Constexpr[bool]) -> Resident:
     """Start copying a short window to the arena, as one commit group. All threads call it.
 
     The window must keep its offset within a vector. If it fits, it keeps that within a line, which copies faster.
+    It `wraps` if even the former takes it past the capacity, which only scores of its tail then pass.
     """
-    group, capacity = block.group, block.config.resident_capacity
+    group = block.group
     assert group.threads * VECTOR_BYTES % (_VECTORS_PER_LINE * LINE_BYTES) == 0, "a thread's vectors are swizzled alike"
-    layout = Layout.holding(block, capacity, row.skew + row.length)
+    layout = Layout.holding(block, capacity, Int32(capacity) if cutlass.const_expr(wraps) else row.skew + row.length)
     spare_positions = cutlass.min(layout.items_per_thread * group.threads, capacity) - row.length
     first = ptx.choose(row.line_skew <= spare_positions, row.line_skew, row.skew)
     source, target = row.body.at(group.thread), layout.at(first + row.head + group.thread * row.per_vector)
     for vector in cutlass.range_constexpr(0, capacity // row.per_vector, group.threads):
         target.at(vector * row.per_vector).fetch_vector(source.at(vector), when=row.vectors - group.thread > vector)
     cute.arch.cp_async_commit_group()
-    whole_row = Resident.between(layout, row, first, first + row.length, row.start - first)
+    origin, end = row.start - first, first + row.length
     if group.thread < row.edges:
         bits, column = row.load_edge(group.thread)
-        layout.at(column - whole_row.origin).store(0, bits)
+        position = column - origin
+        layout.at(position - ptx.choose((position >= capacity) & wraps, capacity, 0)).store(0, bits)
+    whole_row = Resident.between(layout, row, first, Int32(capacity) if cutlass.const_expr(wraps) else end, origin)
+    if cutlass.const_expr(wraps):
+        present = whole_row.present | ptx.choose(group.thread == 0, ptx.low_bits(end - capacity), 0)
+        whole_row = Wrapped(layout, row.tie_flip, origin, whole_row.own, present, first)
     return whole_row

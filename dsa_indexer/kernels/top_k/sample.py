@@ -76,27 +76,38 @@ class Sample:
         """
         context, row, all_pass = self.block.selector, self.row, rank > self.size
         rank = ptx.clamp(rank, 1, self.size)
-        coarse, cautious_rank = selector.coarse_pass(context, scores, coarse_key, rank), self._cautious(rank)
-        if self._is_clumped(scores, coarse, rank, cautious_rank):
-            coarse = selector.coarse_pass(context, scores, coarse_key, cautious_rank)
-            # If that lands on a plateau, such as a mask, its ties need only make up for all of the higher scores.
-            coarse = coarse._replace(bin=coarse.bin._replace(wanted=cutlass.min(coarse.bin.wanted, rank)))
-        threshold = Threshold(keys.full_key(coarse_key.floor_of(coarse.bin.index)), tie_vector=row.tie_flip)
-        # The bin's floor will do, unless the bin is an open-ended one, or lets over a quarter more pass than wanted.
-        open_ended = (coarse.bin.index == 0) | (coarse.bin.index == BINS - 1)
-        if open_ended | (4 * (coarse.bin.size - coarse.bin.wanted) > rank):
+        coarse = selector.coarse_pass(context, scores, coarse_key, rank)
+        bin, threshold = coarse.bin, Threshold(keys.full_key(coarse_key.floor_of(coarse.bin.index)), row.tie_flip)
+        # The bin's floor will do, unless the bin is an open-ended one, lets over a quarter more pass than wanted, or
+        # may hold a whole chunk of equal scores.
+        open_ended, holds_chunk = (bin.index == 0) | (bin.index == BINS - 1), bin.size >= cutlass.max(self._chunk, rank >> 3)
+        if open_ended | (4 * (bin.size - bin.wanted) > rank) | holds_chunk | all_pass:
+            cautious_rank = cutlass.min(self._cautious(rank), self.size)
+            if self._is_clumped(scores, coarse, rank, cautious_rank):
+                coarse = selector.coarse_pass(context, scores, coarse_key, cautious_rank)
+                # If that lands on a plateau, such as a mask, its ties need only make up for all the higher scores.
+                coarse = coarse._replace(bin=coarse.bin._replace(wanted=cutlass.min(coarse.bin.wanted, rank)))
             selector.finish(context, scores, coarse)
             cutoff = selector.cutoff(context)
             vector = self._source(ptx.divide(cutoff.tie_key ^ row.tie_flip, row.per_vector))
-            threshold = Threshold(cutoff.key, tie_vector=vector & -TILE_VECTORS)
-        lowest = Threshold(Int32(keys.LOWEST_KEY), row.tie_flip)
-        return Threshold(*(ptx.choose(all_pass, *both) for both in zip(lowest, threshold, strict=True)))
+            key, tie_vector = ptx.choose(all_pass, keys.LOWEST_KEY, cutoff.key), vector & -TILE_VECTORS
+            threshold = Threshold(key, ptx.choose(all_pass, row.tie_flip, tie_vector))
+        return threshold
+
+    def next_rank(self, rank: Int32, passed: Int32, k: Int32) -> Int32:
+        """After `rank` let too few pass. It errs far on the low side, which costs much less than another read."""
+        if not self.block.config.guesses_twice:
+            return self.size + 1
+        return self._cautious(rank) * ptx.divide(5 * k, 4 * passed + k) + rank
+
+    @property
+    def _chunk(self) -> int:
+        return _CHUNK_VECTORS * self.row.per_vector
 
     def _cautious(self, rank: Int32) -> Int32:
         """As safe as `rank`, if whole chunks win or lose together. That multiplies the variance by their length."""
-        chunk = _CHUNK_VECTORS * self.row.per_vector
-        deviation = ptx.op("sqrt.approx.ftz.f32", Float32(rank * chunk), result=Float32)
-        return cutlass.min(rank + Int32(0.75 * self.block.config.safety_margin * deviation) + chunk, self.size)
+        deviation = ptx.op("sqrt.approx.ftz.f32", Float32(rank * self._chunk), result=Float32)
+        return rank + Int32(0.75 * self.block.config.safety_margin * deviation) + self._chunk
 
     def _is_clumped(self, scores: Resident, coarse: radix.Pass, rank: Int32, cautious_rank: Int32) -> Boolean:
         """Whether the high scores lie with few threads, each of which holds neighbours. A plateau is not counted."""

@@ -1,39 +1,46 @@
 """Which of a cluster's rows its blocks share, by their live lengths. Every warp of the cluster finds the same.
 
-A cluster takes one row at a time, or up to one for each block. It first sieves the shared ones, one after the other.
-Each of the rest then goes to one block. Lane l looks after the row `last - l`, and a set of rows is a mask of lanes.
+A cluster takes one row at a time, and shares it, or else up to one for each block. Then it first sieves those that are
+worth sharing, one after the other, and each of the rest goes to one block.
 """
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32
+from cutlass import Boolean, Int32
 
 from dsa_indexer.kernels.primitives import ptx, warp
 from dsa_indexer.kernels.primitives.windows import window
 from dsa_indexer.kernels.top_k.arguments import Inputs
 from dsa_indexer.kernels.top_k.block import Block
+from dsa_indexer.kernels.top_k.config import MAX_TEAM_SIZE
+
+assert MAX_TEAM_SIZE <= 16, "the jobs are two masks in one word"
 
 
 @cute.jit
-def shared_rows(block: Block, inputs: Inputs, last: Int32) -> Int32:
-    """Each is too long for shared memory."""
-    lane, length = block.group.lane, Int32(0)
-    if (lane < inputs.rows_per_team) & (lane <= last):
-        start, end = window(inputs.windows, last - lane)
-        length = end - start
-    shared = warp.ballot(length > block.config.resident_capacity)
-    if (shared != 0) & (inputs.rows_per_team > 1):
-        shared &= warp.ballot(length > _longest_unshared(block, inputs, length))
-    return shared
+def jobs_of(block: Block, inputs: Inputs, last: Int32) -> Int32:
+    """This block's, among the rows that end with `last`. Bit 16 + l says that it shares the row `last - l`, and bit l
+    that it takes that row alone. Lane l looks after that row."""
+    jobs = Int32(1 << MAX_TEAM_SIZE)
+    if inputs.rows_per_team > 1:
+        lane, length = block.group.lane, Int32(0)
+        exists = (lane < inputs.rows_per_team) & (lane <= last)
+        if exists:
+            start, end = window(inputs.windows, last - lane, roughly=True)
+            length = end - start
+        shared = warp.ballot(length > block.config.resident_capacity)
+        if shared != 0:
+            shared &= warp.ballot(length > _longest_unshared(block, inputs, length))
+        # The leader is the last to get a row of its own, so that it is free to select from the shared ones.
+        unshared, turn = warp.ballot(exists) & ~shared, block.team_size - 1 - block.cluster_rank
+        jobs = shared << MAX_TEAM_SIZE | unshared & warp.ballot(ptx.popcount(unshared & ptx.low_bits(lane)) == turn)
+    return jobs
 
 
-@cute.jit
-def own_row(block: Block, inputs: Inputs, last: Int32, shared: Int32) -> Int32:
-    """Negative for none. The leader comes last, so that it is free to select from the shared rows."""
-    lane, turn = block.group.lane, block.team_size - 1 - block.cluster_rank
-    unshared = ptx.low_bits(inputs.rows_per_team) & ~shared
-    own = unshared & warp.ballot(ptx.popcount(unshared & ptx.low_bits(lane)) == turn)
-    return ptx.choose(own != 0, last - ptx.top_bit(own), -1)
+def next_job(jobs: Int32, last: Int32) -> tuple[Int32, Boolean, Int32]:
+    """Its row, whether the block takes it alone, and the jobs that are left."""
+    bit = ptx.top_bit(jobs)
+    return last - (bit & MAX_TEAM_SIZE - 1), bit < MAX_TEAM_SIZE, jobs ^ 1 << bit
 
 
 @cute.jit

@@ -24,11 +24,11 @@ class Outcome(NamedTuple):
 
 
 def empty_list(block: Block, row: Row, scratch: Int64) -> Candidates:
-    """In the arena, and then in the block's own spill buffer. The buffers lie by cluster rank, and then by team."""
+    """In the arena, and then in the block's own spill buffer."""
     config = block.config
     buffers = Array(scratch + config.counter_bytes, CANDIDATE_BYTES, "global")
     in_shared, in_spill = config.candidate_capacity, config.spill_capacity
-    spill = buffers.at((block.cluster_rank * block.teams + block.team) * in_spill - in_shared)
+    spill = buffers.at(block.spill_index * in_spill - in_shared)
     return Candidates.empty(block.group, block.format, row.tie_flip, block.shared.arena, in_shared, spill, in_spill)
 
 

@@ -20,6 +20,7 @@ All blocks see the same counts, so they take the same branches. All threads of t
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import cutlass
 import cutlass.cute as cute
@@ -34,34 +35,55 @@ _CANDIDATES_PER_LOAD = 2  # one vector
 _WARP_LOAD = _CANDIDATES_PER_LOAD * LANES
 
 
-@cute.jit
 def merge_lists(block: Block, candidates: Candidates) -> Int32:
     """The leader appends the other blocks' lists to its own, if they fit. Every block learns the total."""
-    group, shared = block.group, block.shared
-    if cutlass.const_expr(block.has_peers):
-        cluster.sync_shared()
-        counts = _read_counts(block)
-        total = warp.reduce("add", counts)
-        if total <= candidates.shared_capacity:
-            _copy_from_peers(block, candidates.unspilled(), counts)
-        elif total <= candidates.capacity:
-            if warp.reduce("max", counts) > candidates.shared_capacity:
-                cluster.sync()
-            _copy_from_peers(block, candidates, counts)
-        group.sync()
-        cute.arch.cluster_arrive_relaxed()
-    else:
-        group.sync()
-        total = shared.candidate_count.load()
-    return total
+    return _by_team_size(block, partial(_merge_with_peers, block, candidates), partial(_own_count, block))
 
 
+@cute.jit
 def release(block: Block) -> None:
-    """Follows `merge_lists`: before another pass and, in a cluster, also before the block leaves the row."""
-    if block.has_peers:
-        cute.arch.cluster_wait()
+    """Follows a merge: before another pass and, in a cluster, also before the block leaves the row."""
+    if cutlass.const_expr(block.config.clustered):
+        if block.team_size > 1:
+            cute.arch.cluster_wait()
+        else:
+            block.group.sync()
     else:
         block.group.sync()
+
+
+@cute.jit
+def _by_team_size(block: Block, with_peers: Callable[[], Int32], alone: Callable[[], Int32]) -> Int32:
+    result = Int32(0)
+    if cutlass.const_expr(block.config.clustered):
+        if block.team_size > 1:  # noqa: SIM108
+            result = with_peers()
+        else:
+            result = alone()
+    else:
+        result = alone()
+    return result
+
+
+def _own_count(block: Block) -> Int32:
+    block.group.sync()
+    return block.shared.candidate_count.load()
+
+
+@cute.jit
+def _merge_with_peers(block: Block, candidates: Candidates) -> Int32:
+    cluster.sync_shared()
+    counts = _read_counts(block)
+    total = warp.reduce("add", counts)
+    if total <= candidates.shared_capacity:
+        _copy_from_peers(block, candidates.unspilled(), counts)
+    elif total <= candidates.capacity:
+        if warp.reduce("max", counts) > candidates.shared_capacity:
+            cluster.sync()
+        _copy_from_peers(block, candidates, counts)
+    block.group.sync()
+    cute.arch.cluster_arrive_relaxed()
+    return total
 
 
 @cute.jit

@@ -26,6 +26,7 @@ SCRATCH_BYTES = 32 * 2**20  # all the spill buffers of one launch
 _THREADS_PER_SM = 1024  # leaves each thread 64 registers
 _MERGE_COST = 22_000  # a block streams so many scores in the time that a cluster takes to merge its lists
 _UNEVEN_ROW_BYTES = 2**20  # from here on, waiting for the SMs that got one more row costs more than merging halves
+_OUTLIER_COLS = 2**19  # from here on, one full row among short ones would take several times as long without help
 
 
 class Grid(NamedTuple):
@@ -73,8 +74,9 @@ def choose(rows: int, cols: int, dtype: str, k: int, target: Target) -> Config:
     """Long rows that would load the SMs unevenly get clusters. Others get the smallest block that suits them."""
     configs, cluster_size = variants(dtype, k, target.arch), _cluster_size(rows, target)
     few_rows = 2 * rows <= target.sms and cols - cols / cluster_size > _MERGE_COST
-    one_wave = target.sms < 2 * rows <= 4 * target.sms and cols * ITEM_BYTES[dtype] >= _UNEVEN_ROW_BYTES
-    if cluster_size > 1 and (few_rows or one_wave):
+    uneven = target.sms < rows <= 1.5 * target.sms and cols * ITEM_BYTES[dtype] >= _UNEVEN_ROW_BYTES
+    may_hold_outliers = rows <= 2 * target.sms and cols >= _OUTLIER_COLS
+    if cluster_size > 1 and (few_rows or uneven or may_hold_outliers):
         return configs[-1]
     blocks = [config for config in configs if not config.clustered]
     suited = (config for config in blocks if _holds(config, cols, k) and _fills(config, rows, cols, target))
@@ -90,7 +92,7 @@ def lay_out(config: Config, rows: int, cols: int, target: Target) -> Grid:
     wave = target.sms * config.blocks_per_sm
     if blocks > wave and not config.clustered:
         blocks = _round_down(blocks, wave)
-    may_stream = cols + MAX_SKEW > config.resident_capacity
+    may_stream = cols + MAX_SKEW * config.clustered > config.resident_capacity
     teams = -(-rows // team_size) if _has_a_row_for_each_block(rows, target) else rows
     return Grid(min(teams, blocks // team_size), team_size, SCRATCH_BYTES if may_stream else 0)
 
