@@ -10,7 +10,6 @@ import importlib.util
 import statistics
 import time
 from collections.abc import Callable
-from types import SimpleNamespace
 
 import torch
 from benchmark.clocks import wait
@@ -61,6 +60,7 @@ def report(name: str, stock: Meter | None, patched: Meter) -> None:
 
 
 def time_transformers() -> None:
+    torch.backends.cuda.enable_cudnn_sdp(False)  # attention is not timed, and cuDNN's would plan anew for each length
     model = build(DEVICE, **({} if HAS_GPU else TOY))
 
     def run(meter: Meter, is_patched: bool, step: Callable[[], object]) -> None:
@@ -84,24 +84,31 @@ def time_transformers() -> None:
 
 
 def time_megatron() -> None:
-    """Against Megatron's unfused indexer, and against its cuDNN backend where cuDNN is installed."""
-    from megatron.core.transformer.experimental_attention_variant import dsa, dsa_kernels
+    """A causal sequence, against Megatron's unfused indexer, and against its cuDNN backend where cuDNN is installed."""
+    from megatron.core.transformer.experimental_attention_variant import dsa, dsa_cudnn_kernels
 
-    heads, k, config = *((64, 2048) if HAS_GPU else (2, 8)), SimpleNamespace(dsa_kernel_backend="cudnn")
+    heads, k = (64, 2048) if HAS_GPU else (2, 8)
+    has_cudnn = HAS_GPU and importlib.util.find_spec("cudnn")
     for tokens in (SHORT, LONG):
-        shapes = (tokens, 1, heads, 128), (tokens, 1, 128), (tokens, 1, heads)
+        shapes = (1, tokens, heads, 128), (1, tokens, 128), (1, tokens, heads)
         inputs = [torch.randn(shape, dtype=torch.bfloat16, device=DEVICE) for shape in shapes]
         ends = torch.arange(1, tokens + 1, dtype=torch.int32, device=DEVICE)
-        starts = torch.zeros_like(ends)
-        fused = functools.partial(dsa_kernels.run_fused_qk_topk, config, *inputs, k, starts, ends, block_size=8192)
-        unfused = functools.partial(dsa.fused_qk_topk_naive, *inputs, k, varlen_starts=starts, varlen_ends=ends)
+        unfused = functools.partial(
+            dsa.fused_qk_topk_naive, *(each.transpose(0, 1) for each in inputs), k,
+            varlen_starts=torch.zeros_like(ends), varlen_ends=ends,
+        )  # fmt: skip
+
+        def fused(all_scores: bool, inputs: list[torch.Tensor] = inputs) -> Meter:
+            """Without windows, as its attention calls it. With them, Megatron would score in torch."""
+            return Meter().repeat(lambda: dsa_cudnn_kernels._indexer_topk_bshd(*inputs, k, return_scores=all_scores))
 
         megatron.patch()
-        patched = Meter().repeat(fused)
+        patched, patched_dense = fused(False), fused(True)
         megatron.unpatch()
         report(f"Megatron unfused, 1 x {tokens}", Meter().repeat(unfused), patched)
-        if HAS_GPU and importlib.util.find_spec("cudnn"):
-            report(f"Megatron on cuDNN, 1 x {tokens}", Meter().repeat(fused), patched)
+        if has_cudnn:
+            report(f"Megatron on cuDNN, 1 x {tokens}", fused(False), patched)
+            report(f"Megatron on cuDNN, for the dense loss, 1 x {tokens}", fused(True), patched_dense)
 
 
 STACKS = {"transformers": time_transformers, "megatron": time_megatron}

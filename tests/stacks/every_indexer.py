@@ -13,6 +13,8 @@ from small_models import CONTEXT, FAMILIES, assert_close, both_ways, build, left
 from dsa_indexer.integrations.transformers import patch, selecting
 from dsa_indexer.integrations.transformers.indexers import SUPPORTED, UNSUPPORTED, VERSION
 
+torch.backends.cuda.enable_cudnn_sdp(False)  # it would plan anew for each length
+
 CLASSES = {
     name: path.parent.name
     for path in Path(transformers.__file__).parent.glob("models/*/modeling_*.py")
