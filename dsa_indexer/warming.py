@@ -11,6 +11,7 @@ import torch
 from dsa_indexer.jit.ahead import warm_configs
 from dsa_indexer.kernels.archs import ARCHS, arch_name
 from dsa_indexer.kernels.indexer import config as scorer
+from dsa_indexer.ops.index import fused_plan
 from dsa_indexer.ops.indexer import plan as score_plan
 from dsa_indexer.ops.indexer.validation import PAGE_SIZES
 from dsa_indexer.ops.target import target_of
@@ -34,6 +35,7 @@ def warm(
     """Put every binary that a model can need into the cache, so that no shape compiles later.
 
     Each of the model's arguments takes one value or several. `index` needs those of `score`, and of `top_k` in float32.
+    Given both, it also gets its fused kernels.
 
     Args:
         k: For `top_k`.
@@ -59,7 +61,9 @@ def warm(
     for arch in archs:
         configs += [config for dtype in dtypes for k in ks for config in plan.variants(dtype, k, arch)]
         configs += [config for model in scorers for config in score_plan.variants(*model, arch)]
-    return warm_configs([replace(each, extended=flag) for flag in (False, True) for each in configs], jobs, progress)
+    both_forms = [replace(each, extended=flag) for flag in (False, True) for each in configs]
+    scoring = [each for each in configs if isinstance(each, scorer.Config) and "float32" in dtypes]
+    return warm_configs([*both_forms, *(each for k in ks for each in fused_plan.variants(scoring, k))], jobs, progress)
 
 
 def checked_k(k: int) -> int:

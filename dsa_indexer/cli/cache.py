@@ -6,7 +6,10 @@ import itertools
 
 from dsa_indexer.gate.suites import SUITES
 from dsa_indexer.jit import key, store
+from dsa_indexer.jit.config import Config
 from dsa_indexer.kernels.archs import ARCHS
+from dsa_indexer.kernels.indexer.config import Config as ScorerConfig
+from dsa_indexer.ops.index import fused_plan
 from dsa_indexer.ops.top_k import plan
 
 
@@ -32,10 +35,14 @@ def run(args: argparse.Namespace) -> int:
 def _current_entries() -> dict[str, str]:
     """Each name that this version and toolchain can give a binary, with its state."""
     families = [family for suite in SUITES.values() for family in (*suite.families, *suite.other_families)]
-    entries = {}
+    states: dict[Config, str] = {}
     for family, arch, like in itertools.product(families, ARCHS, ARCHS):
         with contextlib.suppress(ValueError):  # `arch` cannot run the code of `like`
             for config in family.configs(arch, like):
                 shrunken = isinstance(config, plan.Config) and config == plan.shrunken(config)
-                entries[key.entry_name(config)] = "for the gate" if shrunken or like != arch else "current"
-    return entries
+                states[config] = "for the gate" if shrunken or like != arch else "current"
+    scorers = [config for config in states if isinstance(config, ScorerConfig)]
+    for k in {plan.bucket(k) for k in range(1, plan.MAX_K + 1)}:
+        for fused in fused_plan.variants(scorers, k):
+            states |= {fused: "current", fused_plan.shrunken(fused): "for the gate"}
+    return {key.entry_name(config): state for config, state in states.items()}

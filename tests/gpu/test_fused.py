@@ -1,4 +1,4 @@
-"""The fused kernels: the gate's cases for `index`, and proof that each rare path is taken."""
+"""The fused kernels: when they are chosen, and proof that each rare path is taken. `check` runs their gate."""
 
 from collections import Counter
 
@@ -6,51 +6,32 @@ import pytest
 import torch
 from score_calls import packed
 
-from dsa_indexer.gate.index import judging
-from dsa_indexer.gate.index.runner import EXTENDED, SAMPLE, cases, run_case
-from dsa_indexer.gate.score.judging import configs_for
+from dsa_indexer import index
+from dsa_indexer.gate.index.sampling import sampled
 from dsa_indexer.gate.top_k.patterns import PATTERNS
-from dsa_indexer.jit.ahead import warm_configs
 from dsa_indexer.kernels.indexer.config import FP8
 from dsa_indexer.ops.index import chunks, fused_plan, verify
-from dsa_indexer.ops.index.call import Call, scoring_of
+from dsa_indexer.ops.index.call import Call
 from dsa_indexer.ops.indexer import plan
 from dsa_indexer.ops.results import new_result
 from dsa_indexer.ops.top_k.reference import order_keys
 
 DEVICE, K, COLS = "cuda", 2048, 2**17
 SHIPPED = fused_plan.variant(plan.variants(FP8, 128, 64, "packed", "sm_90a")[0], K)
-CASES = [(family, case) for family in (*SAMPLE, *EXTENDED) for case in cases(family)]
 
 
-def both_sizes(scorers, k):
-    configs = [fused_plan.variant(scorer, k) for scorer in scorers]
-    return [each for config in configs for each in (config, fused_plan.shrunken(config))]
-
-
-def launch_the_last(draw, calls):
-    return judging.launch_each(draw, list(calls)[-1:])
-
-
-@pytest.fixture(scope="module", autouse=True)
-def warmed(arch):
+@pytest.fixture(autouse=True)
+def on_sm90(arch):
     if arch != "sm_90a":
         pytest.skip("the fused kernels are for SM90")
-    scorers = {family: [each for each in family.configs(arch) if hasattr(each, "mma")] for family in SAMPLE}
-    warm_configs([config for family in SAMPLE for config in both_sizes(scorers[family], family.max_k)], progress=False)
 
 
-@pytest.mark.parametrize(("family", "case"), CASES, ids=lambda each: getattr(each, "name", str(each)))
-def test_hard_input(family, case, monkeypatch):
-    def variants(draw, call):
-        scorers = configs_for(scoring_of(call), draw.configs)
-        return [chunks.Variant(scorers[0], fused=config) for config in both_sizes(scorers, family.max_k)]
-
-    monkeypatch.setattr(judging, "variants", variants)
-    if case.judge is judging.watch_memory:  # it wants a first call that fills the scratch, as only scores do
-        case = case._replace(judge=launch_the_last)
-    faults = run_case(case, family.configs("sm_90a"), DEVICE)
-    assert not faults, "\n".join(faults)
+@pytest.mark.parametrize(("rows", "cols", "chosen"), [(256, COLS, True), (128, COLS, False), (1024, 2**15, False)])
+def test_index_takes_them_for_wide_calls_of_several_chunks(rows, cols, chosen):
+    arguments = packed(DEVICE, rows=rows, cols=cols)
+    call = Call(**arguments, k=K, deterministic=True)
+    assert ("fused" in chunks.describe(call)) == chosen
+    assert verify.find_fault(call, index(**arguments, k=K, return_values=True)) is None
 
 
 def giving(scores, ties="first"):
@@ -96,10 +77,7 @@ def test_nor_does_any_plateau(score):
 
 def test_scores_built_against_the_sample_are_scored_again():
     """The first row is high in just the sampled columns, and the second low."""
-    run, golden = torch.arange(3 * COLS // 32), 0x9E3779B9
-    hashed = run * golden % 2**32
-    sampled = 32 * run + (((hashed ^ hashed >> 15) * golden % 2**32) >> 27)
-    bias = torch.zeros(3 * COLS).index_fill(0, sampled, 20.0).view(3, COLS) * torch.tensor([[1], [-1], [0]])
+    bias = 20 * sampled(3 * COLS).view(3, COLS) * torch.tensor([[1], [-1], [0]])
     assert paths_taken(giving(torch.randn(3, COLS) + bias), SHIPPED) == {"too_few": 1, "too_many": 1, "listed": 1}
 
 

@@ -31,8 +31,8 @@ def test_a_decode_step_is_two_launches_and_one_allocation(monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 def test_a_prefill_of_several_chunks_takes_one_scratch_and_no_sync():
-    arguments = paged("cuda", batch=2, next_n=200, width=2048)
-    expected = top_k(score(**arguments), arguments["seq_lens"], K, next_n=200).indices
+    arguments = paged("cuda", batch=2, next_n=800, width=512)
+    expected = top_k(score(**arguments), arguments["seq_lens"], K, next_n=800).indices
     out = torch.empty_like(expected)
     assert chunks.describe(Call(**arguments, k=K)).startswith("4 x kernel ")
     torch.cuda.reset_peak_memory_stats()

@@ -1,4 +1,4 @@
-"""The spill, the second guess and the re-read are really taken. Configs with `counts_paths` count the rows that do."""
+"""The spill, further guesses, overflow and sharing are really taken. `counts_paths` counts the rows that do."""
 
 from collections import Counter
 from dataclasses import replace
@@ -8,6 +8,7 @@ import torch
 
 from dsa_indexer.gate.top_k.cases import CASES
 from dsa_indexer.gate.top_k.draw import Draw
+from dsa_indexer.gate.top_k.patterns import PATTERNS
 from dsa_indexer.gate.top_k.runner import Family
 from dsa_indexer.kernels.top_k.config import PATHS
 from dsa_indexer.ops.results import TopKResult
@@ -37,23 +38,53 @@ def test_the_gate_takes_every_path_of_a_shrunken_variant(threads, clustered, arc
             result, counts = run_counting(call, config)
             assert find_fault(call, result) is None
             taken += counts
-    assert set(taken) == set(PATHS) - (set() if config.guesses_twice else {"second_guess"})
+    assert set(taken) == set(PATHS) - (set() if clustered else {"shared"})
 
 
 @pytest.mark.parametrize("clustered", [False, True])
 def test_runs_of_equal_scores_take_every_path_of_a_shipped_variant(clustered, arch):
     """Each row samples other chunks of the same scores. A replay samples the same ones."""
     config = variant("bfloat16", 2048, arch, 512, clustered)
-    row = torch.randn(1, 2**12, device="cuda").bfloat16().repeat_interleave(32, dim=1)
-    call = Call(row.expand(16384, -1), None, 2048, deterministic=True)
+    row = torch.randn(1, 2**14, device="cuda").bfloat16().repeat_interleave(32, dim=1)
+    rows = 64 if clustered else 4096
+    call = Call(row.expand(rows, -1), None, 2048, deterministic=True)
     result, taken = run_counting(call, config)
     assert (result.indices == reference.top_k(call._replace(scores=row)).indices).all()
-    assert taken["first_guess"] == 16384 > taken["second_guess"] > taken["reread"] > 0 and taken["spill"] > 0
-    assert run_counting(call, config)[1] == taken
+    assert taken["first_guess"] == rows and taken["overflow"] > 0 and taken["spill"] > 0
+    assert taken["further_guess"] < rows / 16, "the sample's clumps make the first guess cautious"
+    assert run_counting(call, config)[1]["further_guess"] == taken["further_guess"]
+
+
+def test_clumps_of_unequal_scores_take_further_guesses(arch):
+    config, row = variant("float32", 2048, arch, 512, False), torch.randn(1, 2**17, device="cuda")
+    row += 3 * torch.randn(1, 2**12, device="cuda").repeat_interleave(32, dim=1)
+    call = Call(row.expand(4096, -1), None, 2048, deterministic=True)
+    result, taken = run_counting(call, config)
+    assert (result.indices == reference.top_k(call._replace(scores=row)).indices).all()
+    assert 0 < taken["further_guess"] < 4096
+
+
+def test_a_block_mask_takes_one_read(arch):
+    call = Call(PATTERNS["block-mask"](torch.randn(128, 2**18, device="cuda"), 2048).bfloat16(), None, 2048)
+    result, taken = run_counting(call, variant("bfloat16", 2048, arch, 512, False))
+    assert find_fault(call, result) is None
+    assert taken["further_guess"] <= 1 and taken["overflow"] == 0
+
+
+@pytest.mark.parametrize(("long_rows", "shared"), [([], 0), ([40], 1), ([0, 1, 99], 3), (range(8, 16), 0)], ids=str)
+def test_a_cluster_shares_just_the_rows_that_are_far_longer_than_its_others(long_rows, shared, arch):
+    scores, lengths = torch.randn(1, 2**20, device="cuda").expand(128, -1), torch.full((128,), 30_000, device="cuda")
+    lengths[list(long_rows)] = 2**20
+    call, workspace = Call(scores, lengths, 2048), torch.zeros(plan.SCRATCH_BYTES, dtype=torch.uint8, device="cuda")
+    result = TopKResult(torch.empty(128, 2048, dtype=torch.int32, device="cuda"))
+    config = replace(variant("float32", 2048, arch, 512, True), counts_paths=True)
+    launch.launch(call, result, config, sms=132, workspace=workspace)
+    assert find_fault(call, result) is None
+    assert workspace.view(torch.int32)[PATHS.index("shared")] == shared
 
 
 def test_ordinary_rows_need_one_guess(arch):
     call = Call(torch.randn(256, 2**17, device="cuda").bfloat16(), None, 2048)
     result, taken = run_counting(call, variant("bfloat16", 2048, arch, 512, False))
     assert find_fault(call, result) is None
-    assert taken["first_guess"] == 256 and taken["second_guess"] <= 1 and taken["reread"] == 0
+    assert taken["first_guess"] == 256 and taken["further_guess"] <= 1 and taken["overflow"] == 0

@@ -48,7 +48,8 @@ def test_every_shipped_and_shrunken_config_meets_the_preconditions_and_uses_its_
         ({"resident_capacity": 2048}, "must hold max_k scores"),
         ({"sample_capacity": 64}, "could be empty"),
         ({"sample_sparsity": 0}, "a divisor"),
-        ({"candidate_capacity": 512, "spill_capacity": 2048}, "down to 2630 only"),
+        ({"candidate_capacity": 512, "spill_capacity": 2048}, "needs 2630 to go on"),
+        ({"clustered": True, "candidate_capacity": 512, "spill_capacity": 3072}, "must fit together"),
         ({"max_k": 2046}, "vectors of four"),
         ({"blocks_per_sm": 3}, "an SM has"),
         ({"clustered": True, "like": "sm_80"}, "clusters on sm_80"),
@@ -80,7 +81,8 @@ def test_any_shape_gets_a_known_variant_a_legal_grid_and_bounded_scratch(rows, c
         most = min(target.max_cluster, config.limits.max_cluster)
         assert 2 <= team_size <= most if config.clustered else team_size == 1
         assert scratch_bytes <= 64 * 2**20
-        if cols + 16 // config.item_bytes - 1 > config.resident_capacity:
+        skew = 16 // config.item_bytes - 1 if config.clustered else 0  # the others wrap such a row around
+        if cols + skew > config.resident_capacity:
             assert teams * team_size * config.spill_capacity * plan.CANDIDATE_BYTES <= scratch_bytes
 
 
@@ -93,6 +95,8 @@ def test_any_shape_gets_a_known_variant_a_legal_grid_and_bounded_scratch(rows, c
         (64, 131072, 2048, "cluster512", 2),
         (67, 131072, 2048, "block512", 1),
         (132, 2**18, 2048, "block512", 1),
+        (128, 2**19, 2048, "cluster512", 8),
+        (256, 2**19, 2048, "cluster512", 4),
         (160, 2**18, 2048, "cluster512", 2),
         (160, 2**17, 2048, "block512", 1),
         (1, 1024, 512, "block256", 1),

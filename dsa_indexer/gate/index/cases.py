@@ -12,6 +12,7 @@ from torch import Tensor
 from dsa_indexer.gate.hostile import scattered
 from dsa_indexer.gate.index import judging
 from dsa_indexer.gate.index.draw import Draw
+from dsa_indexer.gate.index.sampling import sampled
 from dsa_indexer.gate.launches import moved
 from dsa_indexer.gate.score import geometry, large, layouts, values
 from dsa_indexer.gate.score.trials import Trial, in_each_layout, packed, paged
@@ -49,6 +50,15 @@ def misleading_threshold(draw: Draw) -> Iterator[Call]:
     assert call.key_scales is not None
     call.key_scales[:n] *= 1000
     yield draw.selecting(call, k)
+
+
+def against_the_sample(draw: Draw) -> Iterator[Call]:
+    """Rows that are high in just the columns that the fused kernels sample, or low, and so are scored again."""
+    k = draw.scores.max_k
+    n = 2 * k + (1024 if draw.small else 8192)
+    bias = 20 * sampled(3 * n).view(3, n) * torch.tensor([[1], [-1], [0]])
+    call = _giving(draw, list(draw.scores.bell(3, n) + bias))
+    yield from (draw.selecting(each, k) for each in (call, paged(draw, call, 64), paged(draw, call, 8)))
 
 
 def windows_around_k(draw: Draw) -> Iterator[Call]:
@@ -140,8 +150,9 @@ _OF_SCORE = (
 )
 CASES = (
     *(Case(scores.__name__, functools.partial(through_scales, scores)) for scores in DISTRIBUTIONS),
-    *(Case(build.__name__, functools.partial(as_scored, build), judging.launch_two) for build in _OF_SCORE),
+    *(Case(build.__name__, functools.partial(as_scored, build), judging.launch_three) for build in _OF_SCORE),
     Case("misleading_threshold", misleading_threshold, sanitized_calls=1),
+    Case("against_the_sample", against_the_sample, sanitized_calls=3),
     Case("windows_around_k", windows_around_k, sanitized_calls=2),
     Case("requests_across_chunks", requests_across_chunks, sanitized_calls=2),
     Case("stale_schedule", stale_schedule, judging.replay_graphs),

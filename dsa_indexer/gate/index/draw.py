@@ -8,6 +8,7 @@ import torch
 from dsa_indexer.gate.score import draw as score
 from dsa_indexer.gate.top_k import draw as top_k
 from dsa_indexer.gate.top_k.styles import Style, tour, with_outputs
+from dsa_indexer.kernels.fused.config import Config as FusedConfig
 from dsa_indexer.kernels.indexer.config import Config as ScorerConfig
 from dsa_indexer.ops.index.call import Call, selection_of
 from dsa_indexer.ops.indexer.call import Call as Scoring
@@ -16,11 +17,12 @@ from dsa_indexer.ops.top_k import plan
 
 
 class Draw(score.Draw):
-    """`configs` are those of both kernels. If `small`, rows are sized for top_k's shrunken variants."""
+    """`configs` are those of all the kernels. If `small`, rows are sized for top_k's shrunken variants."""
 
     def __init__(self, configs: Sequence[Any], heads: int, device: str, seed: str, small: bool = False) -> None:
         super().__init__([each for each in configs if isinstance(each, ScorerConfig)], heads, device, seed, small)
         self.selectors = [each for each in configs if isinstance(each, plan.Config)]
+        self.fused = [each for each in configs if isinstance(each, FusedConfig)]
         self.scores = top_k.Draw(list(map(plan.shrunken, self.selectors)) if small else self.selectors, "cpu", seed)
 
     def selecting(self, scoring: Scoring, k: int, style: Style | None = None) -> Call:

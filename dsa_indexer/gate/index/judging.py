@@ -28,9 +28,10 @@ _PARTS = (2, 1, 6, 23)  # a launch's scratch holds only that part of the rows
 
 
 def variants(draw: Draw, call: Call) -> list[Variant]:
-    """The plan's own choice if it is among the configs, then each of top_k's, with the scorer's in turn."""
-    scorers = itertools.cycle(configs_for(scoring_of(call), draw.configs))
-    forced = [Variant(scorer, selector) for scorer, selector in zip(scorers, draw.selectors, strict=False)]
+    """The plan's own choice if it is among the configs, each of top_k's with the scorer's in turn, and the fused."""
+    scorers = configs_for(scoring_of(call), draw.configs)
+    forced = [Variant(*pair) for pair in zip(itertools.cycle(scorers), draw.selectors, strict=False)]
+    forced += [Variant(scorers[0], fused=each) for each in draw.fused if each.scorer.layout == scorers[0].layout]
     as_shipped = not draw.configs[0].like and not draw.configs[0].extended  # the plan may pair the two forms
     planned = as_shipped and plan.bucket(call.k) == draw.scores.max_k
     return [Variant(), *forced] if planned else forced
@@ -59,7 +60,7 @@ def launch_each(draw: Draw, calls: Iterable[Call], count: int | None = None) -> 
                 yield f"call {number} ({describe(call)}) on {_label(variant)}, 1/{parts} of it at a time: {fault}"
 
 
-launch_two = functools.partial(launch_each, count=2)
+launch_three = functools.partial(launch_each, count=3)
 
 
 def replay_graphs(draw: Draw, calls: Iterable[Call]) -> Iterator[str]:
@@ -67,7 +68,7 @@ def replay_graphs(draw: Draw, calls: Iterable[Call]) -> Iterator[str]:
     first, *others = calls
     call, graphs = moved(first, draw.device), []
     own = variants(draw, call)
-    for variant, parts in (own[0], None), (own[0], 4), (own[-1], 2):
+    for variant, parts in (own[0], None), (own[0], 4), (own[len(draw.selectors) - 1], 2), (own[-1], 2):
         guard = Guard(call, INDEX, watches_inputs=False)
         result, workspace = _guarded(draw, guard, workspace_bytes(call, variant, parts or 1))
         step = functools.partial(chunks.run, call, result, workspace if parts else None, variant)

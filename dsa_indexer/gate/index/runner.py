@@ -1,4 +1,4 @@
-"""Runs a case through `index`. It has no binaries of its own, so its families pair those of the other samples."""
+"""Runs a case through `index`. Its families pair those of the other samples, and add their fused kernels."""
 
 import itertools
 from collections.abc import Sequence
@@ -14,9 +14,11 @@ from dsa_indexer.gate.score import runner as score
 from dsa_indexer.gate.suite import Suite
 from dsa_indexer.gate.top_k import runner as top_k
 from dsa_indexer.kernels.indexer.config import FP8
-from dsa_indexer.ops.index import chunks
+from dsa_indexer.ops.index import chunks, fused_plan
 from dsa_indexer.ops.index.operator import INDEX
 from dsa_indexer.ops.results import TopKResult
+
+_RACING = ("against_the_sample", "option_masked")
 
 
 class Family(NamedTuple):
@@ -35,8 +37,10 @@ class Family(NamedTuple):
         return top_k.Family("float32", self.max_k).serves(k)
 
     def configs(self, arch: str, like: str | None = None) -> list[Any]:
-        scoring = score.Family(self.dtype, self.dim, self.heads, self.extended)
-        return [*scoring.configs(arch, like), *top_k.Family("float32", self.max_k, self.extended).configs(arch, like)]
+        scorers = score.Family(self.dtype, self.dim, self.heads, self.extended).configs(arch, like)
+        selectors = top_k.Family("float32", self.max_k, self.extended).configs(arch, like)
+        fused = fused_plan.variants(scorers, self.max_k)
+        return [*scorers, *selectors, *fused, *map(fused_plan.shrunken, fused)]
 
 
 SAMPLE = (Family(FP8, 128, 64, 2048), Family("float16", 64, 4, 512))
@@ -56,19 +60,23 @@ def run_case(case: Case, configs: Sequence[Any], device: str, small: bool = Fals
 def launch_case(case: Case, configs: Sequence[Any], device: str, sparingly: bool = False) -> None:
     """The part of a case that a sanitizer watches: its first calls, in chunks, in a workspace of just the right size.
 
-    `sparingly` is for racecheck. It sees races within a block, where `index` has no code of its own, so it gets one
-    call on one variant.
+    `sparingly` is for racecheck. It sees races within a block, where only the fused kernels are `index`'s own. So a few
+    cases give it one call, for those or else for one other variant.
     """
     draw = Draw(configs, case.heads, device, case.name, small=True)
-    calls = int(case.name in ("windows_around_k", "option_masked")) if sparingly else case.sanitized_calls
+    calls = int(case.name in _RACING) if sparingly else case.sanitized_calls
     for on_host in itertools.islice(case.build(draw), calls):
         call = moved(on_host, device)
         result, own = bare_outputs(INDEX, call, draw.selectors[0].extended), variants(draw, call)
-        for variant, outputs in [(own[0], TopKResult(result.indices)), (own[-1], result)][: 1 if sparingly else 2]:
+        chunked, fused = [each for each in own if not each.fused], [each for each in own if each.fused]
+        launches = [
+            [(some[0], TopKResult(result.indices)), (some[-1], result)] if some else [] for some in (chunked, fused)
+        ]
+        for variant, outputs in (launches[1] or launches[0][:1]) if sparingly else itertools.chain(*launches):
             size = workspace_bytes(call, variant, 1 if sparingly else 5)
             chunks.run(call, outputs, torch.empty(size, dtype=torch.uint8, device=device), variant)
         result.indices.cpu()  # waits, and raises if a launch has died
 
 
-_BOTH_KERNELS = "cutlass_"  # as the DSL names them
-SUITE = Suite(_BOTH_KERNELS, (*FAMILIES, *EXTENDED), (*SAMPLE, *EXTENDED), cases, run_case, launch_case)
+_ALL_KERNELS = "cutlass_"  # as the DSL names them
+SUITE = Suite(_ALL_KERNELS, (*FAMILIES, *EXTENDED), (*SAMPLE, *EXTENDED), cases, run_case, launch_case)

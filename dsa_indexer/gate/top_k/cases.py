@@ -46,6 +46,8 @@ CASES = (
     Case("untrusted_lengths", geometry.untrusted_lengths, sanitized_calls=4),
     Case("speculative_decode", geometry.speculative_decode),
     Case("short_rows_in_wide_buffer", geometry.short_rows_in_wide_buffer),
+    Case("uneven_rows", geometry.uneven_rows, sanitized_calls=1),
+    Case("brimful_rows", geometry.brimful_rows, sanitized_calls=4),
     Case("degenerate_shapes", geometry.degenerate_shapes, sanitized_calls=7),
     Case("unaligned_windows", geometry.unaligned_windows, sanitized_calls=7),
     Case("windows_at_a_step", geometry.windows_at_a_step, sanitized_calls=1),

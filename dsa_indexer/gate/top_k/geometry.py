@@ -62,6 +62,30 @@ def short_rows_in_wide_buffer(draw: Draw) -> Iterator[Call]:
     yield surround(draw, Call(draw.bell(9, 4 * draw.longest_resident), draw.integers(0, 3 * k, 9), k))
 
 
+def uneven_rows(draw: Draw) -> Iterator[Call]:
+    """So many rows that a cluster takes several. None, some or all of its rows are long enough to be shared."""
+    k, long = draw.max_k, draw.longest_resident + 100
+    for rows, longest in (70, 2 * long), (125, 6 * long), (230, 8 * long):
+        ends, row = draw.integers(0, k + k // 8, rows), draw.bell(longest)
+        ends[3], ends[17], ends[19], ends[-1] = longest, long, longest - 5, longest // 2 + 99
+        ends[32 : 32 + rows // 30] = longest
+        if rows > 200:  # plateaus and a rising trend, which overflow the lists
+            row = row.float().round().sort().values.to(draw.dtype)
+        yield Call(row.expand(rows, -1), ends, k, draw.integers(0, 9, rows), deterministic=rows < 200)
+    yield Call(draw.bell(longest).expand(2 * 63, -1), 3 * ends[:63], k, next_n=2, compress_ratio=3)
+
+
+def brimful_rows(draw: Draw) -> Iterator[Call]:
+    """Calls as wide as a narrow kernel takes, or one more, with windows at every alignment that just fill it."""
+    starts = draw.indices([*range(9), 0, 0, 0, 0, 0, 0, 0])
+    widths = {cols + more for config in draw.configs for cols in config.widths[:-1] for more in (0, 1)}
+    for cols, (style, k) in zip(sorted(widths), itertools.cycle(tour(draw)), strict=False):
+        scores = draw.bell(len(starts), cols)
+        scores[::2, -5:], scores[1::4] = 9.0, 1.0  # the scores that wrap around win, or tie with all others
+        call = Call(scores, None, k, starts)
+        yield with_outputs(draw, surround(draw, call, padding=1 + cols % 2, offset=1), style)
+
+
 def degenerate_shapes(draw: Draw) -> Iterator[Call]:
     k = draw.max_k
     for rows, cols, wanted in ((3, k - 1, k), (0, 100, k), (3, 0, k), (3, 1, 1), (1, 1, k), (1, 2, 1), (2, k + 1, k)):

@@ -74,8 +74,9 @@ def launch_case(case: Case, configs: Sequence[Config], device: str, sparingly: b
         call = moved(on_host, device)
         result = bare_outputs(TOP_K, call, configs[0].extended)
         for config in _affordable(configs, call.scores.numel(), draw.random) if sparingly else configs:
-            # A shrunken cluster re-reads, and then each block reads every other's histogram. It gets three blocks.
-            sms = 4 * len(call.scores) if sparingly and config == plan.shrunken(config) else None
+            # A shrunken cluster gets three blocks for a row, unless it has so many that it gives each block one.
+            few_blocks = sparingly and config == plan.shrunken(config) and len(call.scores) < 64
+            sms = 4 * len(call.scores) if few_blocks else None
             _launch(call, result if draw.random.random() < 0.5 else TopKResult(result.indices), config, sms)
         result.indices.cpu()  # waits, and raises if a launch has died
 

@@ -11,6 +11,7 @@ import torch
 from dsa_indexer.integrations.servers import coverage
 from dsa_indexer.jit import cache
 from dsa_indexer.kernels.indexer.config import DIMS, FP8, MAX_HEADS
+from dsa_indexer.ops.index import fused_plan
 from dsa_indexer.ops.indexer import plan as score_plan
 from dsa_indexer.ops.top_k import plan
 
@@ -27,6 +28,9 @@ def load_model(k: int, heads: int, dim: int, has_fp8_keys: bool) -> None:
         if has_fp8_keys and heads <= MAX_HEADS and dim in DIMS:
             for page_size in (None, coverage.FAST_PAGE_SIZE):
                 load_scorers(heads, dim, page_size, device)
+            if 1 <= k <= plan.MAX_K:
+                for config in fused_plan.variants(score_plan.variants(FP8, dim, heads, "packed", "sm_90a"), k):
+                    cache.load(config)
 
 
 @functools.cache

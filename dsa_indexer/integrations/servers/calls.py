@@ -80,7 +80,8 @@ def _now_or_later(call: Call, width: int, compute: Callable[[], Tensor], may_wai
     require_aligned(call.keys)
     _, heads, dim = call.queries.shape
     binaries.load_scorers(heads, dim, None if call.key_table is None else call.keys.shape[1], call.queries.device)
-    return PendingScores(call, width, compute) if may_wait and coverage.index_is_fastest(rows, cols) else compute()
+    waits = may_wait and coverage.index_is_fastest(rows, cols, packed=call.key_table is None)
+    return PendingScores(call, width, compute) if waits else compute()
 
 
 def _can_join(pending: PendingScores, starts: Tensor | None) -> bool:

@@ -93,7 +93,10 @@ class _Stack:
         first = heads.sum_over_row(count(self.lists, owner.row).fetch_add(size, when=(size > 0) & (lower_lanes == 0)))
         target, busy = candidates(self.lists, owner.row), warp.ballot(low < high)
         while busy != 0:  # a level at a time, so that a row's lanes store side by side
-            (score, column), position = Array(low).load_words(0, 2, low < high), first + ptx.popcount(busy & lower_lanes)
+            (score, column), position = (
+                Array(low).load_words(0, 2, low < high),
+                first + ptx.popcount(busy & lower_lanes),
+            )
             fits = (low < high) & (position < self.config.capacity)
             first, low = first + ptx.popcount(busy & lanes), low + step
             busy = warp.ballot(low < high)

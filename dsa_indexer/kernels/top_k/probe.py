@@ -23,12 +23,16 @@ def fetch(block: Block, row: Row) -> None:
 
 
 @cute.jit
-def fit_and_await_pool(block: Block, later_commits: cutlass.Constexpr[int], low_cutoff: Boolean | bool = False) -> CoarseKey:
+def fit_and_await_pool(
+    block: Block, later_commits: cutlass.Constexpr[int], low_cutoff: Boolean | bool = False
+) -> CoarseKey:
     """All threads call it; it ends synchronised. The `later_commits` that followed the pool's are not waited for."""
     group, shared = block.group, block.shared
     if group.warp == group.warps - 1:
         cute.arch.cp_async_wait_group(later_commits + 1)
-        key = CoarseKey.fit(block.format.decode_one(shared.probe.at(group.lane).viewed(4).load()), group.lane, low_cutoff)
+        key = CoarseKey.fit(
+            block.format.decode_one(shared.probe.at(group.lane).viewed(4).load()), group.lane, low_cutoff
+        )
         shared.coarse_key.store_words(0, [key.scale, key.bias], when=group.lane == 0)
     cute.arch.cp_async_wait_group(later_commits)
     group.sync()

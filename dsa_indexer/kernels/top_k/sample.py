@@ -80,7 +80,10 @@ class Sample:
         bin, threshold = coarse.bin, Threshold(keys.full_key(coarse_key.floor_of(coarse.bin.index)), row.tie_flip)
         # The bin's floor will do, unless the bin is an open-ended one, lets over a quarter more pass than wanted, or
         # may hold a whole chunk of equal scores.
-        open_ended, holds_chunk = (bin.index == 0) | (bin.index == BINS - 1), bin.size >= cutlass.max(self._chunk, rank >> 3)
+        open_ended, holds_chunk = (
+            (bin.index == 0) | (bin.index == BINS - 1),
+            bin.size >= cutlass.max(self._chunk, rank >> 3),
+        )
         if open_ended | (4 * (bin.size - bin.wanted) > rank) | holds_chunk | all_pass:
             cautious_rank = cutlass.min(self._cautious(rank), self.size)
             if self._is_clumped(scores, coarse, rank, cautious_rank):

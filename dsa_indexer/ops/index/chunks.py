@@ -2,6 +2,7 @@
 
     | top_k's spill, if a row can be long | a chunk's scores, each row padded to a cache line |
 
+A wide call that would take several chunks goes to the fused kernels. Then the scratch holds a list for each row.
 The stream's order alone keeps one chunk from overwriting the scores of the one before.
 """
 
@@ -16,7 +17,7 @@ from torch import Tensor
 from dsa_indexer.kernels.fused.config import Config as FusedConfig
 from dsa_indexer.kernels.indexer.config import Config as ScorerConfig
 from dsa_indexer.kernels.top_k.config import Config as SelectorConfig
-from dsa_indexer.ops.index import fused
+from dsa_indexer.ops.index import fused, fused_plan
 from dsa_indexer.ops.index.call import Call, count_requests, scoring_of, selection_of
 from dsa_indexer.ops.indexer import launch as scorer
 from dsa_indexer.ops.indexer.call import shape_of
@@ -52,6 +53,7 @@ class Plan(NamedTuple):
     pitch: int  # in scores
     spill_bytes: int
     allocation_bytes: int
+    fused: FusedConfig | None
 
 
 _PLANNED = Variant()
@@ -60,9 +62,12 @@ _PLANNED = Variant()
 def run(call: Call, result: AnyResult, workspace: Tensor | None = None, variant: Variant = _PLANNED) -> None:
     """Fill the buffers of `result`, for CPU tensors or on the current stream. A smaller workspace takes more chunks."""
     available = SCRATCH_BYTES if workspace is None else workspace.nbytes
-    rows, request_rows, cols, chunk_rows, pitch, spill_bytes, allocation_bytes = plan_of(call, available, variant)
+    plan = plan_of(call, available, variant)
+    rows, request_rows, cols, chunk_rows, pitch, spill_bytes, allocation_bytes, _ = plan
     if not rows:
         return
+    if plan.fused:
+        variant = Variant(fused=plan.fused)
     if workspace is None:
         # Through a storage, since torch's deterministic mode would fill a new tensor.
         storage = torch.UntypedStorage(allocation_bytes, device=call.queries.device)
@@ -83,10 +88,10 @@ def plan_of(call: Call, available: int = SCRATCH_BYTES, variant: Variant = _PLAN
     """Within `available` bytes of scratch. Raises ValueError if they hold no row."""
     rows, cols = shape_of(scoring_of(call))
     requests, packed = count_requests(call, rows), call.key_table is None
-    list_bytes = variant.fused.list_bytes(cols) if variant.fused and cols else 0
-    return _plan(
-        rows, requests, cols, call.k, packed, call.queries.device, available, bool(variant.selector), list_bytes
-    )
+    queries, config = call.queries, variant.fused if cols else None
+    if rows * cols > MAX_COLS and variant == _PLANNED and queries.is_cuda and fused_plan.pays(cols, queries.itemsize):
+        config = fused.config_for(call)
+    return _plan(rows, requests, cols, call.k, packed, queries.device, available, bool(variant.selector), config)
 
 
 def describe(call: Call) -> str:
@@ -95,6 +100,8 @@ def describe(call: Call) -> str:
     if not plan.rows:
         return f"no kernel on {torch.cuda.get_device_name(device)}"
     chunks = list(_cut(plan.rows, plan.request_rows, plan.chunk_rows))
+    if plan.fused:
+        return f"{len(chunks)} x kernels {plan.fused.label} on {torch.cuda.get_device_name(device)}"
     first = _take(call, chunks[0], plan.rows, plan.request_rows)
     scores = torch.empty(1, device=device).expand(plan.chunk_rows, plan.cols)
     scoring = scorer.describe(scoring_of(first)).partition(" on ")[0]
@@ -116,7 +123,7 @@ def _run_chunk(call: Call, result: AnyResult, scores: Tensor, spill: Tensor, var
 @functools.lru_cache(maxsize=4096)
 def _plan(
     rows: int, requests: int, cols: int, k: int, packed: bool, device: torch.device, available: int,
-    any_selector: bool, list_bytes: int = 0,
+    any_selector: bool, config: FusedConfig | None,
 ) -> Plan:  # fmt: skip
     pitch, request_rows = _round_up(max(cols, 1), _LINE_SCORES), rows // max(requests, 1)
     # Fewer rows never get smaller blocks, so a chunk needs no spill unless the whole call would.
@@ -124,12 +131,12 @@ def _plan(
     if any_selector and device.type == "cuda":
         spill_bytes = SPILL_BYTES
     max_rows = min(MAX_COLS // pitch, (available - spill_bytes) // (4 * pitch))
-    if list_bytes:  # they take the place of the scores, and nothing spills
-        cols = pitch = list_bytes // 4
-        spill_bytes, max_rows = 0, min(available, SCRATCH_BYTES) // list_bytes
+    if config:  # the lists take the place of the scores, and nothing spills
+        cols = pitch = config.list_bytes(cols) // 4
+        spill_bytes, max_rows = 0, min(available, SCRATCH_BYTES) // (4 * pitch)
     if rows <= max_rows:
         allocation_bytes = next(size for size in _ALLOCATION_BYTES if size >= spill_bytes + 4 * pitch * rows)
-        return Plan(rows, request_rows, cols, rows, pitch, spill_bytes, allocation_bytes)
+        return Plan(rows, request_rows, cols, rows, pitch, spill_bytes, allocation_bytes, config)
     if max_rows < 1:
         raise ValueError(f"workspace must have at least {spill_bytes + 4 * pitch} bytes, got {available}")
     if request_rows > max_rows:
@@ -137,7 +144,7 @@ def _plan(
     else:  # paged requests share no tile of keys
         multiple = _TILE_ROWS // math.gcd(_TILE_ROWS, request_rows) if packed else 1
         chunk_rows = request_rows * _even_share(requests, max_rows // request_rows, multiple)
-    return Plan(rows, request_rows, cols, chunk_rows, pitch, spill_bytes, SCRATCH_BYTES)
+    return Plan(rows, request_rows, cols, chunk_rows, pitch, spill_bytes, SCRATCH_BYTES, config)
 
 
 def _even_share(total: int, limit: int, multiple: int) -> int:

@@ -1,4 +1,4 @@
-"""Launches the fused kernels on a chunk. No plan chooses them yet: see docs/fused.md."""
+"""Launches the fused kernels on a chunk."""
 
 from torch import Tensor
 

@@ -1,19 +1,29 @@
-"""From a scorer and k to the config of the fused kernels, and to their sample's rank. No DSL and no torch in here."""
+"""Which calls the fused kernels take, with which config, and their sample's rank. No DSL and no torch in here."""
 
 import functools
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 
 from dsa_indexer.kernels.archs import DRIVER_SHARED_BYTES
 from dsa_indexer.kernels.fused.config import OWNER_LEVELS, Config, level_bytes
 from dsa_indexer.kernels.indexer.config import Config as ScorerConfig
+from dsa_indexer.kernels.select.sizes import MAX_ITEMS_PER_THREAD
 from dsa_indexer.ops.top_k.plan import bucket
 
-_SPARSITY = 32
+SPARSITY = 32
 _STACK_DEPTH = 16  # a deeper stack is flushed less often
 _LEAST_STAGES = 4
 _MAX_ITEMS = 256  # the scratch holds the lists of few more row tiles
 _SPARE_CANDIDATES = 3072  # beyond 2 k. The number that pass is then eight standard deviations short of the capacity.
+# By the bytes of a key's item. In shorter rows so many scores pass that listing them costs more than storing all.
+# 16-bit keys leave room for only shallow stacks.
+_LEAST_COLS = {1: 48 * 1024, 2: 256 * 1024}
+
+
+def pays(cols: int, item_bytes: int) -> bool:
+    """Whether they beat a matrix of scores that must be cut into chunks."""
+    return cols >= _LEAST_COLS[item_bytes]
 
 
 @functools.cache
@@ -28,9 +38,14 @@ def variant(scorer: ScorerConfig, k: int) -> Config | None:
     if _stack_depth(scorer) <= scorer.lane_keys:
         return None
     max_k = bucket(k)
-    threads = min(max_k // 4, 512)
     capacity = 2 * max_k + _SPARE_CANDIDATES
-    return Config(scorer, max_k, _SPARSITY, _stack_depth(scorer), capacity, threads, min(capacity, 16 * threads))
+    threads = next(count for count in (128, 256, 512) if capacity <= MAX_ITEMS_PER_THREAD * count)
+    return Config(scorer, max_k, SPARSITY, _stack_depth(scorer), capacity, threads, min(capacity, 16 * threads))
+
+
+def variants(scorers: Iterable[ScorerConfig], k: int) -> list[Config]:
+    """Those that go with any of these scorers."""
+    return list(dict.fromkeys(filter(None, (variant(scorer, k) for scorer in scorers))))
 
 
 def shrunken(config: Config) -> Config:

@@ -33,7 +33,7 @@ def ours(inputs: Inputs, out: Tensor, deterministic: bool = False) -> Launchers:
 
 
 def fused(inputs: Inputs, out: Tensor) -> Launchers:
-    """The fused kernels, which `index` does not choose by itself. The CPU has only the reference."""
+    """The fused kernels, also where `index` would not choose them. The CPU has only the reference."""
     call = Call(**inputs.call()._asdict(), k=out.shape[1], offsets=_offsets(inputs))
     variant = chunks.Variant(fused=config_for(call) if out.is_cuda else None)
     return (

@@ -27,8 +27,7 @@ def configs(task: Task, arch: str) -> Iterator[Config]:
     scorers = score_plan.variants(case.dtype, case.dim, case.heads, score_plan.layout_of(case.page_size), arch)
     yield from scorers
     yield from top_k_plan.variants("float32", case.k, arch)
-    if "fused" in task.kernels:
-        yield from filter(None, (fused_plan.variant(scorer, case.k) for scorer in scorers))
+    yield from fused_plan.variants(scorers, case.k)
 
 
 def prepare(tasks: list[Task]) -> None:

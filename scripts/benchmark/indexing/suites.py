@@ -21,6 +21,10 @@ _SCORES = [
     case._replace(keys=keys)
     for case in _selecting(prefill(K, 128 * K, 64), decode(16, 1, 128 * K, 64))
     for keys in ("bell", "rising", "equal", "periodic", "masked", "block-mask", "runs")
+] + [
+    case._replace(keys=keys)
+    for case in _selecting(prefill(K, 128 * K, 64), prefill(32, K * K, 64))
+    for keys in ("bell", "high-sample", "low-sample")
 ]
 _LARGE = _selecting(
     prefill(8 * K, K * K, 32),
@@ -31,8 +35,8 @@ _LARGE = _selecting(
 
 SUITES = {
     "index": Suite(_MAIN, ("ours", "ordered", "two_calls", PEERS)),
-    "index-scores": Suite(_SCORES),
+    "index-scores": Suite(list(dict.fromkeys(_SCORES))),
     "index-scaling": Suite(_selecting(*SCORE_SUITES["score-scaling"].cases) + _LARGE),
-    "index-fused": Suite(list(dict.fromkeys(_MAIN + _SCORES + _LARGE)), ("ours", "fused", "two_calls", PEERS)),
+    "index-fused": Suite(_MAIN + _LARGE[1:], ("ours", "fused", "two_calls")),
     "index-host": Suite(_selecting(*SCORE_SUITES["score-host"].cases), ("ours", "two_calls"), clock="host"),
 }

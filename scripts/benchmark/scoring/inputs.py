@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from dsa_indexer.gate.index.sampling import sampled
 from dsa_indexer.gate.top_k.patterns import PATTERNS
 from dsa_indexer.ops.indexer.call import Call
 
@@ -14,6 +15,7 @@ from .suites import FP8, Case
 # A case's `keys` name a pattern of the gate's catalogue, some by another word.
 _ON_DISTINCT_KEYS = {"recency": "widening", "periodic": "stripes", "masked": "wide-mask"}
 _ON_EQUAL_KEYS = {"rising": "ramp", "equal": "constant"}
+_AGAINST_THE_SAMPLE = {"high-sample": 100.0, "low-sample": 0.01}  # of the fused kernels, which score such rows again
 
 
 class Inputs(NamedTuple):
@@ -99,6 +101,9 @@ def _shape_scores(case: Case, keys: Tensor, scales: Tensor) -> tuple[Tensor, Ten
     k = case.k or case.cols
     if case.keys in _ON_DISTINCT_KEYS:
         return keys, PATTERNS[_ON_DISTINCT_KEYS[case.keys]](scales[None], k)[0]
+    if case.keys in _AGAINST_THE_SAMPLE:
+        mask = sampled(case.cols, keys.device).repeat(len(keys) // case.cols + 1)[: len(keys)]
+        return keys, scales * torch.where(mask, _AGAINST_THE_SAMPLE[case.keys], 1)
     noise = torch.randn(len(keys) // case.cols + 1, case.cols, device=keys.device)  # a row for each full request
     scores = PATTERNS[_ON_EQUAL_KEYS.get(case.keys, case.keys)](noise, k)
     return keys[:1].expand_as(keys).contiguous(), scores.flatten()[: len(keys)]
