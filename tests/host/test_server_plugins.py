@@ -135,7 +135,10 @@ def test_a_change_to_pending_scores_counts():
 
 
 def test_index_is_chosen_while_it_takes_one_chunk():
-    assert coverage.index_is_fastest(128, 163840) and not coverage.index_is_fastest(128, 2**20)
+    assert coverage.index_is_fastest(128, 163840, packed=False)
+    assert not coverage.index_is_fastest(128, 2**20, packed=False)
+    assert coverage.index_is_fastest(1024, 2**17, packed=True)
+    assert not any(coverage.index_is_fastest(rows, cols, packed=True) for rows, cols in [(4096, 2**16), (1024, 2**15)])
 
 
 def test_amds_gpus_are_left_alone(monkeypatch):

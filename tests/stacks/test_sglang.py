@@ -190,7 +190,7 @@ def test_a_verify_step_as_its_graphs_describe_it(calls):
 
 @pytest.mark.parametrize("step", STEPS)
 def test_wide_calls_score_and_then_select(step, calls, monkeypatch):
-    monkeypatch.setattr(coverage, "index_is_fastest", lambda rows, cols: False)
+    monkeypatch.setattr(coverage, "index_is_fastest", lambda rows, cols, packed: False)
     Step(*STEPS[step]).check()
     assert calls == {"score": 1, "top_k": 1}
 
@@ -345,7 +345,7 @@ def test_nothing_is_loaded_after_an_indexer_is_built(monkeypatch):
 @pytest.mark.parametrize("wide", [False, True])
 @pytest.mark.parametrize(("mode", "new"), [(ForwardMode.DECODE, 1), (ForwardMode.TARGET_VERIFY, 3)])
 def test_a_decode_graph(mode, new, wide, monkeypatch):
-    monkeypatch.setattr(coverage, "index_is_fastest", lambda rows, cols: not wide)
+    monkeypatch.setattr(coverage, "index_is_fastest", lambda rows, cols, packed: not wide)
     step, outputs = Step(mode, [(MAX_LENGTH, new)] * 4, padding=2), []
     step.run()
     graph, captured = capture(lambda: outputs.append(step.run())), step.metadata.attn_metadata

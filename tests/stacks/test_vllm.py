@@ -224,7 +224,7 @@ def test_a_prefill_in_the_servers_chunks(calls, monkeypatch):
 
 
 def test_wide_calls_score_and_then_select(calls, monkeypatch):
-    monkeypatch.setattr(coverage, "index_is_fastest", lambda rows, cols: False)
+    monkeypatch.setattr(coverage, "index_is_fastest", lambda rows, cols, packed: False)
     Step(MIXED).check()
     assert calls == {"score": 2, "top_k": 2}
 
@@ -307,7 +307,7 @@ def test_an_invariant_row_is_the_same_in_every_kind_of_step(calls, monkeypatch):
     step.buffer.fill_(-2)
     step.build([(900, 1)])
     assert torch.equal(step.run()[0], in_prefill)
-    monkeypatch.setattr(coverage, "index_is_fastest", lambda rows, cols: False)
+    monkeypatch.setattr(coverage, "index_is_fastest", lambda rows, cols, packed: False)
     assert torch.equal(step.run()[0], in_prefill)
     assert calls == {"index": 2, "score": 1, "top_k": 1}
 
@@ -364,7 +364,7 @@ def test_nothing_is_loaded_after_the_profiling_run(monkeypatch):
 @pytest.mark.parametrize("wide", [False, True])
 @pytest.mark.parametrize("drafts", [0, 1, 2])
 def test_decode_graphs_that_share_a_pool(drafts, wide, monkeypatch):
-    monkeypatch.setattr(coverage, "index_is_fastest", lambda rows, cols: not wide)
+    monkeypatch.setattr(coverage, "index_is_fastest", lambda rows, cols, packed: not wide)
     steps, graphs, pool = (
         [Step([(9, drafts + 1)] * batch, drafts) for batch in (4, 2)],
         [],
