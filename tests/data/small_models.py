@@ -6,7 +6,7 @@ import torch
 from transformers import CONFIG_MAPPING, AutoModel, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from dsa_indexer.integrations.transformers import patch, selecting, unpatch
+from dsa_indexer.integrations.transformers import patch, selecting, unpatch, watching
 from dsa_indexer.integrations.transformers.indexers import VERSION
 
 K, CONTEXT, VOCABULARY = 8, 96, 200
@@ -112,6 +112,7 @@ def both_ways(model, run):
 def record_calls(monkeypatch):
     """The first argument and the result of each call that the patch makes, by operator."""
     seen = {"score": [], "top_k": []}
+    monkeypatch.setattr(watching, "LEAST_DECODE_KEYS", 0)  # or a GPU would make none in these small steps
 
     def recording(name, operator, first, *args, **kwargs):
         seen[name].append((first, operator(first, *args, **kwargs)))

@@ -7,9 +7,12 @@ import torch
 
 from dsa_indexer.gate.index import judging, runner
 from dsa_indexer.gate.suites import SUITES
+from dsa_indexer.kernels.fused.config import Config as FusedConfig
+from dsa_indexer.kernels.indexer.config import Config as ScorerConfig
 from dsa_indexer.ops.index import chunks
 from dsa_indexer.ops.index.call import scoring_of, selection_of
 from dsa_indexer.ops.indexer.reference import write_windows
+from dsa_indexer.ops.top_k import plan
 from dsa_indexer.ops.top_k.reference import fill
 
 FAMILY = runner.SAMPLE[-1]
@@ -19,9 +22,9 @@ OPTION_CASES = {case.name: case for case in runner.cases(runner.EXTENDED[-1])}
 
 def faults_of(name):
     """Since the CPU runs no variant, two of top_k's will do."""
-    if name in OPTION_CASES:
-        return runner.run_case(OPTION_CASES[name], runner.EXTENDED[-1].configs("sm_90a")[:-6], "cpu", small=True)
-    return runner.run_case(CASES[name], CONFIGS[:-6], "cpu", small=True)
+    family, case = (runner.EXTENDED[-1], OPTION_CASES[name]) if name in OPTION_CASES else (FAMILY, CASES[name])
+    kinds = [[each for each in family.configs("sm_90a") if type(each) is kind] for kind in (ScorerConfig, plan.Config)]
+    return runner.run_case(case, kinds[0] + kinds[1][:2], "cpu", small=True)
 
 
 @pytest.mark.parametrize("name", CASES | OPTION_CASES)
@@ -29,12 +32,12 @@ def test_the_reference_passes(name):
     assert faults_of(name) == []
 
 
-def test_it_needs_no_binary_beyond_the_other_samples():
+def test_it_adds_only_the_fused_binaries_to_the_other_samples():
     def binaries(*names):
         return {each for name in names for family in SUITES[name].sample for each in family.configs("sm_90a")}
 
     needed = {each for family in runner.SUITE.families for each in family.configs("sm_90a")}
-    assert needed <= binaries("top_k", "score")
+    assert {type(each) for each in needed - binaries("top_k", "score")} == {FusedConfig}
 
 
 def keeping(*names):
@@ -95,7 +98,7 @@ def test_memory_that_creeps_is_caught(monkeypatch):
     assert "from (0, 0) to (0, 63)" in faults_of("creeping_memory")[0]
 
 
-@pytest.mark.parametrize(("sparingly", "launches"), [(False, 10), (True, 1)])
+@pytest.mark.parametrize(("sparingly", "launches"), [(False, 32), (True, 2)])
 def test_the_sanitizers_watch_few_launches(sparingly, launches, monkeypatch):
     seen = []
     monkeypatch.setattr(chunks, "run", lambda *arguments, right=chunks.run: seen.append(right(*arguments)))

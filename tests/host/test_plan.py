@@ -49,7 +49,6 @@ def test_every_shipped_and_shrunken_config_meets_the_preconditions_and_uses_its_
         ({"sample_capacity": 64}, "could be empty"),
         ({"sample_sparsity": 0}, "a divisor"),
         ({"candidate_capacity": 512, "spill_capacity": 2048}, "needs 2630 to go on"),
-        ({"clustered": True, "candidate_capacity": 512, "spill_capacity": 3072}, "must fit together"),
         ({"max_k": 2046}, "vectors of four"),
         ({"blocks_per_sm": 3}, "an SM has"),
         ({"clustered": True, "like": "sm_80"}, "clusters on sm_80"),

@@ -166,9 +166,21 @@ def test_a_decode_step_is_watched_for_two_torch_calls(family, monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("deterministic", "least_keys", "steps"), [(None, 2**18, 1), (True, 2**18, 6), (None, 64, 6)])
+def test_a_small_decode_step_is_left_to_the_model(deterministic, least_keys, steps, calls, monkeypatch):
+    monkeypatch.setattr(watching, "LEAST_DECODE_KEYS", least_keys)
+    model = build("deepseek_v32", "cuda")
+    run = generation(model, prompts("cuda"))
+    expected = run()
+    patch(model, deterministic=deterministic)
+    assert_close(run(), expected)
+    assert len(calls["top_k"]) == 2 * steps
+
+
+@pytest.mark.gpu
 @both_forms
 @both_paths
-def test_no_indexer_waits_for_the_gpu_more_than_it_did(family, dtype):
+def test_no_indexer_waits_for_the_gpu_more_than_it_did(family, dtype, calls):
     model, tokens = build(family, "cuda", dtype), prompts("cuda")
     for indexer in indexers.find_indexers(model):
         indexer.register_forward_pre_hook(lambda *_: torch.cuda.set_sync_debug_mode("warn"))

@@ -6,7 +6,8 @@ If `score` takes that `q` and `k`, the transpose is answered with a stand-in, an
 scores for itself and only its `topk` is answered.
 
 Watching adds a microsecond to every torch call, and a decode step is little but such calls. So the watch starts as late
-as it can: when the cache has returned the keys, or when the indexer calls its `scorer`.
+as it can: when the cache has returned the keys, or when the indexer calls its `scorer`. In a small decode step it
+does not start at all.
 """
 
 import functools
@@ -25,6 +26,9 @@ from dsa_indexer.integrations.scorable import why_not_scored
 from dsa_indexer.integrations.transformers.deferred import CHANGED, Keys
 from dsa_indexer.integrations.transformers.selecting import Chosen, Request, Selection, select_from
 
+# On a GPU, an eager decode step over fewer keys waits for the host alone, which the stock operations load less.
+LEAST_DECODE_KEYS = 2**18
+
 
 class Watch(TorchFunctionMode):
     """Over one call of an indexer, on the current thread."""
@@ -32,13 +36,21 @@ class Watch(TorchFunctionMode):
     def __init__(self, deterministic: bool | None, may_defer: bool) -> None:
         super().__init__()
         self.deterministic, self.may_defer = deterministic, may_defer
-        self.is_on = self.has_answered = False
+        self.is_on = self.is_spared = self.has_answered = False
         self.widened: Tensor | None = None  # by the call just before
 
     def start(self) -> None:
         if not self.is_on:
             self.is_on = True
             self.__enter__()
+
+    def start_unless_small(self, keys: Tensor, tokens: int) -> None:
+        """`keys` is `[batch, keys, dim]`, and `tokens` are the new ones of each sequence."""
+        is_small = tokens == 1 and keys.is_cuda and keys.shape[0] * keys.shape[1] < LEAST_DECODE_KEYS
+        if is_small and not self.deterministic and not torch.cuda.is_current_stream_capturing():
+            self.is_spared = True
+        else:
+            self.start()
 
     def stop(self) -> None:
         if self.is_on:
@@ -101,7 +113,7 @@ class WatchedForward:
             indices = self._run(watch, args, kwargs)
         finally:
             watch.stop()
-        if not watch.has_answered:
+        if not (watch.has_answered or watch.is_spared):
             raise RuntimeError(f"the indexer never called Tensor.topk: {CHANGED}")
         return indices if self.scorer is None else indices.long()  # deepseek_v4 returns `topk`'s own dtype
 
@@ -110,7 +122,9 @@ class WatchedForward:
         if is_compiling() or (self.scorer is None and kwargs.get(cache) is None):
             watch.start()
         elif self.scorer is None:
-            kwargs[cache] = _StartingCache(kwargs[cache], watch)
+            kwargs[cache] = _StartingCache(
+                kwargs[cache], watch, (args[0] if args else kwargs["hidden_states"]).shape[1]
+            )
         else:
             token = _current_watch.set(watch)
             try:
@@ -123,20 +137,20 @@ class WatchedForward:
 class _StartingCache:
     """The model's cache, which starts the watch once it has returned the keys."""
 
-    def __init__(self, cache: Any, watch: Watch) -> None:
-        self._cache, self._watch = cache, watch
+    def __init__(self, cache: Any, watch: Watch, tokens: int) -> None:
+        self._cache, self._watch, self._tokens = cache, watch, tokens
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._cache, name)
 
     def update_indexer(self, *args: Any, **kwargs: Any) -> Tensor:  # up to 5.25
         keys = self._cache.update_indexer(*args, **kwargs)
-        self._watch.start()
+        self._watch.start_unless_small(keys, self._tokens)
         return keys
 
     def update_compressed_states(self, *args: Any, **kwargs: Any) -> Tensor:
         keys = self._cache.update_compressed_states(*args, **kwargs)
-        self._watch.start()
+        self._watch.start_unless_small(keys, self._tokens)
         return keys
 
 

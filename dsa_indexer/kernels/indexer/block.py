@@ -86,9 +86,6 @@ def uniform(value: Int32) -> Int32:
 
 
 def pinned(value: Any) -> Any:
-    """A lane's own value, through a shuffle that ptxas can neither move nor see through.
-
-    Registers are so short around the products that ptxas (12.9, 13.4) would otherwise compute addresses again for
-    every key tile, and would spill what it had hoisted out of the loop over work items.
-    """
-    return cute.arch.shuffle_sync_bfly(value, 0)
+    """Registers are so short around the products that ptxas (12.9, 13.4) would otherwise compute addresses again for
+    every key tile, and would spill what it had hoisted out of the loop over work items."""
+    return warp.pinned(value)

@@ -1,5 +1,7 @@
 """Collectives of one warp. All 32 lanes must call them."""
 
+from typing import Any
+
 import cutlass.cute as cute
 from cutlass import Boolean, Int32
 
@@ -16,6 +18,11 @@ def reduce(operation: str, value: Int32) -> Int32:
 def opaque(value: Int32) -> Int32:
     """A value that all lanes share, unchanged. The compiler cannot see that, and forgets where it came from."""
     return reduce("max", value)
+
+
+def pinned(value: Any) -> Any:
+    """A lane's own value, through a shuffle that ptxas can neither move nor see through."""
+    return cute.arch.shuffle_sync_bfly(value, 0)
 
 
 def ballot(condition: Boolean) -> Int32:

@@ -147,10 +147,6 @@ class Config:
         )
         require(self.spill_capacity % 2 == 0, "an odd spill_capacity: a peer's candidates are read two at a time")
         require(candidates >= least, f"{candidates} candidates: a list that has kept its best needs {least} to go on")
-        require(
-            not self.clustered or candidates >= 2 * self.max_k,
-            f"{candidates} candidates in a cluster: the leader's best and a peer's must fit together",
-        )
 
 
 def least_candidates(dtype: str, max_k: int) -> int:

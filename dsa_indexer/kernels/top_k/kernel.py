@@ -29,6 +29,8 @@ def top_k(
     histogram.clear(block.selector)  # every path syncs before it counts
     if cutlass.const_expr(config.limits.has_sm90_instructions):
         cute.arch.griddepcontrol_wait()  # up to here the kernel may overlap the one before it
+    if cutlass.const_expr(max_cols > config.resident_capacity):
+        _let_next_kernel_start(block)  # before the blocks of short rows leave, and the next ones land there unevenly
     rows_at_a_time = inputs.rows_per_team if cutlass.const_expr(config.clustered) else 1
     last = inputs.rows - 1 - block.team * rows_at_a_time  # last rows first: under a causal mask they are the longest
     while last >= 0:
@@ -57,12 +59,10 @@ def _take_row(block: Block, max_cols: cutlass.Constexpr[int], index: Int32, inpu
         else:
             _select_from_short_row(block, row.opaque(), capacity, inputs, outputs, wraps=True)
             _sort_winners(block, row, inputs)
-    else:
-        _let_next_kernel_start(block)
-        if row.skew + row.length > capacity:
-            _select_from_long_row(block, row, inputs, outputs)
-        elif block.leads:
-            _take_short_row(block, row, capacity, inputs, outputs)
+    elif row.skew + row.length > capacity:
+        _select_from_long_row(block, row, inputs, outputs)
+    elif block.leads:
+        _take_short_row(block, row, capacity, inputs, outputs)
     _let_next_kernel_start(block)
     if block.leads:
         output.write_row(_winners(block, row), row, inputs.k, outputs)
@@ -98,16 +98,16 @@ def _select_from_long_row(block: Block, row: Row, inputs: Inputs, outputs: Outpu
     What passes a threshold is the body's best. So if at least k scores passed, they include every winner.
     """
     k, candidates = inputs.k, sieve.empty_list(block, row, inputs.scratch)
-    rank = Sample.of(block, row).safe_rank(k)
-    threshold, count, stop = _guess_and_sieve(Stream(block, row, last_use=True), candidates, rank)
+    aim = k
+    threshold, count, stop = _guess_and_sieve(Stream(block, row, last_use=True), candidates, aim)
     _count_path(block, inputs, "first_guess")
     _count_path(block, inputs, "shared", when=block.team_size > 1)
 
     while count - row.edges < k:
         team.release(block)
         stream = Stream(block, row.opaque())
-        rank = Sample.of(block, stream.row).next_rank(rank, count - row.edges, k)
-        threshold, count, stop = _guess_and_sieve(stream, candidates, rank)
+        aim = Sample.of(block, stream.row).next_aim(aim, count - row.edges, k)
+        threshold, count, stop = _guess_and_sieve(stream, candidates, aim)
         _count_path(block, inputs, "further_guess")
 
     if count > candidates.capacity:
@@ -127,13 +127,13 @@ def _select_from_long_row(block: Block, row: Row, inputs: Inputs, outputs: Outpu
         team.release(block)
 
 
-def _guess_and_sieve(stream: Stream, candidates: Candidates, rank: Int32) -> sieve.Outcome:
-    """With the sample's score of `rank` as the threshold."""
+def _guess_and_sieve(stream: Stream, candidates: Candidates, aim: Int32) -> sieve.Outcome:
+    """With a threshold that at least `aim` scores are likely to pass."""
     block, sample = stream.block, Sample.of(stream.block, stream.row)
     probe.fetch(block, stream.row)
     scores = sample.fetch()
     sieve.begin(stream)  # the first tiles arrive while the sample is ranked
-    threshold = sample.guess(scores, probe.fit_and_await_pool(block, later_commits=block.config.stages), rank)
+    threshold = sample.guess(scores, probe.fit_and_await_pool(block, later_commits=block.config.stages), aim)
     return sieve.collect(stream, candidates, threshold)
 
 

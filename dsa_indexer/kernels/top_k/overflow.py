@@ -25,7 +25,7 @@ from dsa_indexer.kernels.top_k.threshold import Threshold
 def finish_sieving(stream: Stream, candidates: Candidates, k: Int32) -> Int32:
     """Goes on from the stream's `stop`, and gives the leader the size of its list. Otherwise as `sieve.collect`."""
     block, shared, stop = stream.block, stream.block.shared, stream.stop
-    most = candidates.capacity - ptx.choose(block.team_size > 1, k, 0)  # the leader must fit it beside its own best
+    most = ptx.choose(block.team_size > 1, k, candidates.capacity)  # blocks drop candidates faster than their leader
     count = shared.candidate_count.load()
     while count > most:
         size = ptx.choose(count > candidates.capacity, shared.filled.load(), count)

@@ -19,7 +19,8 @@ from dsa_indexer.kernels.top_k.row import Row
 from dsa_indexer.kernels.top_k.stream import TILE_VECTORS
 from dsa_indexer.kernels.top_k.threshold import Threshold
 
-_CHUNK_VECTORS = 4  # the 64 bytes that DRAM reads at the least; longer chunks tell less when neighbours are alike
+_CHUNK_SHIFT = 2  # four vectors, the 64 bytes that DRAM reads at the least. Longer ones tell less of alike neighbours.
+_SPARSE = 256  # from this sparsity on a chunk is one vector, since the bytes that it wastes no longer count
 _CLUMP = 3  # high scores for each thread that has any. Scattered ones give little more than 1, and runs give 8.
 _LENGTH_MULTIPLIER = 0x2545F491  # any large odd number, so that rows of nearly one length get seeds far apart
 
@@ -35,6 +36,7 @@ class Sample:
     block: Block
     row: Row
     sparsity: Int32
+    chunk_shift: Int32  # log2 of a chunk's vectors
     vectors: Int32
     seed: Int32
 
@@ -45,8 +47,9 @@ class Sample:
         for_capacity = ptx.divide(row.length - 1, block.config.sample_capacity) + 1
         sparsity = cutlass.max(cutlass.min(for_one_batch, block.config.sample_sparsity), for_capacity)
         # Quicker than an exact division. The factor under 1 outweighs the rounding, so no chunk lies past the body.
-        chunks = Int32(Float32(row.vectors) * (0.99999 / _CHUNK_VECTORS) * cute.arch.rcp_approx(Float32(sparsity)))
-        return Sample(block, row, sparsity, chunks * _CHUNK_VECTORS, row.length * _LENGTH_MULTIPLIER + row.index)
+        vectors = Int32(Float32(row.vectors) * 0.99999 * cute.arch.rcp_approx(Float32(sparsity))) & -(1 << _CHUNK_SHIFT)
+        chunk_shift = ptx.choose(sparsity < _SPARSE, _CHUNK_SHIFT, 0)
+        return Sample(block, row, sparsity, chunk_shift, vectors, row.length * _LENGTH_MULTIPLIER + row.index)
 
     @property
     def size(self) -> Int32:
@@ -62,30 +65,22 @@ class Sample:
         cute.arch.cp_async_commit_group()
         return Resident.between(layout, self.row, Int32(0), self.size, Int32(0))
 
-    def safe_rank(self, k: Int32) -> Int32:
-        """The sample holds a Poisson number of winners. Its score of this rank almost surely lies below them all."""
-        expected = Float32(k) * cute.arch.rcp_approx(Float32(self.sparsity))
-        deviation = ptx.op("sqrt.approx.ftz.f32", expected, result=Float32)
-        return Int32(expected + self.block.config.safety_margin * (deviation + 1.0))
-
     @cute.jit
-    def guess(self, scores: Resident, coarse_key: CoarseKey, rank: Int32) -> Threshold:
-        """About the sample's score of `rank`, or lower. Past the sample's size, a threshold that every score passes.
+    def guess(self, scores: Resident, coarse_key: CoarseKey, aim: Int32) -> Threshold:
+        """A threshold that somewhat more than `aim` scores pass. If the sample is too small to tell, all do.
 
         All threads call it; it ends synchronised, and done with the sample.
         """
-        context, row, all_pass = self.block.selector, self.row, rank > self.size
-        rank = ptx.clamp(rank, 1, self.size)
+        context, row, rank = self.block.selector, self.row, self._safe_rank(aim, clump=1)
+        all_pass, rank = rank > self.size, ptx.clamp(rank, 1, self.size)
         coarse = selector.coarse_pass(context, scores, coarse_key, rank)
         bin, threshold = coarse.bin, Threshold(keys.full_key(coarse_key.floor_of(coarse.bin.index)), row.tie_flip)
         # The bin's floor will do, unless the bin is an open-ended one, lets over a quarter more pass than wanted, or
         # may hold a whole chunk of equal scores.
-        open_ended, holds_chunk = (
-            (bin.index == 0) | (bin.index == BINS - 1),
-            bin.size >= cutlass.max(self._chunk, rank >> 3),
-        )
+        open_ended = (bin.index == 0) | (bin.index == BINS - 1)
+        holds_chunk = bin.size >= cutlass.max(self._chunk, rank >> 3)
         if open_ended | (4 * (bin.size - bin.wanted) > rank) | holds_chunk | all_pass:
-            cautious_rank = cutlass.min(self._cautious(rank), self.size)
+            cautious_rank = ptx.clamp(self._safe_rank(aim, clump=self._chunk), rank, self.size)
             if self._is_clumped(scores, coarse, rank, cautious_rank):
                 coarse = selector.coarse_pass(context, scores, coarse_key, cautious_rank)
                 # If that lands on a plateau, such as a mask, its ties need only make up for all the higher scores.
@@ -97,20 +92,27 @@ class Sample:
             threshold = Threshold(key, ptx.choose(all_pass, row.tie_flip, tie_vector))
         return threshold
 
-    def next_rank(self, rank: Int32, passed: Int32, k: Int32) -> Int32:
-        """After `rank` let too few pass. It errs far on the low side, which costs much less than another read."""
+    def next_aim(self, aim: Int32, passed: Int32, k: Int32) -> Int32:
+        """After too few have passed. It errs far on the high side, which costs much less than another read."""
         if not self.block.config.guesses_twice:
-            return self.size + 1
-        return self._cautious(rank) * ptx.divide(5 * k, 4 * passed + k) + rank
+            return self.row.length + self.sparsity
+        shortfall = Float32(5 * k) * cute.arch.rcp_approx(Float32(4 * passed + k))  # from 1 to 5
+        cautious = Float32(self._safe_rank(aim, clump=self._chunk)) * Float32(self.sparsity)
+        return Int32(cute.arch.fmin(cautious * shortfall, Float32(self.row.length + self.sparsity)))
 
     @property
-    def _chunk(self) -> int:
-        return _CHUNK_VECTORS * self.row.per_vector
+    def _chunk(self) -> Int32:
+        """Its scores."""
+        return self.row.per_vector << self.chunk_shift
 
-    def _cautious(self, rank: Int32) -> Int32:
-        """As safe as `rank`, if whole chunks win or lose together. That multiplies the variance by their length."""
-        deviation = ptx.op("sqrt.approx.ftz.f32", Float32(rank * self._chunk), result=Float32)
-        return rank + Int32(0.75 * self.block.config.safety_margin * deviation) + self._chunk
+    def _safe_rank(self, aim: Int32, clump: Int32 | int) -> Int32:
+        """The sample's score of this rank almost surely lies below the row's best `aim`, if they come in such clumps.
+
+        The sample holds a Poisson number of the clumps.
+        """
+        expected = Float32(aim) * cute.arch.rcp_approx(Float32(self.sparsity))
+        deviation = ptx.op("sqrt.approx.ftz.f32", expected * Float32(clump), result=Float32)
+        return Int32(expected + self.block.config.safety_margin * (deviation + 1.0)) + (clump - 1)
 
     def _is_clumped(self, scores: Resident, coarse: radix.Pass, rank: Int32, cautious_rank: Int32) -> Boolean:
         """Whether the high scores lie with few threads, each of which holds neighbours. A plateau is not counted."""
@@ -122,6 +124,6 @@ class Sample:
 
     def _source(self, vector: Int32) -> Int32:
         """Where in the body a vector of the sample comes from."""
-        chunk = ptx.divide(vector, _CHUNK_VECTORS)
+        chunk = vector >> self.chunk_shift
         jitter = ptx.scatter(chunk + self.seed, self.sparsity)
-        return (chunk * self.sparsity + jitter) * _CHUNK_VECTORS + (vector & (_CHUNK_VECTORS - 1))
+        return vector + (chunk * (self.sparsity - 1) + jitter << self.chunk_shift)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import cutlass.cute as cute
 from cutlass import Boolean, Int32
 
-from dsa_indexer.kernels.primitives import ptx
+from dsa_indexer.kernels.primitives import ptx, warp
 from dsa_indexer.kernels.primitives.memory import VECTOR_BYTES, Array
 from dsa_indexer.kernels.primitives.warp import LANES
 from dsa_indexer.kernels.top_k.block import Block
@@ -56,8 +56,9 @@ class Stream:
 
     def open(self) -> None:
         """Start the first tiles' copies, as `stages` commit groups. The caller may do other work before `drain`."""
+        ring = self._own_ring()
         for stage in range(self.block.config.stages):
-            self._fetch(self._tile(self._first_vector + stage * self._stride, stage))
+            self._fetch(self._tile(ring, self._first_vector + stage * self._stride, stage))
 
     @cute.jit
     def drain(self, visit: Callable[[Tile], Boolean]) -> Int32:
@@ -65,11 +66,11 @@ class Stream:
 
         After a refusal, copies to the ring may still be in flight.
         """
-        stages, stage, first_vector = self.block.config.stages, Int32(0), self._first_vector
+        stages, stage, first_vector, ring = self.block.config.stages, Int32(0), self._first_vector, self._own_ring()
         while first_vector < self.row.vectors:
             cute.arch.cp_async_wait_group(stages - 1)
-            taken = visit(self._tile(first_vector, stage))
-            self._fetch(self._tile(first_vector + stages * self._stride, stage))
+            taken = visit(self._tile(ring, first_vector, stage))
+            self._fetch(self._tile(ring, first_vector + stages * self._stride, stage))
             stage = ptx.choose(stage == stages - 1, 0, stage + 1)
             first_vector += ptx.choose(taken, self._stride, _STOPPED)
         return first_vector
@@ -84,10 +85,15 @@ class Stream:
     def _stride(self) -> Int32:
         return self.block.team_size * (self.block.group.warps * TILE_VECTORS)
 
-    def _tile(self, first_vector: Int32, stage: Int32 | int) -> Tile:
+    def _own_ring(self) -> Array:
+        """From this lane's first score. Pinned, to keep ptxas from the fault that `Array.fetch_vector` describes."""
         block, group = self.block, self.block.group
-        own = block.shared.ring.at((group.warp * block.config.stages + stage) * TILE_BYTES + group.lane * VECTOR_BYTES)
-        return Tile(own.viewed(block.format.item_bytes), first_vector, self.row.vectors - first_vector - group.lane)
+        own = block.shared.ring.at(group.warp * (block.config.stages * TILE_BYTES) + group.lane * VECTOR_BYTES)
+        return Array(warp.pinned(own.address), 1)
+
+    def _tile(self, ring: Array, first_vector: Int32, stage: Int32 | int) -> Tile:
+        own = ring.at(stage * TILE_BYTES).viewed(self.block.format.item_bytes)
+        return Tile(own, first_vector, self.row.vectors - first_vector - self.block.group.lane)
 
     def _fetch(self, tile: Tile) -> None:
         source, target = self.row.body.at(tile.first_vector + self.block.group.lane), tile.own.viewed(VECTOR_BYTES)

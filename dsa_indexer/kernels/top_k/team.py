@@ -12,7 +12,7 @@ A cluster has one barrier, so each arrive must be followed by a wait before the 
 If the lists do not fit together, nothing is copied. Then `release` and the rest of the sieve are followed by:
 
     merge_in_rounds    arrive, wait    every block's list and count are complete, its spill buffer too
-                       ...             the leader copies as many lists as fit, keeps the best, and so on
+                       ...             the leader copies as much of the lists as fits, keeps the best, and so on
                        arrive          as above, for another `release`
 
 All blocks see the same counts, so they take the same branches. All threads of the team call each function.
@@ -88,19 +88,24 @@ def _merge_with_peers(block: Block, candidates: Candidates) -> Int32:
 
 @cute.jit
 def merge_in_rounds(block: Block, candidates: Candidates, k: Int32, keep_best: Callable[[Int32], None]) -> Int32:
-    """Gives the leader the size of its list. Each block's must fit beside the k that `keep_best(size)` leaves."""
-    group, size = block.group, Int32(0)
+    """Gives the leader the size of its list, which must start with at most k, as `keep_best(size)` leaves it.
+
+    Each round takes an equal part of every peer's list, since each peer has its own warps.
+    """
+    group, done = block.group, Int32(0)
+    part = ptx.divide(candidates.capacity - k, block.team_size - 1) & -_CANDIDATES_PER_LOAD
     cluster.sync()
     counts = _read_counts(block)
-    left = block.cluster_rank == 0
+    size, left = warp.read_lane(counts, 0), block.cluster_rank == 0
     while left:
-        fitting = ptx.choose(warp.inclusive_scan(counts) <= candidates.capacity, counts, 0)
-        _copy_from_peers(block, candidates, fitting)
+        parts = ptx.choose(group.lane == 0, size, ptx.clamp(counts - done, 0, part))
+        _copy_from_peers(block, candidates, parts, done)
         group.sync()
-        size, left = warp.reduce("add", fitting), warp.ballot(counts != fitting) != 0
-        if left:
+        size, done = warp.reduce("add", parts), done + part
+        left = warp.ballot((group.lane > 0) & (counts > done)) != 0
+        if left & (size > k):
             keep_best(size)
-            counts = ptx.choose(group.lane == 0, k, counts - fitting)
+            size = k
     cute.arch.cluster_arrive_relaxed()
     return size
 
@@ -117,8 +122,11 @@ def _read_counts(block: Block) -> Int32:
 
 
 @cute.jit
-def _copy_from_peers(block: Block, candidates: Candidates, counts: Int32) -> None:
-    """The leader's warps are dealt out to the peers, and a peer's warps take turns. Lane r has rank r's count."""
+def _copy_from_peers(block: Block, candidates: Candidates, counts: Int32, skipped: Int32 | int = 0) -> None:
+    """The leader's warps are dealt out to the peers, and a peer's warps take turns.
+
+    Lane r has the number to take from cluster rank r, after the first `skipped`. Lane 0 has the leader's own count.
+    """
     group, peers = block.group, block.team_size - 1
     assert group.warps >= block.config.limits.max_cluster - 1, "every peer needs a warp"
     warps_per_peer, turn = ptx.divide_small(Int32(group.warps), peers), ptx.divide_small(group.warp, peers)
@@ -126,7 +134,8 @@ def _copy_from_peers(block: Block, candidates: Candidates, counts: Int32) -> Non
     if (block.cluster_rank == 0) & (turn < warps_per_peer):
         count, base = warp.read_lane(counts, peer), warp.reduce("add", ptx.choose(group.lane < peer, counts, 0))
         loads = 4 if cutlass.const_expr(candidates.spill is None) else 2  # in flight, as the registers allow
-        first = turn * (loads * _WARP_LOAD) + _CANDIDATES_PER_LOAD * group.lane
+        first = skipped + turn * (loads * _WARP_LOAD) + _CANDIDATES_PER_LOAD * group.lane
+        count, base = count + skipped, base - skipped
         while first < count:
             _copy_turn(_list_of(block, candidates, peer), candidates, base, loads, first, count)
             first += warps_per_peer * (loads * _WARP_LOAD)

@@ -123,7 +123,7 @@ def _run_chunk(call: Call, result: AnyResult, scores: Tensor, spill: Tensor, var
 @functools.lru_cache(maxsize=4096)
 def _plan(
     rows: int, requests: int, cols: int, k: int, packed: bool, device: torch.device, available: int,
-    any_selector: bool, config: FusedConfig | None,
+    any_selector: bool, config: FusedConfig | None = None,
 ) -> Plan:  # fmt: skip
     pitch, request_rows = _round_up(max(cols, 1), _LINE_SCORES), rows // max(requests, 1)
     # Fewer rows never get smaller blocks, so a chunk needs no spill unless the whole call would.

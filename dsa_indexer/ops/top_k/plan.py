@@ -61,7 +61,7 @@ def shrunken(config: Config) -> Config:
         config,
         resident_capacity=config.max_k + 128,
         candidate_capacity=config.threads,
-        spill_capacity=config.max_k * (2 if config.clustered else 1) + TILE_BYTES // 2,
+        spill_capacity=config.max_k + TILE_BYTES // 2,
         sample_capacity=512,
         finalist_capacity=4,
         safety_margin=0.0,
