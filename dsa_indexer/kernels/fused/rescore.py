@@ -101,6 +101,8 @@ def _rescore_row(
         cute.arch.sync_threads()
         if block.thread < RESCORE_THREADS:
             _keep_best(config, _Keeper.of(config, block), lists, row, kept + last - first)
+        # Not needed, but racecheck (CUDA 13.0) misses a barrier at which the loaders wait through the selector's.
+        cute.arch.sync_threads()
         first, kept = last, lists.k
 
 
@@ -119,7 +121,7 @@ def _keep_best(config: cutlass.Constexpr[Config], keeper: _Keeper, lists: Lists,
     group = keeper.context.group
     histogram.clear(keeper.context)
     pool = fetch_pool(group, lists, row, size, config.rescore_capacity, keeper.candidates, RESCORE_THREADS)
-    selector.select_candidates(keeper.context, pool, lists.k, keeper.winners)
-    for slot in cutlass.range(group.thread, lists.k, group.threads, unroll=1):
-        candidates(lists, row).store(slot, keeper.winners.load(slot))
+    selector.keep_best(keeper.context, pool, lists.k, keeper.winners)
+    if group.thread < lists.k:  # the pool's first positions are a copy
+        candidates(lists, row).store(group.thread, keeper.candidates.load(group.thread))
     count(lists, row).store(0, lists.k, when=group.thread == 0)

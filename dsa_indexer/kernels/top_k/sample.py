@@ -19,8 +19,8 @@ from dsa_indexer.kernels.top_k.row import Row
 from dsa_indexer.kernels.top_k.stream import TILE_VECTORS
 from dsa_indexer.kernels.top_k.threshold import Threshold
 
-_CHUNK_SHIFT = 2  # four vectors, the 64 bytes that DRAM reads at the least. Longer ones tell less of alike neighbours.
-_SPARSE = 256  # from this sparsity on a chunk is one vector, since the bytes that it wastes no longer count
+_MAX_CHUNK_SHIFT = 2  # four vectors, the 64 bytes that DRAM reads at the least
+_BRIEF_SHARE_BYTES = 2**18  # a block of a team reads so much again in less time than the team takes to mend an overflow
 _CLUMP = 3  # high scores for each thread that has any. Scattered ones give little more than 1, and runs give 8.
 _LENGTH_MULTIPLIER = 0x2545F491  # any large odd number, so that rows of nearly one length get seeds far apart
 
@@ -47,9 +47,13 @@ class Sample:
         for_capacity = ptx.divide(row.length - 1, block.config.sample_capacity) + 1
         sparsity = cutlass.max(cutlass.min(for_one_batch, block.config.sample_sparsity), for_capacity)
         # Quicker than an exact division. The factor under 1 outweighs the rounding, so no chunk lies past the body.
-        vectors = Int32(Float32(row.vectors) * 0.99999 * cute.arch.rcp_approx(Float32(sparsity))) & -(1 << _CHUNK_SHIFT)
-        chunk_shift = ptx.choose(sparsity < _SPARSE, _CHUNK_SHIFT, 0)
-        return Sample(block, row, sparsity, chunk_shift, vectors, row.length * _LENGTH_MULTIPLIER + row.index)
+        vectors = Int32(Float32(row.vectors) * 0.99999 * cute.arch.rcp_approx(Float32(sparsity)))
+        # Short chunks tell more when neighbours are alike. A team, or a very sparse sample, can afford their waste.
+        item_bytes = block.config.item_bytes
+        dense_shift = _MAX_CHUNK_SHIFT - (block.config.clustered and item_bytes == 2)
+        chunk_shift = ptx.choose(sparsity < 64 * item_bytes, dense_shift, 0)
+        seed = row.length * _LENGTH_MULTIPLIER + row.index
+        return Sample(block, row, sparsity, chunk_shift, vectors & -(1 << _MAX_CHUNK_SHIFT), seed)
 
     @property
     def size(self) -> Int32:
@@ -80,7 +84,7 @@ class Sample:
         open_ended = (bin.index == 0) | (bin.index == BINS - 1)
         holds_chunk = bin.size >= cutlass.max(self._chunk, rank >> 3)
         if open_ended | (4 * (bin.size - bin.wanted) > rank) | holds_chunk | all_pass:
-            cautious_rank = ptx.clamp(self._safe_rank(aim, clump=self._chunk), rank, self.size)
+            cautious_rank = cutlass.max(cutlass.min(self._safe_rank(aim, clump=self._chunk), self._most_rank), rank)
             if self._is_clumped(scores, coarse, rank, cautious_rank):
                 coarse = selector.coarse_pass(context, scores, coarse_key, cautious_rank)
                 # If that lands on a plateau, such as a mask, its ties need only make up for all the higher scores.
@@ -104,6 +108,16 @@ class Sample:
     def _chunk(self) -> Int32:
         """Its scores."""
         return self.row.per_vector << self.chunk_shift
+
+    @property
+    def _most_rank(self) -> Int32:
+        """That caution may take. Where another read is the lesser evil, the list is to stay well short of full."""
+        block, config = self.block, self.block.config
+        is_brief = (block.team_size > 1) & (
+            self.row.length <= _BRIEF_SHARE_BYTES // config.item_bytes * block.team_size
+        )
+        fitting = ptx.divide_small(Int32((config.candidate_capacity + config.spill_capacity) * 3 // 5), self.sparsity)
+        return ptx.choose(is_brief, cutlass.min(fitting, self.size), self.size)
 
     def _safe_rank(self, aim: Int32, clump: Int32 | int) -> Int32:
         """The sample's score of this rank almost surely lies below the row's best `aim`, if they come in such clumps.
