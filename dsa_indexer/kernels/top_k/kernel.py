@@ -98,7 +98,7 @@ def _select_from_long_row(block: Block, row: Row, inputs: Inputs, outputs: Outpu
     What passes a threshold is the body's best. So if at least k scores passed, they include every winner.
     """
     k, candidates = inputs.k, sieve.empty_list(block, row, inputs.scratch)
-    aim = k
+    aim = k  # the scores that a guess is to let pass
     threshold, count, stop = _guess_and_sieve(Stream(block, row, last_use=True), candidates, aim)
     _count_path(block, inputs, "first_guess")
     _count_path(block, inputs, "shared", when=block.team_size > 1)

@@ -15,12 +15,12 @@ If the lists do not fit together, nothing is copied. Then `release` and the rest
                        ...             the leader copies as much of the lists as fits, keeps the best, and so on
                        arrive          as above, for another `release`
 
-All blocks see the same counts, so they take the same branches. All threads of the team call each function.
+A block that takes a row alone needs none of them. All blocks of a team see the same counts, so they take the
+same branches. All threads of the team call each function.
 """
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 import cutlass
 import cutlass.cute as cute
@@ -35,9 +35,18 @@ _CANDIDATES_PER_LOAD = 2  # one vector
 _WARP_LOAD = _CANDIDATES_PER_LOAD * LANES
 
 
+@cute.jit
 def merge_lists(block: Block, candidates: Candidates) -> Int32:
     """The leader appends the other blocks' lists to its own, if they fit. Every block learns the total."""
-    return _by_team_size(block, partial(_merge_with_peers, block, candidates), partial(_own_count, block))
+    total = Int32(0)
+    if cutlass.const_expr(block.config.clustered):
+        if block.team_size > 1:  # noqa: SIM108 - a run-time branch
+            total = _merge_with_peers(block, candidates)
+        else:
+            total = _own_count(block)
+    else:
+        total = _own_count(block)
+    return total
 
 
 @cute.jit
@@ -50,19 +59,6 @@ def release(block: Block) -> None:
             block.group.sync()
     else:
         block.group.sync()
-
-
-@cute.jit
-def _by_team_size(block: Block, with_peers: Callable[[], Int32], alone: Callable[[], Int32]) -> Int32:
-    result = Int32(0)
-    if cutlass.const_expr(block.config.clustered):
-        if block.team_size > 1:  # noqa: SIM108
-            result = with_peers()
-        else:
-            result = alone()
-    else:
-        result = alone()
-    return result
 
 
 def _own_count(block: Block) -> Int32:
