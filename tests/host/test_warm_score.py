@@ -7,6 +7,7 @@ import torch
 
 from dsa_indexer import cli, warm, warming
 from dsa_indexer.kernels.archs import ARCHS
+from dsa_indexer.ops.index import fused_plan
 from dsa_indexer.ops.indexer import plan
 from dsa_indexer.ops.top_k import plan as top_k_plan
 
@@ -43,7 +44,14 @@ def test_both_operators_at_once_as_index_needs(built):
     assert cli.main(f"warm --arch sm_90a --k 2048 {MODEL}".split()) == 0
     scorers = plan.variants("float8_e4m3fn", 128, 64, "packed", "sm_90a")
     configs = *scorers, *top_k_plan.variants("float32", 2048, "sm_90a")
-    assert built == {replace(config, extended=extended) for config in configs for extended in (False, True)}
+    fused = fused_plan.variant(scorers[0], 2048)
+    assert built == {fused, *(replace(config, extended=extended) for config in configs for extended in (False, True))}
+
+
+def test_the_command_in_a_miss_of_the_fused_kernels_fills_it(built):
+    config = fused_plan.variant(plan.variants("bfloat16", 128, 32, "paged", "sm_90a")[0], 600)
+    assert cli.main(["warm", "--arch", config.arch, *config.warm_flags.split()]) == 0
+    assert config in built
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from typing import Any
 import cutlass.cute as cute
 from cutlass import Boolean, Int32, Uint8
 
-from dsa_indexer.kernels.primitives import ptx
+from dsa_indexer.kernels.primitives import ptx, warp
 from dsa_indexer.kernels.primitives.formats import Format
 from dsa_indexer.kernels.primitives.group import Group, GroupStorage
 from dsa_indexer.kernels.primitives.memory import VECTOR_BYTES, Array, checked_size, dynamic_shared, vector_aligned
@@ -95,6 +95,11 @@ class Block:
         """A cluster's block as a team of its own."""
         rank, size = ptx.choose(when, 0, self.cluster_rank), ptx.choose(when, 1, self.team_size)
         return replace(self, cluster_rank=rank, team_size=size)
+
+    def with_pinned_thread(self) -> "Block":
+        """Nothing that is derived from the result's thread index can be computed ahead of this call."""
+        group = replace(self.group, thread=warp.pinned(self.group.thread), lane=warp.pinned(self.group.lane))
+        return replace(self, selector=replace(self.selector, group=group))
 
     @property
     def group(self) -> Group:

@@ -50,6 +50,8 @@ def top_k(
 
 @cute.jit
 def _take_row(block: Block, max_cols: cutlass.Constexpr[int], index: Int32, inputs: Inputs, outputs: Outputs) -> None:
+    if cutlass.const_expr(not block.config.limits.has_sm90_instructions):
+        block = block.with_pinned_thread()  # there ptxas (12.9) would spill what it hoists out of the loop over rows
     row, capacity = Row.locate(inputs, index, block.config.item_bytes), block.config.resident_capacity
     if cutlass.const_expr(max_cols + MAX_SKEW <= capacity):
         _take_short_row(block, row, max_cols + MAX_SKEW, inputs, outputs)
