@@ -1,8 +1,8 @@
 """Really compiles `top_k`'s kernel, with no GPU, and reads each binary's machine code.
 
-By default it takes a sample, with each kind of variant. COMPILE_ARCHS="sm_80 sm_90a", or "all", takes each kind on each
-of those archs, with the dtypes and buckets of k spread over them. COMPILE_ALL likewise takes every variant.
-The extended form is taken of every other one of the sample and the spread, and of all for COMPILE_ALL.
+By default it takes a sample, with each kind of variant. COMPILE_ARCHS="sm_80 sm_90a", or "all", spreads the kinds,
+dtypes and buckets of k over those archs. COMPILE_ALL likewise takes every variant.
+The extended form is taken of some of the sample and the spread, and of all for COMPILE_ALL.
 """
 
 import itertools
@@ -29,18 +29,22 @@ def every_variant(arch):
     return [config for k in KS for dtype in plan.ITEM_BYTES for config in plan.variants(dtype, k, arch)]
 
 
-def each_kind(archs):
-    """For each arch, every size of block and a cluster, each with the dtype and the k that have come least often."""
+def spread_over(archs):
+    """For each arch its last kind and one other, each with the dtype and the k that have come least often.
+
+    sm_80 is the shortest of registers, and gets every kind.
+    """
     seen, chosen = Counter(), []
 
     def traits(config):
         return [(config.threads, config.clustered, config.dtype, config.max_k), (config.dtype, config.max_k)]
 
-    for arch in archs:
+    for turn, arch in enumerate(archs):
         kinds = defaultdict(list)
         for config in every_variant(arch):
             kinds[config.threads, config.clustered].append(config)
-        for configs in kinds.values():
+        *others, last = kinds.values()
+        for configs in [*(others if arch == "sm_80" else [others[turn % len(others)]]), last]:
             chosen.append(min(configs, key=lambda config: [seen[trait] for trait in traits(config)]))
             seen.update(traits(chosen[-1]))
     return chosen
@@ -53,9 +57,9 @@ SAMPLE = [
     plan.variants("float16", 4096, "sm_120a")[0],
     plan.variants("bfloat16", 1024, "sm_80")[0],
 ]
-SPREAD = each_kind(archs_in("COMPILE_ARCHS"))
+SPREAD = spread_over(archs_in("COMPILE_ARCHS"))
 EVERYTHING = [config for arch in archs_in("COMPILE_ALL") for config in every_variant(arch)]
-EXTENDED = [replace(config, extended=True) for config in SAMPLE[1::2] + SPREAD[1::2] + EVERYTHING]
+EXTENDED = [replace(config, extended=True) for config in SAMPLE[1::2] + SPREAD[1::3] + EVERYTHING]
 CONFIGS = list(dict.fromkeys(SAMPLE + SPREAD + EVERYTHING + EXTENDED))
 SHRUNKEN = plan.shrunken(SAMPLE[-1])
 
@@ -75,8 +79,14 @@ def test_the_machine_code_has_no_known_miscompile(binary):
     assert machine_code.find_faults(machine_code.disassemble(binary)) == []
 
 
+@pytest.mark.parametrize("config", [config for config in CONFIGS if config.arch == "sm_90a"], ids=str)
+def test_ptxas_knows_that_warps_stay_together(binary):
+    """Otherwise it guards every collective, and keeps uniform values in the scarce registers of each thread."""
+    assert not any(instruction.opcode == "BRA.DIV" for instruction in machine_code.disassemble(binary))
+
+
 def test_the_spread_reaches_every_dtype_and_bucket():
-    spread = {(config.dtype, config.max_k) for config in each_kind(ARCHS)}
+    spread = {(config.dtype, config.max_k) for config in spread_over(ARCHS)}
     assert spread == set(itertools.product(plan.ITEM_BYTES, KS))
 
 
