@@ -95,7 +95,7 @@ def test_lengths_that_are_fixed_at_capture_are_caught(monkeypatch):
 
 def test_memory_that_creeps_is_caught(monkeypatch):
     monkeypatch.setattr(torch.cuda, "memory_reserved", functools.partial(next, iter(range(10**6))))
-    assert "from (0, 0) to (0, 63)" in faults_of("creeping_memory")[0]
+    assert "from (0, 1) to (0, 63)" in faults_of("creeping_memory")[0]
 
 
 @pytest.mark.parametrize(("sparingly", "launches"), [(False, 32), (True, 2)])

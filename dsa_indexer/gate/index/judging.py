@@ -85,7 +85,7 @@ def replay_graphs(draw: Draw, calls: Iterable[Call]) -> Iterator[str]:
 
 
 def watch_memory(draw: Draw, calls: Iterable[Call]) -> Iterator[str]:
-    """The calls grow. None may take more memory than the first, or than the scratch, and the last must be right."""
+    """The calls grow. None may take more memory than the second, or than the scratch, and the last must be right."""
     calls = [moved(call, draw.device) for call in calls]
     result, own, used = bare_outputs(INDEX, calls[0]), variants(draw, calls[0]), []
     if result.indices.is_cuda:
@@ -95,8 +95,9 @@ def watch_memory(draw: Draw, calls: Iterable[Call]) -> Iterator[str]:
     for call in calls:
         chunks.run(call, result, variant=own[0])
         used.append((torch.cuda.max_memory_allocated() - before, torch.cuda.memory_reserved()))
-    if used[-1] != used[0] or used[0][0] > chunks.SCRATCH_BYTES:
-        yield f"the peak of scratch and the bytes reserved went from {used[0]} to {used[-1]}"
+    settled = used[1]  # the first call is too narrow to need top_k's spill
+    if used[-1] != settled or settled[0] > chunks.SCRATCH_BYTES:
+        yield f"the peak of scratch and the bytes reserved went from {settled} to {used[-1]}"
     rows = len(result.indices)
     last = slice(max(rows - 20, 0), rows)  # more than one chunk
     if fault := find_fault(verify.scored(verify.take_rows(calls[-1], last), own[-1].scorer), rows_of(result, last)):

@@ -5,9 +5,10 @@ One block scores such a row again, with no threshold. Whenever the list is full 
 
 # mypy: disable-error-code="valid-type"
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
@@ -15,9 +16,10 @@ from cutlass import Boolean, Float32, Int32, Int64, Uint8, Uint32
 
 from dsa_indexer.kernels.fused.config import RESCORE_THREADS, Config
 from dsa_indexer.kernels.fused.lists import Lists, candidates, count, fetch_pool
-from dsa_indexer.kernels.indexer import kernel, ring, schedule
+from dsa_indexer.kernels.indexer import kernel
 from dsa_indexer.kernels.indexer.arguments import Inputs
 from dsa_indexer.kernels.indexer.block import Block, uniform
+from dsa_indexer.kernels.indexer.schedule import Item, State
 from dsa_indexer.kernels.indexer.scorer import Consume, OwnRow
 from dsa_indexer.kernels.indexer.tma import KeyMap
 from dsa_indexer.kernels.primitives import ptx, warp
@@ -61,6 +63,30 @@ class _Keeper:
         return _Keeper(context, Array.of(storage.candidates), Array.of(storage.winners))
 
 
+class _Piece(NamedTuple):
+    """The columns `[first, last)` of a row whose window begins at `start`. Its list has `kept` candidates so far."""
+
+    row: Int32
+    start: Int32
+    first: Int32
+    last: Int32
+    kept: Int32
+
+
+@dataclass(frozen=True)
+class _Current:
+    """The piece that is being scored, in registers that the schedule writes and the consumer reads."""
+
+    words: cute.Tensor
+
+    def set(self, piece: _Piece) -> None:
+        for i, word in enumerate(piece):
+            self.words[i] = word
+
+    def get(self) -> _Piece:
+        return _Piece(*(self.words[i] for i in range(len(_Piece._fields))))
+
+
 @cute.kernel
 def rescore(config: cutlass.Constexpr[Config], inputs: Inputs, key_map: KeyMap | None, lists: Lists) -> None:
     """The grid has a block for every 32 rows at least. Each of a block's warps checks all of its rows."""
@@ -69,10 +95,12 @@ def rescore(config: cutlass.Constexpr[Config], inputs: Inputs, key_map: KeyMap |
     kernel.set_up(block, inputs, key_map)
     cute.arch.griddepcontrol_launch_dependents()
     failed = uniform(warp.ballot(_has_failed(config, inputs, lists, first_row + block.lane * blocks)))
-    while failed != 0:
-        lane = ptx.top_bit(failed)
-        _rescore_row(config, block, inputs, key_map, lists, first_row + lane * blocks)
-        failed ^= 1 << lane
+    if failed != 0:
+        cute.arch.sync_threads()  # the ring is set up, and every warp has read the counts
+        current = _Current(cute.make_rmem_tensor(len(_Piece._fields), Int32))
+        pieces = partial(_each_piece, config, inputs, lists, failed, current)
+        keep_best = partial(_keep_best, config, _Keeper.of(config, block), lists, current)
+        kernel.score_share(block, inputs, key_map, partial(_append, lists, current), keep_best, pieces)
 
 
 @cute.jit
@@ -86,27 +114,27 @@ def _has_failed(config: cutlass.Constexpr[Config], inputs: Inputs, lists: Lists,
 
 
 @cute.jit
-def _rescore_row(
-    config: cutlass.Constexpr[Config], block: Block, inputs: Inputs, key_map: KeyMap | None, lists: Lists, row: Int32
-) -> None:
-    """The window is longer than k, since all of a shorter one passes."""
-    start, end = window(inputs.windows, row)
-    first, end, kept = uniform(start), uniform(end), Int32(0)
-    while first < end:
-        last = cutlass.min(first + config.rescore_capacity - kept, end)
-        ring.reset(block, inputs.tiling)
-        schedule.take_run(block, inputs.tiling, row, first, last)
-        target = candidates(lists, row).at(kept - first)
-        kernel.score_share(block, inputs, key_map, partial(_append, target, row, start, first, last))
-        cute.arch.sync_threads()
-        if block.thread < RESCORE_THREADS:
-            _keep_best(config, _Keeper.of(config, block), lists, row, kept + last - first)
-        # Not needed, but racecheck (CUDA 13.0) misses a barrier at which the loaders wait through the selector's.
-        cute.arch.sync_threads()
-        first, kept = last, lists.k
+def _each_piece(
+    config: cutlass.Constexpr[Config], inputs: Inputs, lists: Lists, failed: Int32, current: _Current,
+    visit: Callable[[Item, State], State], state: State,
+) -> None:  # fmt: skip
+    """The `Schedule` of the failed rows. Their windows are longer than k, since all of a shorter one passes."""
+    while failed != 0:
+        lane = ptx.top_bit(failed)
+        row = Int32(cute.arch.block_idx()[0]) + lane * Int32(cute.arch.grid_dim()[0])
+        request, (start, end) = ptx.divide(row, inputs.tiling.rows_per_request), window(inputs.windows, row)
+        first, end, kept = uniform(start), uniform(end), Int32(0)
+        while first < end:
+            last = cutlass.min(first + config.rescore_capacity - kept, end)
+            current.set(_Piece(row, start, first, last, kept))
+            state = visit(Item(*map(uniform, (request, row, first & -config.scorer.tile_keys, last))), state)
+            first, kept = last, lists.k
+        failed ^= 1 << lane
 
 
-def _append(by_column: Array, wanted_row: Int32, start: Int32, first: Int32, last: Int32, row: OwnRow) -> Consume:
+def _append(lists: Lists, current: _Current, row: OwnRow) -> Consume:
+    wanted_row, start, first, last, kept = current.get()
+    by_column = candidates(lists, wanted_row).at(kept - first)
     length = ptx.choose(row.live & (row.index == wanted_row), last - first, 0)
 
     def store(tile_column: Int32, offset: int, score: Float32) -> None:
@@ -117,9 +145,11 @@ def _append(by_column: Array, wanted_row: Int32, start: Int32, first: Int32, las
 
 
 @cute.jit
-def _keep_best(config: cutlass.Constexpr[Config], keeper: _Keeper, lists: Lists, row: Int32, size: Int32) -> None:
-    group = keeper.context.group
+def _keep_best(config: cutlass.Constexpr[Config], keeper: _Keeper, lists: Lists, current: _Current) -> None:
+    group, (row, _, first, last, kept) = keeper.context.group, current.get()
     histogram.clear(keeper.context)
+    group.sync()  # the piece is in the list
+    size = kept + last - first
     pool = fetch_pool(group, lists, row, size, config.rescore_capacity, keeper.candidates, RESCORE_THREADS)
     selector.keep_best(keeper.context, pool, lists.k, keeper.winners)
     if group.thread < lists.k:  # the pool's first positions are a copy

@@ -47,20 +47,26 @@ def score_share(
     key_map: KeyMap | None,
     consumer: scorer.Consumer,
     end_item: Callable[[], None] | None = None,
+    items: schedule.Schedule | None = None,
 ) -> None:
     """Between them, the blocks give `consumer` each score of each window of `min_length` or more, once.
 
-    Each warp that scores calls `end_item` after its last score of a work item.
+    Each warp that scores calls `end_item` after its last score of a work item. `items` replace the block's share.
     """
     config = block.config
+    work = _or_own_share(block, items)
     moves_registers = config.warpgroups == 4 and config.width == 128
     if block.warp >= config.warpgroups * WARPGROUP_WARPS:
         if cutlass.const_expr(moves_registers):
             cute.arch.setmaxregister_decrease(_LOADER_REGISTERS)
-        loader.run(block, inputs, key_map)
+        loader.run(block, inputs, key_map, work)
         if cutlass.const_expr(config.limits.has_sm90_instructions):
             cute.arch.griddepcontrol_launch_dependents()
     else:
         if cutlass.const_expr(moves_registers):
             cute.arch.setmaxregister_increase(_SCORER_REGISTERS)
-        scorer.run(block, inputs, consumer, end_item)
+        scorer.run(block, inputs, work, consumer, end_item)
+
+
+def _or_own_share(block: Block, items: schedule.Schedule | None) -> schedule.Schedule:
+    return items or partial(schedule.own_share, block)

@@ -17,7 +17,7 @@ from dsa_indexer.kernels.indexer.block import Block, uniform
 from dsa_indexer.kernels.indexer.config import WARPGROUP_WARPS
 from dsa_indexer.kernels.indexer.ring import Turn
 from dsa_indexer.kernels.indexer.sampling import sampled_column
-from dsa_indexer.kernels.indexer.schedule import Item
+from dsa_indexer.kernels.indexer.schedule import Item, Schedule
 from dsa_indexer.kernels.indexer.swizzle import Tile
 from dsa_indexer.kernels.indexer.tma import KeyMap
 from dsa_indexer.kernels.primitives import ptx, tables, warp
@@ -34,14 +34,14 @@ class _Place(NamedTuple):
 
 
 @cute.jit
-def run(block: Block, inputs: Inputs, key_map: KeyMap | None) -> None:
+def run(block: Block, inputs: Inputs, key_map: KeyMap | None, schedule: Schedule) -> None:
     """Each loader has one tile's copies in flight at a time, so all four warps load if they divide the stages."""
     config, loaders = block.config, WARPGROUP_WARPS
     if cutlass.const_expr(config.warpgroups < WARPGROUP_WARPS):
         loaders = ptx.choose(inputs.tiling.stages & (WARPGROUP_WARPS - 1) == 0, WARPGROUP_WARPS, config.warpgroups)
     loader = block.warp - config.warpgroups * WARPGROUP_WARPS
     if loader < loaders:
-        ring.walk(block, inputs.tiling, loader, loaders, partial(_begin, block, inputs.keys, key_map))
+        ring.walk(block, inputs.tiling, schedule, loader, loaders, partial(_begin, block, inputs.keys, key_map))
 
 
 def _begin(block: Block, keys: Keys, key_map: KeyMap | None, item: Item) -> ring.Visit:

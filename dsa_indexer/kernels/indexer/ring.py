@@ -5,17 +5,17 @@ and `step` divides the stages. So a stage always meets the same warps, and none 
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Int32
 
-from dsa_indexer.kernels.indexer import schedule
 from dsa_indexer.kernels.indexer.arguments import Tiling
 from dsa_indexer.kernels.indexer.block import Block
 from dsa_indexer.kernels.indexer.config import WARPGROUP_THREADS
-from dsa_indexer.kernels.indexer.schedule import Item
+from dsa_indexer.kernels.indexer.schedule import Item, Schedule
 from dsa_indexer.kernels.primitives import mbarrier, ptx
 from dsa_indexer.kernels.primitives.warp import LANES
 
@@ -26,6 +26,14 @@ class Turn(NamedTuple):
     column: Int32  # of its first key
     stage: Int32
     parity: Int32  # of the laps that the ring has made
+
+
+class _Place(NamedTuple):
+    """Where a warp's walk stands between two work items."""
+
+    stage: Int32
+    parity: Int32
+    skipped_tiles: Int32  # at the start of the next item
 
 
 Visit = Callable[[Turn], None]
@@ -41,40 +49,38 @@ def set_up(block: Block, tiling: Tiling) -> None:
             cute.arch.mbarrier_init_fence()
 
 
-@cute.jit
-def reset(block: Block, tiling: Tiling) -> None:
-    """Between two walks, with a sync before it and one after."""
-    if (block.warp < tiling.stages) & (block.lane == 0):
-        mbarrier.invalidate(block.shared.full.at(block.warp))
-        mbarrier.invalidate(block.shared.empty.at(block.warp))
-    set_up(block, tiling)
-
-
-@cute.jit
 def walk(
     block: Block,
     tiling: Tiling,
+    schedule: Schedule,
     first: Int32,
     step: Int32 | int,
     begin: Callable[[Item], Visit],
     end: Callable[[], None] | None = None,
 ) -> None:
     """For every work item call `begin`, then what it returns for each tile that falls to this warp, and then `end`."""
+    schedule(partial(_walk_item, block, tiling, first, step, begin, end), _Place(first, Int32(0), first))
+
+
+@cute.jit
+def _walk_item(
+    block: Block, tiling: Tiling, first: Int32, step: Int32 | int, begin: Callable[[Item], Visit],
+    end: Callable[[], None] | None, item: Item, place: _Place,
+) -> _Place:  # fmt: skip
     tile_keys = block.config.tile_keys
-    stage, parity, skipped_tiles = first, Int32(0), first
-    for index in cutlass.range(schedule.item_count(block), unroll=1):
-        item = schedule.item_at(block, index)
-        visit = begin(item)
-        column = item.first_column + skipped_tiles * tile_keys
-        while column < item.end_column:
-            visit(Turn(column, stage, parity))
-            column += step * tile_keys
-            stage += step
-            if stage >= tiling.stages:
-                stage, parity = first, parity ^ 1
-        skipped_tiles = ptx.divide(column - item.end_column, tile_keys)  # the last step reaches into the next item
-        if cutlass.const_expr(end is not None):
-            end()  # type: ignore[misc]
+    stage, parity, skipped_tiles = place
+    visit = begin(item)
+    column = item.first_column + skipped_tiles * tile_keys
+    while column < item.end_column:
+        visit(Turn(column, stage, parity))
+        column += step * tile_keys
+        stage += step
+        if stage >= tiling.stages:
+            stage, parity = first, parity ^ 1
+    skipped_tiles = ptx.divide(column - item.end_column, tile_keys)  # the last step reaches into the next item
+    if cutlass.const_expr(end is not None):
+        end()  # type: ignore[misc]
+    return _Place(stage, parity, skipped_tiles)
 
 
 def await_empty(block: Block, turn: Turn) -> None:

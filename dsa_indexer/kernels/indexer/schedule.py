@@ -4,7 +4,8 @@ Lay the row tiles' key tiles end to end, and cut that line into equal shares. Ev
 and keeps the pieces in its own share, so one row is spread over the GPU as evenly as thousands are.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import cutlass
 import cutlass.cute as cute
@@ -26,6 +27,11 @@ class Item(NamedTuple):
     first_row: Int32
     first_column: Int32
     end_column: Int32
+
+
+State = TypeVar("State")
+# Takes `visit` and a state, and calls `state = visit(item, state)` on each work item. Every warp gets the same ones.
+Schedule = Callable[[Callable[[Item, Any], Any], Any], None]
 
 
 @cute.jit
@@ -58,21 +64,12 @@ def take_share(block: Block, inputs: Inputs) -> None:
     cute.arch.sync_threads()
 
 
-def take_run(block: Block, tiling: Tiling, row: Int32, start: Int32, end: Int32) -> None:
-    """In place of a share, one item that begins with `row` and covers these columns. It ends synchronised."""
-    item = Item(ptx.divide(row, tiling.rows_per_request), row, start & -block.config.tile_keys, end)
-    block.shared.items.store_words(0, list(item), when=block.thread == 0)
-    block.shared.item_count.store(0, 1, when=block.thread == 0)
-    cute.arch.sync_threads()
-
-
-def item_count(block: Block) -> Int32:
-    return uniform(block.shared.item_count.load())
-
-
-def item_at(block: Block, index: Int32) -> Item:
+@cute.jit
+def own_share(block: Block, visit: Callable[[Item, State], State], state: State) -> None:
+    """The `Schedule` of the items that `take_share` has listed."""
     words = len(Item._fields)
-    return Item(*map(uniform, block.shared.items.load_words(words * index, words)))
+    for index in cutlass.range(uniform(block.shared.item_count.load()), unroll=1):
+        state = visit(Item(*map(uniform, block.shared.items.load_words(words * index, words))), state)
 
 
 def end_row(config: Config, tiling: Tiling, request: Int32, first_row: Int32) -> Int32:

@@ -18,7 +18,7 @@ from dsa_indexer.kernels.indexer.config import MMA_KEYS, WARPGROUP_THREADS, WARP
 from dsa_indexer.kernels.indexer.heads import Heads
 from dsa_indexer.kernels.indexer.queries import QueryLoad
 from dsa_indexer.kernels.indexer.ring import Turn
-from dsa_indexer.kernels.indexer.schedule import Item
+from dsa_indexer.kernels.indexer.schedule import Item, Schedule
 from dsa_indexer.kernels.primitives import ptx, warp
 from dsa_indexer.kernels.primitives.memory import Array
 
@@ -46,12 +46,14 @@ class _Team(NamedTuple):
     size: Int32
 
 
-def run(block: Block, inputs: Inputs, consumer: Consumer, end_item: Callable[[], None] | None) -> None:
+def run(block: Block, inputs: Inputs, items: Schedule, consumer: Consumer, end_item: Callable[[], None] | None) -> None:
     warpgroup, query_tiles = ptx.divide(block.warp, WARPGROUP_WARPS), inputs.tiling.query_tiles
     shift = query_tiles >> 1  # the logarithm of 1, 2 or 4
     size = warp.opaque(Int32(block.config.warpgroups) >> shift)
     team = _Team(query_tile=warpgroup & (query_tiles - 1), member=warpgroup >> shift, size=size)
-    ring.walk(block, inputs.tiling, team.member, team.size, partial(_begin, block, inputs, consumer, team), end_item)
+    ring.walk(
+        block, inputs.tiling, items, team.member, team.size, partial(_begin, block, inputs, consumer, team), end_item
+    )
 
 
 def _begin(block: Block, inputs: Inputs, consumer: Consumer, team: _Team, item: Item) -> ring.Visit:

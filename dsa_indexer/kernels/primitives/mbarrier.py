@@ -14,11 +14,6 @@ def init(barrier: Array, arrivals: Int32 | int) -> None:
     ptx.do("mbarrier.init.shared.b64 [$0], $1;", barrier.address, arrivals)
 
 
-def invalidate(barrier: Array) -> None:
-    """Before it is initialised again."""
-    ptx.do("mbarrier.inval.shared.b64 [$0];", barrier.address)
-
-
 def arrive(barrier: Array, when: Boolean = True) -> None:
     ptx.do("@$1 mbarrier.arrive.shared.b64 _, [$0];", barrier.address, Boolean(when))
 
