@@ -153,7 +153,7 @@ def test_junit_takes_any_text(tmp_path):
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_sanitized_calls_keep_their_layout(case, monkeypatch):
-    config, seen = SAMPLE[0].configs("sm_90a")[-1], []
+    config, seen = SAMPLE[0].configs("sm_90a")[0], []
     monkeypatch.setattr(dispatch, "run", lambda call, result: seen.append(call))
     launch_case(case, [config], "cpu")
     assert min(case.sanitized_calls, 1) <= len(seen) <= case.sanitized_calls

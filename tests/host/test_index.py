@@ -157,7 +157,7 @@ def test_every_shape_fits_its_allocation(h100_plan):
         plan = h100_plan(rows, 1, cols)
         assert plan.pitch >= cols and plan.pitch % 32 == 0
         assert plan.spill_bytes + 4 * plan.chunk_rows * plan.pitch <= plan.allocation_bytes <= 128 * MIB
-        assert plan.spill_bytes == 32 * MIB or cols < 16384
+        assert plan.spill_bytes == 32 * MIB or cols <= 16384
 
 
 @pytest.mark.parametrize("arch", ARCHS)
@@ -179,9 +179,9 @@ def test_a_rows_scores_on_the_cpu_do_not_depend_on_its_chunk():
 
 
 def test_small_calls_take_little_and_a_growing_prefill_one_size(h100_plan):
-    assert [h100_plan(rows, 1, cols).allocation_bytes // MIB for rows, cols in ((1, 8192), (256, 8192))] == [1, 8]
-    assert {h100_plan(1, 1, 2**14 * step).allocation_bytes for step in range(1, 65)} == {36 * MIB}
-    assert {h100_plan(128, 1, 2**14 * step).allocation_bytes for step in range(1, 65)} == {128 * MIB}
+    assert [h100_plan(rows, 1, cols).allocation_bytes // MIB for rows, cols in ((1, 2**14), (256, 8192))] == [1, 8]
+    assert {h100_plan(1, 1, 2**14 * step).allocation_bytes for step in range(2, 65)} == {36 * MIB}
+    assert {h100_plan(128, 1, 2**14 * step).allocation_bytes for step in range(2, 65)} == {128 * MIB}
     with pytest.raises(ValueError, match=f"workspace must have at least {33 * MIB} bytes, got {MIB}"):
         h100_plan(100, 1, 2**18, available=MIB)
 

@@ -34,7 +34,8 @@ def test_every_case_has_its_own_name_and_binaries():
         assert len({case.name for case in suite.cases}) == len(suite.cases)
     tasks = choose_index_tasks(["index", "score"], "", None)
     assert sorted(task.case.k for task in tasks) == [512] * 3 + [1024] + [2048] * 19
-    assert {config.entry.split(".")[2] for config in measure.configs(tasks[0], "sm_90a")} == {"indexer", "top_k"}
+    kernels = {config.entry.split(".")[2] for config in measure.configs(tasks[0], "sm_90a")}
+    assert kernels == {"indexer", "top_k", "fused"}
 
 
 @pytest.mark.usefixtures("eager_graphs")

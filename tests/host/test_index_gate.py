@@ -98,10 +98,14 @@ def test_memory_that_creeps_is_caught(monkeypatch):
     assert "from (0, 1) to (0, 63)" in faults_of("creeping_memory")[0]
 
 
-@pytest.mark.parametrize(("sparingly", "launches"), [(False, 32), (True, 2)])
-def test_the_sanitizers_watch_few_launches(sparingly, launches, monkeypatch):
-    seen = []
-    monkeypatch.setattr(chunks, "run", lambda *arguments, right=chunks.run: seen.append(right(*arguments)))
+@pytest.mark.parametrize(("sparingly", "launches", "fused"), [(False, 32, 16), (True, 2, 2)])
+def test_the_sanitizers_watch_few_launches(sparingly, launches, fused, monkeypatch):
+    plans = []
+
+    def plan_only(call, result, workspace, variant):
+        plans.append(chunks.plan_of(call, workspace.nbytes, variant))  # raises if the workspace is too small
+
+    monkeypatch.setattr(chunks, "run", plan_only)
     for case in CASES.values():
         runner.launch_case(case, CONFIGS, "cpu", sparingly)
-    assert len(seen) == launches
+    assert (len(plans), sum(bool(each.fused) for each in plans)) == (launches, fused)

@@ -160,4 +160,7 @@ def test_start_up_loads_what_warm_builds(arch, scores, monkeypatch):
 
     monkeypatch.setattr(dsa_indexer.warming, "warm_configs", lambda configs, *_: set(configs))
     model = {"heads": 64, "dim": 128, "key_dtype": torch.float8_e4m3fn, "page_size": 64} if scores else {}
-    assert set(loaded) == dsa_indexer.warm(2048, arch=arch, **model)
+    warmed = dsa_indexer.warm(2048, arch=arch, **model)
+    # A paged call goes to `index` only if it fits one chunk, and so is never fused.
+    unused = {config for config in warmed if hasattr(config, "scorer") and config.scorer.layout != "packed"}
+    assert set(loaded) == warmed - unused and len(unused) == 2 * scores
