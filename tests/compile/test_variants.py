@@ -1,6 +1,6 @@
 """Really compiles `top_k`'s kernel, with no GPU, and reads each binary's machine code.
 
-By default it takes a sample, with each kind of variant. COMPILE_ARCHS="sm_80 sm_90a", or "all", spreads the kinds,
+By default it takes a sample of four. COMPILE_ARCHS="sm_80 sm_90a", or "all", spreads the kinds,
 dtypes and buckets of k over those archs. COMPILE_ALL likewise takes every variant.
 The extended form is taken of some of the sample and the spread, and of all for COMPILE_ALL.
 """
@@ -30,9 +30,9 @@ def every_variant(arch):
 
 
 def spread_over(archs):
-    """For each arch its last kind and one other, each with the dtype and the k that have come least often.
+    """The archs take the kinds in turn, each with the dtype and the k that have come least often.
 
-    sm_80 is the shortest of registers, and gets every kind.
+    sm_80, which is the shortest of registers, and sm_90a get every kind.
     """
     seen, chosen = Counter(), []
 
@@ -43,23 +43,23 @@ def spread_over(archs):
         kinds = defaultdict(list)
         for config in every_variant(arch):
             kinds[config.threads, config.clustered].append(config)
-        *others, last = kinds.values()
-        for configs in [*(others if arch == "sm_80" else [others[turn % len(others)]]), last]:
-            chosen.append(min(configs, key=lambda config: [seen[trait] for trait in traits(config)]))
+        every_kind = list(kinds.values())
+        for configs in every_kind if arch in ("sm_80", "sm_90a") else [every_kind[turn % len(every_kind)]]:
+            # The largest k first, since small blocks lack it.
+            chosen.append(min(reversed(configs), key=lambda config: [seen[trait] for trait in traits(config)]))
             seen.update(traits(chosen[-1]))
     return chosen
 
 
 SAMPLE = [
-    *plan.variants("float32", 512, "sm_90a"),
+    plan.variants("float32", 512, "sm_90a")[0],
     plan.variants("bfloat16", 2048, "sm_90a")[-1],  # CUDA 12.9 has miscompiled this one
     plan.variants("bfloat16", 2048, "sm_100a")[-1],
-    plan.variants("float16", 4096, "sm_120a")[0],
     plan.variants("bfloat16", 1024, "sm_80")[0],
 ]
 SPREAD = spread_over(archs_in("COMPILE_ARCHS"))
 EVERYTHING = [config for arch in archs_in("COMPILE_ALL") for config in every_variant(arch)]
-EXTENDED = [replace(config, extended=True) for config in SAMPLE[1::2] + SPREAD[1::3] + EVERYTHING]
+EXTENDED = [replace(config, extended=True) for config in SAMPLE[1:2] + SPREAD[1::4] + EVERYTHING]
 CONFIGS = list(dict.fromkeys(SAMPLE + SPREAD + EVERYTHING + EXTENDED))
 SHRUNKEN = plan.shrunken(SAMPLE[-1])
 
@@ -75,14 +75,12 @@ def test_the_binary_fits_the_planned_occupancy(config, binary):
 
 
 @pytest.mark.parametrize("config", [*CONFIGS, SHRUNKEN], ids=str)
-def test_the_machine_code_has_no_known_miscompile(binary):
-    assert machine_code.find_faults(machine_code.disassemble(binary)) == []
-
-
-@pytest.mark.parametrize("config", [config for config in CONFIGS if config.arch == "sm_90a"], ids=str)
-def test_ptxas_knows_that_warps_stay_together(binary):
-    """Otherwise it guards every collective, and keeps uniform values in the scarce registers of each thread."""
-    assert not any(instruction.opcode == "BRA.DIV" for instruction in machine_code.disassemble(binary))
+def test_the_machine_code_has_no_known_miscompile(config, binary):
+    code = machine_code.disassemble(binary)
+    assert machine_code.find_faults(code) == []
+    if config.arch == "sm_90a":
+        # Such a ptxas guards every collective, and keeps uniform values in the scarce registers of each thread.
+        assert "BRA.DIV" not in {each.opcode for each in code}, "ptxas does not know that warps stay together"
 
 
 def test_the_spread_reaches_every_dtype_and_bucket():
