@@ -79,7 +79,7 @@ def test_the_machine_code_has_no_known_miscompile(config, binary):
     code = machine_code.disassemble(binary)
     assert machine_code.find_faults(code) == []
     if config.arch == "sm_90a":
-        # Such a ptxas guards every collective, and keeps uniform values in the scarce registers of each thread.
+        # Unsure that warps stay together, ptxas guards every collective and keeps uniform values in scarce registers.
         assert "BRA.DIV" not in {each.opcode for each in code}, "ptxas does not know that warps stay together"
 
 
