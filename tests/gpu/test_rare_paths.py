@@ -1,4 +1,4 @@
-"""The spill, further guesses, overflow and sharing are really taken. `counts_paths` counts the rows that do."""
+"""The kernel's rare paths are really taken. `counts_paths` counts the rows that take each."""
 
 from collections import Counter
 from dataclasses import replace
@@ -38,7 +38,7 @@ def test_the_gate_takes_every_path_of_a_shrunken_variant(threads, clustered, arc
             result, counts = run_counting(call, config)
             assert find_fault(call, result) is None
             taken += counts
-    assert set(taken) == set(PATHS) - (set() if clustered else {"shared"})
+    assert set(taken) == set(PATHS) if clustered else set(taken) >= set(PATHS) - {"shared", "stale_window"}
 
 
 @pytest.mark.parametrize("clustered", [False, True])
@@ -71,8 +71,11 @@ def test_a_block_mask_takes_one_read(arch):
     assert taken["further_guess"] <= 1 and taken["overflow"] == 0
 
 
-@pytest.mark.parametrize(("long_rows", "shared"), [([], 0), ([40], 1), ([0, 1, 99], 3), (range(8, 16), 0)], ids=str)
+@pytest.mark.parametrize(
+    ("long_rows", "shared"), [([], 0), ([40], 1), ([0, 26, 99], 3), (range(8, 16), 8), (range(23, 128, 26), 0)], ids=str
+)
 def test_a_cluster_shares_just_the_rows_that_are_far_longer_than_its_others(long_rows, shared, arch):
+    """The rows are dealt out to 26 clusters."""
     scores, lengths = torch.randn(1, 2**20, device="cuda").expand(128, -1), torch.full((128,), 30_000, device="cuda")
     lengths[list(long_rows)] = 2**20
     call, workspace = Call(scores, lengths, 2048), torch.zeros(plan.SCRATCH_BYTES, dtype=torch.uint8, device="cuda")
@@ -88,3 +91,32 @@ def test_ordinary_rows_need_one_guess(arch):
     result, taken = run_counting(call, variant("bfloat16", 2048, arch, 512, False))
     assert find_fault(call, result) is None
     assert taken["first_guess"] == 256 and taken["further_guess"] <= 1 and taken["overflow"] == 0
+
+
+@pytest.mark.parametrize(("cols", "clustered"), [(4000, False), (8192, False), (2**16, False), (2**17, True)])
+@pytest.mark.parametrize("late", ["seq_lens", "starts"])
+def test_a_window_that_the_kernel_before_writes_last_is_read_again(cols, clustered, late, arch):
+    """That kernel is a long `top_k`, which lets the next one start at once and writes its counts at its end."""
+    config = replace(variant("float32", 512, arch, 512, clustered), counts_paths=True)
+    if not config.looks_early(cols):
+        pytest.skip(f"{arch} starts no kernel early")
+    rows, workspace = 6, torch.zeros(plan.SCRATCH_BYTES, dtype=torch.uint8, device="cuda")
+    before = Call(torch.randn(rows, 2**20, device="cuda"), torch.tensor([2**20, 0, 5, 300, 301, 500]).cuda(), 512)
+    written = TopKResult(torch.empty(rows, 512, device="cuda").int(), counts=torch.empty(rows, device="cuda").int())
+    call = Call(torch.randn(rows, cols, device="cuda"), None, 300)._replace(**{late: written.counts})
+    result = TopKResult(torch.empty(rows, 300, dtype=torch.int32, device="cuda"))
+
+    def step():
+        launch.launch(before, written, variant("float32", 512, arch, 512, False))
+        launch.launch(call, result, config, workspace=workspace)
+
+    step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        step()
+    workspace.zero_()
+    for stale in -1, 0, 400, cols // 2, 2**31 - 1:
+        written.counts.fill_(stale)
+        result.indices.fill_(-7)
+        graph.replay()
+        assert written.counts.tolist() == [512, 0, 5, 300, 301, 500] and find_fault(call, result) is None
+    assert workspace.view(torch.int32)[PATHS.index("stale_window")] > 0

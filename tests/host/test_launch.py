@@ -25,7 +25,7 @@ OPTIONS = (
 def passed(monkeypatch):
     """Runs `launch` up to the binary, and gives what it passes by the names of `entry.launch` and `make_outputs`."""
     calls = []
-    planned = SimpleNamespace(grid=plan.Grid(101, 5, 64), kernel=lambda *arguments: calls.append(arguments))
+    planned = SimpleNamespace(grid=(plan.Grid(101, 5, 64), 37), kernel=lambda *arguments: calls.append(arguments))
     monkeypatch.setattr(launch, "_planner", lambda *_: lambda: planned)
 
     def run(call, result, workspace):
@@ -57,7 +57,7 @@ def test_every_argument_arrives_under_its_name(passed, wide):
     assert passed(call, result, workspace) == {
         **{name: tensor.data_ptr() for name, tensor in (tensors | result._asdict()).items()},
         **{f"{name}_bytes": item for name, item in size.items()},
-        **dict(teams=101, team_size=5, k=K, compress_ratio=9, tie_flip=2**31 - 1, deterministic=1),
+        **dict(teams=101, team_size=5, one_wave=37, k=K, compress_ratio=9, tie_flip=2**31 - 1, deterministic=1),
         **dict(lengths_stride=211, draft_stride=13, rows_per_length=6, staggered=0, starts_stride=19),
         **dict(indices_stride=29, values_stride=31, offsets_stride=23),
         **dict(pages_stride=17, rows_per_request=3, page_size=48, covered=480),
@@ -94,7 +94,7 @@ def test_absent_tensors_are_all_zeros(passed):
     indices, workspace = strided((ROWS, K), (K, 1)), torch.empty(64, dtype=torch.uint8)
     arguments = passed(Call(torch.empty(ROWS, 99), None, K, ties="last"), TopKResult(indices), workspace)
     assert {name: value for name, value in arguments.items() if value} == {
-        **dict(teams=101, team_size=5, scratch=workspace.data_ptr(), k=K, compress_ratio=1),
+        **dict(teams=101, team_size=5, one_wave=37, scratch=workspace.data_ptr(), k=K, compress_ratio=1),
         **dict(indices=indices.data_ptr(), indices_stride=K, rows_per_length=1, rows_per_request=1),
     }
 
@@ -119,9 +119,16 @@ def test_a_cached_plan_with_clusters_follows_the_stream(monkeypatch):
     uncached = launch._planner.__wrapped__
     long_rows, short_rows = (uncached(3, cols, torch.float32, 2048, 0, None, None) for cols in (80_000, 99))
     plans = [long_rows() for _ in parts]
-    assert [(each.config.clustered, each.grid.team_size) for each in plans] == [(True, 16), (True, 8), (False, 1)]
+    assert [(each.config.clustered, each.grid[0].team_size) for each in plans] == [(True, 16), (True, 8), (False, 1)]
     assert not short_rows().config.clustered
     assert asked == [(0, 512, plans[0].config.shared_bytes)] * 3, "only clusters cost a look at the stream"
+
+
+@pytest.mark.parametrize(("rows", "cols", "one_wave"), [(264, 8192, True), (1057, 99, False), (160, 2**18, False)])
+def test_only_a_grid_that_the_gpu_holds_at_once_is_one_wave(monkeypatch, rows, cols, one_wave):
+    for name in "target_of", "stream_target":
+        monkeypatch.setattr(launch, name, lambda *_: Target("sm_90a", 132))
+    assert launch._planner.__wrapped__(rows, cols, torch.float32, 512, 0, None, None)().grid[1] == one_wave
 
 
 def test_a_driver_that_does_not_answer_means_no_clusters(monkeypatch, caplog):

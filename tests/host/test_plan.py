@@ -126,9 +126,11 @@ def test_a_cluster_is_no_larger_than_what_fits(target, variant, team_size):
     assert plan.lay_out(config, 3, 80_000, target).team_size == team_size
 
 
-@pytest.mark.parametrize(("rows", "teams"), [(66, 66), (67, 9), (132, 17), (133, 133), (199, 50), (264, 66)])
-def test_a_cluster_takes_a_row_for_each_block_where_the_rows_fill_the_gpu(rows, teams):
-    assert plan.lay_out(plan.choose(rows, 2**20, "float32", 2048, H100), rows, 2**20, H100).teams == teams
+@pytest.mark.parametrize(
+    ("rows", "teams", "size"), [(66, 66, 2), (67, 26, 8), (133, 26, 8), (211, 27, 8), (212, 53, 4), (264, 66, 4)]
+)
+def test_clusters_that_fit_at_once_deal_out_the_rows_that_fill_the_gpu(rows, teams, size):
+    assert plan.lay_out(plan.choose(rows, 2**20, "float32", 2048, H100), rows, 2**20, H100)[:2] == (teams, size)
 
 
 def test_a_cluster_that_is_asked_for_and_does_not_fit_is_refused():

@@ -65,10 +65,10 @@ def short_rows_in_wide_buffer(draw: Draw) -> Iterator[Call]:
 def uneven_rows(draw: Draw) -> Iterator[Call]:
     """So many rows that a cluster takes several. None, some or all of its rows are long enough to be shared."""
     k, long = draw.max_k, draw.longest_resident + 100
-    for rows, longest in (70, 2 * long), (125, 6 * long), (230, 8 * long):
+    for rows, longest, percent_long in (70, 2 * long, 30), (125, 6 * long, 10), (230, 8 * long, 60):
         ends, row = draw.integers(0, k + k // 8, rows), draw.bell(longest)
+        ends = ends.where(draw.integers(0, 100, rows) >= percent_long, draw.integers(long, longest, rows))
         ends[3], ends[17], ends[19], ends[-1] = longest, long, longest - 5, longest // 2 + 99
-        ends[32 : 32 + rows // 30] = longest
         if rows > 200:  # plateaus and a rising trend, which overflow the lists
             row = row.float().round().sort().values.to(draw.dtype)
         yield Call(row.expand(rows, -1), ends, k, draw.integers(0, 9, rows), deterministic=rows < 200)

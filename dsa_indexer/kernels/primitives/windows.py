@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Int64, Uint64
+from cutlass import Boolean, Float32, Int32, Int64, Uint64
 
-from dsa_indexer.kernels.primitives import ptx, tables
+from dsa_indexer.kernels.primitives import ptx, tables, warp
+from dsa_indexer.kernels.primitives.memory import Array
 from dsa_indexer.kernels.primitives.tables import Divisor, Table
 
 
@@ -31,19 +32,35 @@ def make_windows(
     return Windows(cols, Int32(plain), lengths, divisor, staggered, compress_ratio, starts, relative)
 
 
+def stated_word(windows: Windows, row: Int32, lane: Int32) -> tuple[Array, Boolean]:
+    """Where one word of the row's length and start lies, and whether it exists. A warp reads them all in one load.
+
+    Lanes 0 and 1 get the length's low and high word, and lanes 2 and 3 the start's.
+    """
+    request, draft = tables.divide(row, windows.rows_per_length)
+    length, start = tables.entry(windows.lengths, request, draft), tables.entry(windows.starts, row)
+    entry, word = Array(ptx.choose(lane < 2, length.address, start.address), 4, "global"), lane & 1
+    return entry.at(word), ptx.choose(lane < 2, windows.lengths.item_bytes, windows.starts.item_bytes) > 4 * word
+
+
 @cute.jit
-def window(windows: Windows, row: Int32, roughly: cutlass.Constexpr[bool] = False) -> tuple[Int32, Int32]:
-    """The start and the end, with 0 <= start <= end <= cols.
+def window(
+    windows: Windows, row: Int32, roughly: cutlass.Constexpr[bool] = False, words: Int32 | None = None
+) -> tuple[Int32, Int32]:
+    """The start and the end, with 0 <= start <= end <= cols. It reads the tables, unless given each `stated_word`.
 
     `roughly` spares the 64-bit division. That is a subroutine, and once a divergent warp may call it, ptxas (12.9,
     13.4) takes the warp for divergent after every call.
     """
     start, end = Int32(0), windows.cols
     if windows.plain != 0:
-        end = ptx.clamp(tables.entry(windows.lengths, row).load(), 0, end)
+        end = ptx.clamp(_plain_length(windows, row, words), 0, end)
     else:  # in 64 bits, so that nothing wraps
         request, draft = tables.divide(row, windows.rows_per_length)
-        length, wild_start = tables.look_up(windows.lengths, request, draft), tables.look_up(windows.starts, row)
+        if cutlass.const_expr(words is None):
+            length, wild_start = tables.look_up(windows.lengths, request, draft), tables.look_up(windows.starts, row)
+        else:
+            length, wild_start = _joined(windows.lengths, words, 0), _joined(windows.starts, words, 2)
         later_drafts = Int64(windows.staggered * (windows.rows_per_length.divisor - 1 - draft))
         length = cutlass.max(length, later_drafts) - later_drafts
         if windows.compress_ratio != 1:
@@ -57,3 +74,13 @@ def window(windows: Windows, row: Int32, roughly: cutlass.Constexpr[bool] = Fals
         end = ptx.choose(windows.lengths.item_bytes == 0, end, Int32(cutlass.min(length, Int64(end))))
         start = Int32(ptx.clamp(wild_start, Int64(0), Int64(end)))
     return start, end
+
+
+def _plain_length(windows: Windows, row: Int32, words: Int32 | None) -> Int32:
+    return tables.entry(windows.lengths, row).load() if words is None else warp.read_lane(words, 0)
+
+
+def _joined(table: Table, words: Int32, lane: int) -> Int64:
+    """The entry whose words this lane and the next hold."""
+    low, high = warp.read_lane(words, lane), warp.read_lane(words, lane + 1)
+    return ptx.asm("mov.b64 $0, {$1, $2};", [Int64], low, ptx.choose(table.item_bytes == 8, high, low >> 31))[0]

@@ -13,6 +13,7 @@ class Inputs(NamedTuple):
     row_stride: Int64
     rows: Int32
     rows_per_team: Int32  # that it takes at a time: see sharing.py
+    early: Int32  # 1 only if each team has one row, whose window it may then look at early: see opening.py
     k: Int32
     windows: Windows
     tie_flip: Int32  # see select/keys.py

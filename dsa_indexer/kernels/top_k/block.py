@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import cutlass.cute as cute
-from cutlass import Boolean, Int32, Uint8
+from cutlass import Boolean, Int32, Int64, Uint8
 
 from dsa_indexer.kernels.primitives import ptx, warp
 from dsa_indexer.kernels.primitives.formats import Format
@@ -14,7 +14,7 @@ from dsa_indexer.kernels.primitives.group import Group, GroupStorage
 from dsa_indexer.kernels.primitives.memory import VECTOR_BYTES, Array, checked_size, dynamic_shared, vector_aligned
 from dsa_indexer.kernels.primitives.warp import LANES
 from dsa_indexer.kernels.select.context import Context, selector_storage
-from dsa_indexer.kernels.top_k.config import MAX_TEAM_SIZE, Config
+from dsa_indexer.kernels.top_k.config import MAX_TEAM_SIZE, PATHS, Config
 
 
 def _storage(config: Config) -> Any:
@@ -100,6 +100,15 @@ class Block:
         """Nothing that is derived from the result's thread index can be computed ahead of this call."""
         group = replace(self.group, thread=warp.pinned(self.group.thread), lane=warp.pinned(self.group.lane))
         return replace(self, selector=replace(self.selector, group=group))
+
+    def let_next_kernel_start(self) -> None:
+        if self.config.limits.has_sm90_instructions:
+            cute.arch.griddepcontrol_launch_dependents()
+
+    def count_path(self, scratch: Int64, path: str, when: Boolean | bool = True) -> None:
+        if self.config.counts_paths:
+            counter = Array(scratch, 4, "global").at(PATHS.index(path))
+            counter.fetch_add(1, when=(self.group.thread == 0) & (self.cluster_rank == 0) & when)
 
     @property
     def group(self) -> Group:

@@ -14,7 +14,7 @@ MAX_TEAM_SIZE = 16
 MAX_SKEW = 7  # scores by which a window can start past a 16-byte boundary, an offset that it keeps in shared memory
 MAX_EDGES = 63 + MAX_SKEW  # scores of a window before its first whole line and after its last whole vector
 LINE_ITEMS = 64  # a whole number of 128-byte lines in any dtype
-PATHS = ("first_guess", "further_guess", "overflow", "spill", "shared")  # see `Config.counts_paths`
+PATHS = ("first_guess", "further_guess", "overflow", "spill", "shared", "stale_window")  # see `Config.counts_paths`
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,7 @@ class Config:
     counts_paths: bool = False  # for tests: the scratch starts with an int32 count of the rows that took each of PATHS
     extended: bool = False  # whether it takes `requests`, `relative`, `out_columns` and `drop_masked`
     sharing_cost: int = 110_000  # scores that a block could stream in the time that a team needs beside the streaming
+    misreads: bool = False  # for tests: an early look at a window sees half of its length and start
 
     def __post_init__(self) -> None:
         sizes.check_sizes(self.threads, self.finalist_capacity)
@@ -92,6 +93,20 @@ class Config:
         """
         one_batch = min(ITEMS_PER_BATCH * self.threads, self.resident_capacity) - MAX_SKEW
         return (MAX_COLS,) if self.clustered else (one_batch, self.resident_capacity, MAX_COLS)
+
+    @property
+    def admits_early(self) -> bool:
+        """Whether the next kernel's blocks may start long before these end. They go to whichever SMs have space when
+        they are let in, and beside many small blocks they would land unevenly."""
+        return self.blocks_per_sm <= 4
+
+    def looks_early(self, max_cols: int) -> bool:
+        """Whether the kernel of that width can read a window while the one before it runs: see opening.py.
+
+        The code would slow down smaller blocks, which mostly come in many waves. An extended cluster's would spill.
+        """
+        pays = self.admits_early and (self.threads == 512 or max_cols == self.widths[0])
+        return self.limits.has_sm90_instructions and pays and not (self.extended and self.clustered)
 
     @property
     def ring_bytes(self) -> int:

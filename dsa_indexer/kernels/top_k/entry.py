@@ -21,7 +21,7 @@ def launch(
     config: cutlass.Constexpr[Config],
     stream: CUstream,
     scores: cute.Tensor,
-    teams: Int32, team_size: Int32, scratch: Int64,
+    teams: Int32, team_size: Int32, one_wave: Int32, scratch: Int64,
     k: Int32, compress_ratio: Int32, tie_flip: Int32, deterministic: Int32,
     lengths: Int64, lengths_stride: Int64, lengths_bytes: Int32,
     draft_stride: Int64, rows_per_length: Int32, staggered: Int32,
@@ -29,7 +29,8 @@ def launch(
     relative_lengths: Int32,
     *written: Int32 | Int64,
 ) -> None:  # fmt: skip
-    """Strides count items here. An absent tensor has an address and an item size of 0.
+    """Strides count items here. An absent tensor has an address and an item size of 0. `one_wave` is 1 if the GPU holds
+    all blocks at once.
 
     launch.py passes these by position, and tests/host/test_launch.py checks each one.
     `written` are those of `make_outputs` after k. Only an extended binary reads `relative_lengths`.
@@ -49,6 +50,7 @@ def launch(
         row_stride=Int64(scores.stride[0]) * config.item_bytes,
         rows=Int32(rows),
         rows_per_team=cutlass.min((Int32(rows) - 1) // teams + 1, team_size),
+        early=one_wave * Int32(Int32(rows) == teams),
         k=k,
         windows=windows,
         tie_flip=tie_flip,

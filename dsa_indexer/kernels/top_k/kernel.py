@@ -4,15 +4,14 @@ from functools import partial
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Int32
+from cutlass import Int32
 
-from dsa_indexer.kernels.primitives.memory import Array
 from dsa_indexer.kernels.select import histogram, ordering, selector
 from dsa_indexer.kernels.select.candidates import Candidates
-from dsa_indexer.kernels.top_k import output, overflow, probe, resident, sharing, sieve, team
+from dsa_indexer.kernels.top_k import opening, output, overflow, probe, resident, sharing, sieve, team
 from dsa_indexer.kernels.top_k.arguments import Inputs, Outputs
 from dsa_indexer.kernels.top_k.block import Block
-from dsa_indexer.kernels.top_k.config import MAX_SKEW, PATHS, Config
+from dsa_indexer.kernels.top_k.config import MAX_SKEW, Config
 from dsa_indexer.kernels.top_k.row import Row
 from dsa_indexer.kernels.top_k.sample import Sample
 from dsa_indexer.kernels.top_k.stream import Stream
@@ -27,17 +26,18 @@ def top_k(
     """It has only the code that rows of `max_cols` can reach: see `Config.widths`."""
     block = Block.current(config)
     histogram.clear(block.selector)  # every path syncs before it counts
-    if cutlass.const_expr(config.limits.has_sm90_instructions):
-        cute.arch.griddepcontrol_wait()  # up to here the kernel may overlap the one before it
-    if cutlass.const_expr(max_cols > config.resident_capacity):
-        _let_next_kernel_start(block)  # before the blocks of short rows leave, and the next ones land there unevenly
+    if cutlass.const_expr(config.limits.has_sm90_instructions):  # noqa: SIM102 - one test is static and one is not
+        if not opening.is_early(block, max_cols, inputs):
+            cute.arch.griddepcontrol_wait()  # up to here the kernel may overlap the one before it
+            if cutlass.const_expr(max_cols > config.resident_capacity):
+                block.let_next_kernel_start()  # before blocks of short rows leave, and the next land there unevenly
     rows_at_a_time = inputs.rows_per_team if cutlass.const_expr(config.clustered) else 1
-    last = inputs.rows - 1 - block.team * rows_at_a_time  # last rows first: under a causal mask they are the longest
+    last = inputs.rows - 1 - block.team  # last rows first: under a causal mask they are the longest
     while last >= 0:
         if cutlass.const_expr(config.clustered):
             jobs = sharing.jobs_of(block, inputs, last)
             while jobs != 0:
-                index, alone, jobs = sharing.next_job(jobs, last)
+                index, alone, jobs = sharing.next_job(block, jobs, last)
                 _take_row(block.alone(when=alone), max_cols, index, inputs, outputs)
                 if jobs != 0:
                     block.group.sync()
@@ -52,44 +52,41 @@ def top_k(
 def _take_row(block: Block, max_cols: cutlass.Constexpr[int], index: Int32, inputs: Inputs, outputs: Outputs) -> None:
     if cutlass.const_expr(not block.config.limits.has_sm90_instructions):
         block = block.with_pinned_thread()  # there ptxas (12.9) would spill what it hoists out of the loop over rows
-    row, capacity = Row.locate(inputs, index, block.config.item_bytes), block.config.resident_capacity
+    row, capacity = opening.open_row(block, max_cols, index, inputs), block.config.resident_capacity
     if cutlass.const_expr(max_cols + MAX_SKEW <= capacity):
-        _take_short_row(block, row, max_cols + MAX_SKEW, inputs, outputs)
+        _take_short_row(block, row, max_cols, inputs, outputs)
     elif cutlass.const_expr(max_cols <= capacity):
         if row.skew + row.length <= capacity:
-            _take_short_row(block, row, capacity, inputs, outputs)
+            _take_short_row(block, row, max_cols, inputs, outputs)
         else:
-            _select_from_short_row(block, row.opaque(), capacity, inputs, outputs, wraps=True)
+            _select_from_short_row(block, row.opaque(), max_cols, inputs, outputs, wraps=True)
             _sort_winners(block, row, inputs)
-    elif row.skew + row.length > capacity:
+    elif opening.is_long(block, max_cols, row):
         _select_from_long_row(block, row, inputs, outputs)
     elif block.leads:
-        _take_short_row(block, row, capacity, inputs, outputs)
-    _let_next_kernel_start(block)
+        _take_short_row(block, row, max_cols, inputs, outputs)
+    block.let_next_kernel_start()
     if block.leads:
         output.write_row(_winners(block, row), row, inputs.k, outputs)
 
 
 @cute.jit
-def _take_short_row(block: Block, row: Row, capacity: cutlass.Constexpr[int], inputs: Inputs, outputs: Outputs) -> None:
+def _take_short_row(block: Block, row: Row, max_cols: cutlass.Constexpr[int], inputs: Inputs, outputs: Outputs) -> None:
     if row.length > inputs.k:
-        _select_from_short_row(block, row, capacity, inputs, outputs)
+        _select_from_short_row(block, row, max_cols, inputs, outputs)
     else:
         output.list_window(_winners(block, row), row, inputs.k)
 
 
 def _select_from_short_row(
-    block: Block, row: Row, capacity: int, inputs: Inputs, outputs: Outputs, wraps: bool = False
+    block: Block, row: Row, max_cols: int, inputs: Inputs, outputs: Outputs, wraps: bool = False
 ) -> None:
     """The leader reads the row once, into shared memory. Its winners come out ascending, unless it `wraps`."""
-    probe.fetch(block, row)
-    whole_row = resident.fetch_whole(block, row, capacity, wraps)
+    whole_row = resident.WholeRow.of(block, row, max_cols).with_edges(wraps)
     output.prefetch_pages(block.group, row, outputs.paging)
     coarse_key = probe.fit_and_await_pool(block, later_commits=0, low_cutoff=5 * inputs.k > 3 * row.length)
-    # The next kernel's blocks go to whichever SMs have space when they are let in. Beside many small blocks they would
-    # land unevenly, so there they wait until the output stage.
-    if block.config.blocks_per_sm <= 4:
-        _let_next_kernel_start(block)
+    if block.config.admits_early:
+        block.let_next_kernel_start()
     selector.select(block.selector, whole_row, coarse_key, inputs.k, block.shared.winners)
 
 
@@ -102,23 +99,24 @@ def _select_from_long_row(block: Block, row: Row, inputs: Inputs, outputs: Outpu
     k, candidates = inputs.k, sieve.empty_list(block, row, inputs.scratch)
     aim = k  # the scores that a guess is to let pass
     threshold, count, stop = _guess_and_sieve(Stream(block, row, last_use=True), candidates, aim)
-    _count_path(block, inputs, "first_guess")
-    _count_path(block, inputs, "shared", when=block.team_size > 1)
+    block.count_path(inputs.scratch, "first_guess")
+    block.count_path(inputs.scratch, "shared", when=block.team_size > 1)
 
     while count - row.edges < k:
         team.release(block)
         stream = Stream(block, row.opaque())
         aim = Sample.of(block, stream.row).next_aim(aim, count - row.edges, k)
+        opening.fetch_long(stream)
         threshold, count, stop = _guess_and_sieve(stream, candidates, aim)
-        _count_path(block, inputs, "further_guess")
+        block.count_path(inputs.scratch, "further_guess")
 
     if count > candidates.capacity:
         team.release(block)
         count = overflow.finish_sieving(Stream(block, row.opaque(), stop=stop), candidates, k)
         threshold = Threshold(Int32(0), row.tie_flip)  # no plateau is known any more
-        _count_path(block, inputs, "overflow")
+        block.count_path(inputs.scratch, "overflow")
 
-    _count_path(block, inputs, "spill", when=count > candidates.shared_capacity)
+    block.count_path(inputs.scratch, "spill", when=count > candidates.shared_capacity)
     if block.leads:
         output.prefetch_pages(block.group, row, outputs.paging)
         winners = block.shared.winners
@@ -130,12 +128,9 @@ def _select_from_long_row(block: Block, row: Row, inputs: Inputs, outputs: Outpu
 
 
 def _guess_and_sieve(stream: Stream, candidates: Candidates, aim: Int32) -> sieve.Outcome:
-    """With a threshold that at least `aim` scores are likely to pass."""
+    """After `opening.fetch_long`, with a threshold that at least `aim` scores are likely to pass."""
     block, sample = stream.block, Sample.of(stream.block, stream.row)
-    probe.fetch(block, stream.row)
-    scores = sample.fetch()
-    sieve.begin(stream)  # the first tiles arrive while the sample is ranked
-    threshold = sample.guess(scores, probe.fit_and_await_pool(block, later_commits=block.config.stages), aim)
+    threshold = sample.guess(probe.fit_and_await_pool(block, later_commits=block.config.stages), aim)
     return sieve.collect(stream, candidates, threshold)
 
 
@@ -155,14 +150,3 @@ def _winners(block: Block, row: Row) -> Winners:
 def _read_again(row: Row, slot: Int32, column: Int32) -> Int32:
     """From the row itself, so that a NaN keeps its bits."""
     return row.scores.load(column, when=column >= 0)
-
-
-def _let_next_kernel_start(block: Block) -> None:
-    if block.config.limits.has_sm90_instructions:
-        cute.arch.griddepcontrol_launch_dependents()
-
-
-def _count_path(block: Block, inputs: Inputs, path: str, when: Boolean | bool = True) -> None:
-    if block.config.counts_paths:
-        counter = Array(inputs.scratch, 4, "global").at(PATHS.index(path))
-        counter.fetch_add(1, when=(block.group.thread == 0) & (block.cluster_rank == 0) & when)

@@ -7,18 +7,22 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32
 
+from dsa_indexer.kernels.primitives.memory import Array
 from dsa_indexer.kernels.select.keys import CoarseKey
 from dsa_indexer.kernels.select.pool import probe_position
 from dsa_indexer.kernels.top_k.block import Block
 from dsa_indexer.kernels.top_k.row import Row
 
 
+def source(block: Block, row: Row) -> Array:
+    return row.body.at(probe_position(row.vectors, block.group.lane))
+
+
 def fetch(block: Block, row: Row) -> None:
     """Start the copy. A row with no whole vector keeps the old probe, which does no harm: any key is monotone."""
     group = block.group
-    source = row.body.at(probe_position(row.vectors, group.lane))
     wanted = (group.warp == group.warps - 1) & (row.vectors > 0)
-    block.shared.probe.at(group.lane).fetch_vector(source, when=wanted, scattered=True)
+    block.shared.probe.at(group.lane).fetch_vector(source(block, row), when=wanted, scattered=True)
     cute.arch.cp_async_commit_group()
 
 

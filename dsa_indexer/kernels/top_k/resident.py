@@ -11,6 +11,7 @@ from dsa_indexer.kernels.primitives import ptx
 from dsa_indexer.kernels.primitives.memory import LINE_BYTES, VECTOR_BYTES, Array
 from dsa_indexer.kernels.select.sizes import ITEMS_PER_BATCH, batches_for
 from dsa_indexer.kernels.top_k.block import Block
+from dsa_indexer.kernels.top_k.config import MAX_SKEW
 from dsa_indexer.kernels.top_k.row import Row
 
 _VECTORS_PER_LINE = LINE_BYTES // VECTOR_BYTES
@@ -110,29 +111,53 @@ class Wrapped(Resident):
         return column + ptx.choose(column - self.origin < self.first, self.layout.capacity, 0)
 
 
-@cute.jit
-def fetch_whole(block: Block, row: Row, capacity: cutlass.Constexpr[int], wraps: cutlass.Constexpr[bool]) -> Resident:
-    """Start copying a short window to the arena, as one commit group. All threads call it.
+@dataclass(frozen=True)
+class WholeRow:
+    """Where a short window goes in the arena. All threads call each method.
 
-    The window must keep its offset within a vector. If it fits, it keeps that within a line, which copies faster.
-    It `wraps` if even the former takes it past the capacity, which only scores of its tail then pass.
+    It must keep its offset within a vector. If it fits, it keeps that within a line, which copies faster.
     """
-    group = block.group
-    assert group.threads * VECTOR_BYTES % (_VECTORS_PER_LINE * LINE_BYTES) == 0, "a thread's vectors are swizzled alike"
-    layout = Layout.holding(block, capacity, Int32(capacity) if cutlass.const_expr(wraps) else row.skew + row.length)
-    spare_positions = cutlass.min(layout.items_per_thread * group.threads, capacity) - row.length
-    first = ptx.choose(row.line_skew <= spare_positions, row.line_skew, row.skew)
-    source, target = row.body.at(group.thread), layout.at(first + row.head + group.thread * row.per_vector)
-    for vector in cutlass.range_constexpr(0, capacity // row.per_vector, group.threads):
-        target.at(vector * row.per_vector).fetch_vector(source.at(vector), when=row.vectors - group.thread > vector)
-    cute.arch.cp_async_commit_group()
-    origin, end = row.start - first, first + row.length
-    if group.thread < row.edges:
-        bits, column = row.load_edge(group.thread)
-        position = column - origin
-        layout.at(position - ptx.choose((position >= capacity) & wraps, capacity, 0)).store(0, bits)
-    whole_row = Resident.between(layout, row, first, Int32(capacity) if cutlass.const_expr(wraps) else end, origin)
-    if cutlass.const_expr(wraps):
-        present = whole_row.present | ptx.choose(group.thread == 0, ptx.low_bits(end - capacity), 0)
-        whole_row = Wrapped(layout, row.tie_flip, origin, whole_row.own, present, first)
-    return whole_row
+
+    row: Row
+    layout: Layout
+    first: Int32  # the position of the window's start
+
+    @staticmethod
+    def of(block: Block, row: Row, max_cols: int) -> "WholeRow":
+        capacity = min(max_cols + MAX_SKEW, block.config.resident_capacity)
+        may_wrap, positions = max_cols == capacity, row.skew + row.length
+        layout = Layout.holding(block, capacity, cutlass.min(positions, capacity) if may_wrap else positions)
+        spare_positions = cutlass.min(layout.items_per_thread * block.group.threads, capacity) - row.length
+        return WholeRow(row, layout, ptx.choose(row.line_skew <= spare_positions, row.line_skew, row.skew))
+
+    @property
+    def source(self) -> Array:
+        """This thread's first vector."""
+        return self.row.body.at(self.layout.block.group.thread)
+
+    @property
+    def target(self) -> Array:
+        return self.layout.at(self.first + self.row.head + self.layout.block.group.thread * self.row.per_vector)
+
+    def fetch(self) -> None:
+        """Start copying the body, as one commit group."""
+        row, group, source, target = self.row, self.layout.block.group, self.source, self.target
+        assert group.threads * VECTOR_BYTES % (_VECTORS_PER_LINE * LINE_BYTES) == 0, "its vectors are swizzled alike"
+        for vector in range(0, self.layout.capacity // row.per_vector, group.threads):
+            target.at(vector * row.per_vector).fetch_vector(source.at(vector), when=row.vectors - group.thread > vector)
+        cute.arch.cp_async_commit_group()
+
+    @cute.jit
+    def with_edges(self, wraps: cutlass.Constexpr[bool]) -> Resident:
+        """Load the rest. It `wraps` if its skew takes it past the capacity, which only scores of its tail then pass."""
+        row, layout, first, capacity = self.row, self.layout, self.first, self.layout.capacity
+        thread, origin, end = layout.block.group.thread, row.start - first, first + row.length
+        if thread < row.edges:
+            bits, column = row.load_edge(thread)
+            position = column - origin
+            layout.at(position - ptx.choose((position >= capacity) & wraps, capacity, 0)).store(0, bits)
+        pool = Resident.between(layout, row, first, Int32(capacity) if cutlass.const_expr(wraps) else end, origin)
+        if cutlass.const_expr(wraps):
+            present = pool.present | ptx.choose(thread == 0, ptx.low_bits(end - capacity), 0)
+            pool = Wrapped(layout, row.tie_flip, origin, pool.own, present, first)
+        return pool

@@ -3,7 +3,7 @@
     | head: up to the first line | body: whole 16-byte vectors ................ | tail |
 
 The head and the tail are the edges. Vectors are copied asynchronously and edges are loaded one by one, each under a
-predicate, so no byte outside the window is touched.
+predicate, so no byte outside the window is touched. A stale window (see opening.py) lies within the row too.
 """
 
 from dataclasses import dataclass, replace
@@ -13,8 +13,8 @@ from cutlass import Int32, Int64
 
 from dsa_indexer.kernels.primitives import ptx, warp
 from dsa_indexer.kernels.primitives.memory import LINE_BYTES, VECTOR_BYTES, Array
-from dsa_indexer.kernels.primitives.windows import window
 from dsa_indexer.kernels.top_k.arguments import Inputs
+from dsa_indexer.kernels.top_k.block import Block
 
 
 @dataclass(frozen=True)
@@ -26,9 +26,8 @@ class Row:
     tie_flip: Int32
 
     @staticmethod
-    def locate(inputs: Inputs, index: Int32, item_bytes: int) -> "Row":
-        start, end = window(inputs.windows, index)
-        scores = Array(inputs.scores + Int64(index) * inputs.row_stride, item_bytes, "global")
+    def of(block: Block, inputs: Inputs, index: Int32, start: Int32, end: Int32) -> "Row":
+        scores = Array(inputs.scores + Int64(index) * inputs.row_stride, block.config.item_bytes, "global")
         return Row(index, scores, start, end - start, inputs.tie_flip)
 
     @property

@@ -60,22 +60,22 @@ class Sample:
         return self.vectors * self.row.per_vector
 
     @cute.jit
-    def fetch(self) -> Resident:
-        """Start copying the sample to the arena, as one commit group. Its positions stand in for columns."""
-        group, layout = self.block.group, Layout.holding(self.block, self.block.config.sample_capacity, self.size)
+    def fetch(self) -> None:
+        """Start copying the sample to the arena, as one commit group."""
+        group, layout = self.block.group, self._layout
         for vector in cutlass.range(group.thread, self.vectors, group.threads, unroll=1):
             target = layout.at(vector * self.row.per_vector)
             target.fetch_vector(self.row.body.at(self._source(vector)), scattered=True)
         cute.arch.cp_async_commit_group()
-        return Resident.between(layout, self.row, Int32(0), self.size, Int32(0))
 
     @cute.jit
-    def guess(self, scores: Resident, coarse_key: CoarseKey, aim: Int32) -> Threshold:
+    def guess(self, coarse_key: CoarseKey, aim: Int32) -> Threshold:
         """A threshold that somewhat more than `aim` scores pass. If the sample is too small to tell, all do.
 
         All threads call it; it ends synchronised, and done with the sample.
         """
         context, row, rank = self.block.selector, self.row, self._safe_rank(aim, clump=1)
+        scores = Resident.between(self._layout, row, Int32(0), self.size, Int32(0))  # positions stand in for columns
         all_pass, rank = rank > self.size, ptx.clamp(rank, 1, self.size)
         coarse = selector.coarse_pass(context, scores, coarse_key, rank)
         bin, threshold = coarse.bin, Threshold(keys.full_key(coarse_key.floor_of(coarse.bin.index)), row.tie_flip)
@@ -103,6 +103,10 @@ class Sample:
         shortfall = Float32(5 * k) * cute.arch.rcp_approx(Float32(4 * passed + k))  # from 1 to 5
         cautious = Float32(self._safe_rank(aim, clump=self._chunk)) * Float32(self.sparsity)
         return Int32(cute.arch.fmin(cautious * shortfall, Float32(self.row.length + self.sparsity)))
+
+    @property
+    def _layout(self) -> Layout:
+        return Layout.holding(self.block, self.block.config.sample_capacity, self.size)
 
     @property
     def _chunk(self) -> Int32:

@@ -1,7 +1,8 @@
 """Which of a cluster's rows its blocks share, by their live lengths. Every warp of the cluster finds the same.
 
 A cluster takes one row at a time, and shares it, or else up to one for each block. Then it first sieves those that are
-worth sharing, one after the other, and each of the rest goes to one block.
+worth sharing, one after the other, and each of the rest goes to one block. The rows are dealt out to the clusters
+in turn, since neighbours, such as the drafts of one request, tend to be long together.
 """
 
 import cutlass
@@ -19,14 +20,15 @@ assert MAX_TEAM_SIZE <= 16, "the jobs are two masks in one word"
 
 @cute.jit
 def jobs_of(block: Block, inputs: Inputs, last: Int32) -> Int32:
-    """This block's, among the rows that end with `last`. Bit 16 + l says that it shares the row `last - l`, and bit l
-    that it takes that row alone. Lane l looks after that row."""
+    """This block's, among the cluster's rows from `last` down. Bit 16 + l says that it shares the l-th of them, and
+    bit l that it takes that row alone. Lane l looks after that row."""
     jobs = Int32(1 << MAX_TEAM_SIZE)
     if inputs.rows_per_team > 1:
         lane, length = block.group.lane, Int32(0)
-        exists = (lane < inputs.rows_per_team) & (lane <= last)
+        row = last - lane * block.teams
+        exists = (lane < inputs.rows_per_team) & (row >= 0)
         if exists:
-            start, end = window(inputs.windows, last - lane, roughly=True)
+            start, end = window(inputs.windows, row, roughly=True)
             length = end - start
         shared = warp.ballot(length > block.config.resident_capacity)
         if shared != 0:
@@ -37,10 +39,10 @@ def jobs_of(block: Block, inputs: Inputs, last: Int32) -> Int32:
     return jobs
 
 
-def next_job(jobs: Int32, last: Int32) -> tuple[Int32, Boolean, Int32]:
+def next_job(block: Block, jobs: Int32, last: Int32) -> tuple[Int32, Boolean, Int32]:
     """Its row, whether the block takes it alone, and the jobs that are left."""
     bit = ptx.top_bit(jobs)
-    return last - (bit & MAX_TEAM_SIZE - 1), bit < MAX_TEAM_SIZE, jobs ^ 1 << bit
+    return last - (bit & MAX_TEAM_SIZE - 1) * block.teams, bit < MAX_TEAM_SIZE, jobs ^ 1 << bit
 
 
 @cute.jit

@@ -20,6 +20,8 @@ TIE_FLIPS = {"first": 2**31 - 1, "last": 0}
 _NO_PAGING = (*NO_TABLE, 1, 0, 0)
 _NO_OPTIONS = (*NO_TABLE, 0, 0, 0, False, False)
 
+_Planned = Planned[plan.Config, tuple[plan.Grid, bool]]  # and whether the grid is one wave
+
 
 def launch(
     call: Call,
@@ -43,7 +45,7 @@ def launch(
         call = call._replace(page_table=page_table.contiguous())
     (written, options), relative_lengths = pack_outputs(call, result, rows), _has_relative_lengths(call)
     planned = _planner(rows, cols, scores.dtype, k, device, config, sms, relative_lengths or options != _NO_OPTIONS)()
-    teams, team_size, scratch_bytes = planned.grid
+    (teams, team_size, scratch_bytes), one_wave = planned.grid
     scratch = 0
     if workspace is not None:
         if workspace.nbytes < scratch_bytes:
@@ -60,7 +62,7 @@ def launch(
     starts, starts_stride, starts_bytes = NO_TABLE if start_table is None else pack_table(start_table)
     planned.kernel(  # the parameters of kernels/top_k/entry.py, by position since keywords cost host time
         scores.detach() if scores.requires_grad else scores,
-        teams, team_size, scratch,
+        teams, team_size, one_wave, scratch,
         k, compress_ratio, TIE_FLIPS[ties], deterministic,
         lengths, lengths_stride, lengths_bytes, draft_stride, rows_per_length, staggered,
         starts, starts_stride, starts_bytes, relative_lengths,
@@ -107,16 +109,17 @@ def describe(call: Call) -> str:
 def _planner(
     rows: int, cols: int, dtype: torch.dtype, k: int, device: int, config: plan.Config | None, sms: int | None,
     extended: bool = False,
-) -> Callable[[], Planned[plan.Config, plan.Grid]]:  # fmt: skip
+) -> Callable[[], _Planned]:  # fmt: skip
     """Gives a shape's plan for the current stream. Plain blocks run in any context, so only clusters look it up."""
 
     @functools.cache
-    def plan_for(target: Target) -> Planned[plan.Config, plan.Grid]:
+    def plan_for(target: Target) -> _Planned:
         target = target._replace(sms=sms or target.sms)
         chosen = config or plan.choose(rows, cols, _DTYPE_NAMES[dtype], k, target)
         if extended:
             chosen = replace(chosen, extended=True)
-        return Planned(chosen, plan.lay_out(chosen, rows, cols, target))
+        grid = plan.lay_out(chosen, rows, cols, target)
+        return Planned(chosen, (grid, grid.teams * grid.team_size <= plan.wave_of(chosen, target)))
 
     whole_gpu = plan_for(target_of(device))
     if not whole_gpu.config.clustered:

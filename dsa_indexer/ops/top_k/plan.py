@@ -27,6 +27,7 @@ _THREADS_PER_SM = 1024  # leaves each thread 64 registers
 _MERGE_COST = 22_000  # a block streams so many scores in the time that a cluster takes to merge its lists
 _UNEVEN_ROW_BYTES = 2**20  # from here on, waiting for the SMs that got one more row costs more than merging halves
 _OUTLIER_COLS = 2**19  # from here on, one full row among short ones would take several times as long without help
+_CLUSTERED_SHARE = 0.8  # of the SMs that clusters can use, since each must lie within one GPC of some 16
 
 
 class Grid(NamedTuple):
@@ -67,12 +68,13 @@ def shrunken(config: Config) -> Config:
         safety_margin=0.0,
         guesses_twice=config.threads == 256,  # one variant guesses again, and the others overflow often
         sharing_cost=0,
+        misreads=True,
     )
 
 
 def choose(rows: int, cols: int, dtype: str, k: int, target: Target) -> Config:
     """Long rows that would load the SMs unevenly get clusters. Others get the smallest block that suits them."""
-    configs, cluster_size = variants(dtype, k, target.arch), _cluster_size(rows, target)
+    configs, cluster_size = variants(dtype, k, target.arch), _cluster_size(rows, cols, target)
     few_rows = 2 * rows <= target.sms and cols - cols / cluster_size > _MERGE_COST
     uneven = target.sms < rows <= 1.5 * target.sms and cols * ITEM_BYTES[dtype] >= _UNEVEN_ROW_BYTES
     may_hold_outliers = rows <= 2 * target.sms and cols >= _OUTLIER_COLS
@@ -85,16 +87,24 @@ def choose(rows: int, cols: int, dtype: str, k: int, target: Target) -> Config:
 
 def lay_out(config: Config, rows: int, cols: int, target: Target) -> Grid:
     """The grid and the scratch with which `config` runs a shape. Every block owns a spill buffer."""
-    team_size = _cluster_size(rows, target) if config.clustered else 1
+    team_size = _cluster_size(rows, cols, target) if config.clustered else 1
     if config.clustered and team_size < 2:
         raise ValueError(f"{config.label} needs clusters, and none fits the current stream's part of the GPU")
     blocks = (SCRATCH_BYTES - config.counter_bytes) // (config.spill_capacity * CANDIDATE_BYTES)
-    wave = target.sms * config.blocks_per_sm
+    wave = wave_of(config, target)
     if blocks > wave and not config.clustered:
         blocks = _round_down(blocks, wave)
     may_stream = cols + MAX_SKEW * config.clustered > config.resident_capacity
-    teams = -(-rows // team_size) if _has_a_row_for_each_block(rows, target) else rows
-    return Grid(min(teams, blocks // team_size), team_size, SCRATCH_BYTES if may_stream else 0)
+    teams = rows
+    if config.clustered and _has_a_row_for_each_block(rows, cols, target):
+        # As many clusters as fit at once, or a few of them would be left with all the long rows.
+        teams = max(-(-rows // team_size), int(_CLUSTERED_SHARE * wave) // team_size)
+    return Grid(min(teams, rows, blocks // team_size), team_size, SCRATCH_BYTES if may_stream else 0)
+
+
+def wave_of(config: Config, target: Target) -> int:
+    """The blocks that the GPU holds at once."""
+    return target.sms * config.blocks_per_sm
 
 
 def _holds(config: Config, cols: int, k: int) -> bool:
@@ -108,7 +118,7 @@ def _holds(config: Config, cols: int, k: int) -> bool:
 
 def _fills(config: Config, rows: int, cols: int, target: Target) -> bool:
     """Whether so small a block keeps the GPU as busy as a larger one would."""
-    wave = target.sms * config.blocks_per_sm
+    wave = wave_of(config, target)
     if (
         cols <= ITEMS_PER_BATCH * config.threads and config.threads >= 256
     ):  # more would be idle, and fewer slow on the histogram
@@ -118,16 +128,18 @@ def _fills(config: Config, rows: int, cols: int, target: Target) -> bool:
     return wave / 2 < rows
 
 
-def _cluster_size(rows: int, target: Target) -> int:
-    """A cluster must lie within one GPC of some 16 SMs. That wastes up to a fifth of them, and more at other sizes."""
-    fitting = (size for size in (16, 8, 6, 5, 4, 3) if rows * size <= 0.8 * target.sms)
-    size = (8 if rows <= target.sms else 4) if _has_a_row_for_each_block(rows, target) else next(fitting, 2)
+def _cluster_size(rows: int, cols: int, target: Target) -> int:
+    usable_sms = _CLUSTERED_SHARE * target.sms
+    size = next((size for size in (16, 8, 6, 5, 4, 3) if rows * size <= usable_sms), 2)  # other sizes waste more
+    if _has_a_row_for_each_block(rows, cols, target):
+        size = 8 if rows <= 2 * usable_sms else 4
     return min(size, target.max_cluster, ARCHS[target.arch].max_cluster)
 
 
-def _has_a_row_for_each_block(rows: int, target: Target) -> bool:
-    """Such rows fill the GPU about evenly, so a cluster shares just those that are much longer than the rest."""
-    return target.sms < 2 * rows <= 2 * target.sms or 1.5 * target.sms < rows
+def _has_a_row_for_each_block(rows: int, cols: int, target: Target) -> bool:
+    """Such rows fill the GPU, so a cluster takes several, and shares just those that are worth it."""
+    halves_pay = target.sms < rows <= 1.5 * target.sms and cols < _OUTLIER_COLS
+    return 2 * rows > target.sms and not halves_pay
 
 
 @functools.cache
