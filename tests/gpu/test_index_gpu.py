@@ -5,9 +5,10 @@ import torch
 from score_calls import packed, paged
 
 from dsa_indexer import index, score, top_k
-from dsa_indexer.ops.index import chunks
+from dsa_indexer.ops.index import api, chunks
 from dsa_indexer.ops.index.call import Call
 from dsa_indexer.ops.indexer import launch as scorer
+from dsa_indexer.ops.indexer.repeats import Repeats
 from dsa_indexer.ops.top_k import launch as selector
 
 K, MIB = 512, 2**20
@@ -20,13 +21,43 @@ def allocations():
 def test_a_decode_step_is_two_launches_and_one_allocation(monkeypatch):
     arguments, out = paged("cuda", width=512), torch.empty(6, K, dtype=torch.int32, device="cuda")
     workspace, launches = torch.empty(33 * MIB, dtype=torch.uint8, device="cuda"), []
-    for module in scorer, selector:
-        monkeypatch.setattr(module, "launch", lambda *x, right=module.launch, **y: launches.append(right(*x, **y)))
-    before = allocations()
-    index(**arguments, k=K, out=out)
-    assert (allocations() - before, len(launches)) == (1, 2)
-    index(**arguments, k=K, out=out, workspace=workspace)
-    assert (allocations() - before, len(launches)) == (1, 4)
+    for owner, name in (scorer.Launcher, "run"), (selector, "launch"):
+        right = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *x, right=right, **y: launches.append(right(*x, **y)))
+    for _ in "first", "repeated":
+        before, launches[:] = allocations(), []
+        index(**arguments, k=K, out=out)
+        assert (allocations() - before, len(launches)) == (1, 2)
+        index(**arguments, k=K, out=out, workspace=workspace)
+        assert (allocations() - before, len(launches)) == (1, 4)
+
+
+@pytest.mark.parametrize("make", [packed, paged])
+def test_a_repeated_call_is_not_checked_again_and_reads_its_own_tensors(make, monkeypatch):
+    """The windows lie around k. Those below it are scored only if values or the mask need them."""
+    checks, k = [], 56 if make is packed else 100
+    monkeypatch.setattr(api, "_repeats", Repeats())
+    monkeypatch.setattr(api, "validate", lambda call, right=api.validate: checks.append(call) or right(call))
+    choices = [{}, {"return_values": True}, {"drop_masked": True, "return_counts": True}, {"ties": "last"}]
+    for options in choices * 3:
+        arguments, columns = make("cuda"), torch.empty(2, 6, k, dtype=torch.int32, device="cuda")
+        windows = {name: arguments[name] for name in ("seq_lens", "starts", "next_n") if name in arguments}
+        found = index(**arguments, k=k, **options, out_columns=columns[0])
+        expected = top_k(score(**arguments), **windows, k=k, **options, out_columns=columns[1])
+        torch.testing.assert_close((*found, columns[0]), (*expected, columns[1]), rtol=0, atol=0)
+    assert len(checks) == len(choices)
+
+
+def test_a_repeated_call_still_refuses_what_its_layout_does_not_show():
+    arguments, memory = paged("cuda"), torch.empty(MIB + 1, dtype=torch.uint8, device="cuda")
+    for _ in range(2):
+        index(**arguments, k=K, return_values=True, workspace=memory[:-1])
+    assert memory._version == 2
+    with pytest.raises(ValueError, match="workspace must start on 16 bytes"):
+        index(**arguments, k=K, return_values=True, workspace=memory[1:])
+    arguments["weights"].requires_grad_()
+    with pytest.raises(ValueError, match="weights requires them"):
+        index(**arguments, k=K, return_values=True, workspace=memory[:-1])
 
 
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")

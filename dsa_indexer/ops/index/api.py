@@ -7,9 +7,13 @@ from torch.autograd.graph import increment_version
 from dsa_indexer.ops.dispatch import fixes_order, is_watched, refuse_gradients
 from dsa_indexer.ops.index import dispatch
 from dsa_indexer.ops.index.call import Call
+from dsa_indexer.ops.index.launcher import Launcher, prepare
 from dsa_indexer.ops.index.validation import validate
+from dsa_indexer.ops.indexer.repeats import Repeats
 from dsa_indexer.ops.results import TopKOutputs, TopKResult, new_result, validate_written
 from dsa_indexer.ops.selection_ops import as_result
+
+_repeats: Repeats[Launcher] = Repeats()
 
 
 def index(
@@ -65,19 +69,30 @@ def index(
         queries, keys, weights, seq_lens, k, key_scales, key_table, starts, next_n, compress_ratio,
         deterministic, ties, offsets, page_table, page_size, requests, relative, drop_masked,
     )  # fmt: skip
-    shape, buffers = (validate(call)[0], k), (out, out_values, out_counts, out_columns)
-    written = validate_written(buffers, workspace, shape, torch.float32, queries)
+    buffers = out, out_values, out_counts, out_columns
+    read, given = (*call, bool(return_values)), (*buffers, workspace)
+    shape, launcher = (not watched and _repeats.recall(read, given)) or ((validate(call)[0], k), None)
+    if launcher:
+        written = [each for each in given if each is not None]
+    else:
+        written = validate_written(buffers, workspace, shape, torch.float32, queries)
     if return_values or out_values is not None:
         refuse_gradients("index", queries=queries, keys=keys, weights=weights, key_scales=key_scales)
     if watched:
         inputs = [each.detach() if isinstance(each, Tensor) else each for each in call]
         if not written:
-            outputs = torch.ops.dsa_indexer.index.default(*inputs, bool(return_values), bool(return_counts))
-            return as_result(outputs, return_values, return_counts)
+            made = torch.ops.dsa_indexer.index.default(*inputs, bool(return_values), bool(return_counts))
+            return as_result(made, return_values, return_counts)
     result = new_result(queries, shape, torch.float32, return_values, return_counts, buffers)
     if watched:
         torch.ops.dsa_indexer.index.into(*inputs, *result, out_columns, workspace)
+        return result
+    outputs = result if out_columns is None else TopKOutputs(*result, out_columns)
+    if launcher:
+        launcher.run(call, outputs, workspace)
     else:
-        dispatch.run_now(call, result if out_columns is None else TopKOutputs(*result, out_columns), workspace)
-        increment_version(written)  # so that a backward pass that saved the old contents raises
+        dispatch.run_now(call, outputs, workspace)
+        if launcher := prepare(call, outputs, workspace):
+            _repeats.remember(read, given, shape, launcher)
+    increment_version(written)  # so that a backward pass that saved the old contents raises
     return result

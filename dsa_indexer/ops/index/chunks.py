@@ -61,27 +61,41 @@ _PLANNED = Variant()
 
 def run(call: Call, result: AnyResult, workspace: Tensor | None = None, variant: Variant = _PLANNED) -> None:
     """Fill the buffers of `result`, for CPU tensors or on the current stream. A smaller workspace takes more chunks."""
-    available = SCRATCH_BYTES if workspace is None else workspace.nbytes
-    plan = plan_of(call, available, variant)
-    rows, request_rows, cols, chunk_rows, pitch, spill_bytes, allocation_bytes, _ = plan
+    plan = plan_of(call, bytes_of(workspace), variant)
+    rows, request_rows, chunk_rows = plan.rows, plan.request_rows, plan.chunk_rows
     if not rows:
         return
     if plan.fused:
         variant = Variant(fused=plan.fused)
-    if workspace is None:
-        # Through a storage, since torch's deterministic mode would fill a new tensor.
-        storage = torch.UntypedStorage(allocation_bytes, device=call.queries.device)
-        scratch = call.queries.new_empty(0, dtype=torch.float32).set_(storage)
-    else:
-        scratch = workspace.flatten()[: available // 4 * 4].view(torch.float32)
-    scores = scratch.as_strided((chunk_rows, cols), (pitch, 1), scratch.storage_offset() + spill_bytes // 4)
+    scores, scratch = scratch_of(call, plan, workspace)
     if chunk_rows == rows:
         _run_chunk(call, result, scores, scratch, variant)
         return
-    spill = scratch[: spill_bytes // 4]
+    spill = scratch[: plan.spill_bytes // 4]
     for chunk in _cut(rows, request_rows, chunk_rows):
         part = _take(call, chunk, rows, request_rows)
         _run_chunk(part, rows_of(result, chunk), scores[: chunk.stop - chunk.start], spill, variant)
+
+
+def bytes_of(workspace: Tensor | None) -> int:
+    return SCRATCH_BYTES if workspace is None else workspace.nbytes
+
+
+def scratch_of(call: Call, plan: Plan, workspace: Tensor | None) -> tuple[Tensor, Tensor]:
+    """A chunk's scores, and the whole scratch as fp32, which starts with the spill."""
+    if workspace is None:
+        # Through a storage, since torch's deterministic mode would fill a new tensor.
+        storage = torch.UntypedStorage(plan.allocation_bytes, device=call.queries.device)
+        scratch = call.queries.new_empty(0, dtype=torch.float32).set_(storage)
+    else:
+        scratch = workspace.flatten()[: workspace.nbytes // 4 * 4].view(torch.float32)
+    offset = scratch.storage_offset() + plan.spill_bytes // 4
+    return scratch.as_strided((plan.chunk_rows, plan.cols), (plan.pitch, 1), offset), scratch
+
+
+def min_length_of(call: Call, result: AnyResult) -> int:
+    """A window of at most k is listed without its scores, unless they decide what is written."""
+    return 1 if result.values is not None or call.drop_masked else call.k + 1
 
 
 def plan_of(call: Call, available: int = SCRATCH_BYTES, variant: Variant = _PLANNED) -> Plan:
@@ -109,8 +123,7 @@ def describe(call: Call) -> str:
 
 
 def _run_chunk(call: Call, result: AnyResult, scores: Tensor, spill: Tensor, variant: Variant) -> None:
-    # A window of at most k is listed without its scores, unless they decide what is written.
-    min_length = 1 if result.values is not None or call.drop_masked else call.k + 1
+    min_length = min_length_of(call, result)
     if scores.is_cuda and variant.fused and scores.numel():
         fused.launch(call, result, scores, variant.fused, min_length)
     elif scores.is_cuda:

@@ -6,9 +6,12 @@ from torch.autograd.graph import increment_version
 
 from dsa_indexer.ops.checks import validate_buffer
 from dsa_indexer.ops.dispatch import is_watched, refuse_gradients
-from dsa_indexer.ops.indexer import dispatch, repeats
+from dsa_indexer.ops.indexer import dispatch, launch
 from dsa_indexer.ops.indexer.call import Call
+from dsa_indexer.ops.indexer.repeats import Repeats
 from dsa_indexer.ops.indexer.validation import validate
+
+_repeats: Repeats[launch.Launcher] = Repeats()
 
 
 def score(
@@ -57,7 +60,7 @@ def score(
         queries, keys, weights, seq_lens, key_scales, key_table, starts, next_n, compress_ratio, requests, relative
     )
     watched = is_watched(queries, keys, weights, seq_lens, key_scales, key_table, starts, requests, out)
-    shape, launcher = (not watched and repeats.recall(call, out)) or (validate(call), None)
+    shape, launcher = (not watched and _repeats.recall(call, (out,))) or (validate(call), None)
     if out is not None and not launcher:
         validate_buffer("out", out, shape, torch.float32, queries)
     refuse_gradients("score", queries=queries, keys=keys, weights=weights, key_scales=key_scales)
@@ -71,7 +74,8 @@ def score(
         launcher.run(call, scores)
     else:
         dispatch.run_now(call, scores, masks=out is None)
-        repeats.remember(call, out, scores)
+        if scores.is_cuda and scores.numel() and launch.reads_in_place(queries):
+            _repeats.remember(call, (out,), shape, launch.prepare(call, masks=out is None))
     if out is not None:
         increment_version(out)  # so that a backward pass that saved the old contents raises
     return scores

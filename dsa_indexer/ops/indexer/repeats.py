@@ -3,40 +3,44 @@
 Checking and packing eight tensors takes twice the host time of recognising them.
 """
 
+from typing import Any, Generic, TypeVar
+
 from torch import Tensor
 
 from dsa_indexer.ops.dispatch import recorders
-from dsa_indexer.ops.indexer import launch
-from dsa_indexer.ops.indexer.call import Call
 from dsa_indexer.ops.indexer.validation import ALIGNMENT
 
 _CAPACITY = 4096
-_known: dict[tuple, tuple[tuple[int, int], launch.Launcher]] = {}
+
+Launcher = TypeVar("Launcher")
+Inputs = tuple[Any, ...]  # the queries, the keys and the other arguments that are only read
+Written = tuple[Tensor | None, ...]
 
 
-def recall(call: Call, out: Tensor | None) -> tuple[tuple[int, int], launch.Launcher] | None:
-    """The scores' shape and the launcher, if a call like this one has been valid. Its tensors must be plain ones."""
-    try:
-        known = _known.get(_signature(call, out))
-    except (AttributeError, RuntimeError, TypeError):  # it is not even of the right form, as validation will say
-        return None
-    if known is None or recorders or (call.queries.data_ptr() | call.keys.data_ptr()) % ALIGNMENT:
-        return None
-    return known
+class Repeats(Generic[Launcher]):
+    """One operator's valid calls, each with the shape of its output and a launcher that serves any like it."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple, tuple[tuple[int, int], Launcher]] = {}
+
+    def recall(self, inputs: Inputs, written: Written) -> tuple[tuple[int, int], Launcher] | None:
+        """No tensor may be of a subclass."""
+        try:
+            known = self._known.get(_signature(inputs, written))
+        except (AttributeError, RuntimeError, TypeError):  # it is not even of the right form, as validation will say
+            return None
+        if known is None or recorders or (inputs[0].data_ptr() | inputs[1].data_ptr()) % ALIGNMENT:
+            return None
+        return known
+
+    def remember(self, inputs: Inputs, written: Written, shape: tuple[int, int], launcher: Launcher) -> None:
+        if len(self._known) >= _CAPACITY:
+            self._known.clear()
+        self._known[_signature(inputs, written)] = shape, launcher
 
 
-def remember(call: Call, out: Tensor | None, scores: Tensor) -> None:
-    """After a valid call has filled `scores`."""
-    if scores.is_cuda and scores.numel() and launch.reads_in_place(call.queries):
-        if len(_known) >= _CAPACITY:
-            _known.clear()
-        rows, cols = scores.shape
-        _known[_signature(call, out)] = (rows, cols), launch.prepare(call, masks=out is None)
-
-
-def _signature(call: Call, out: Tensor | None) -> tuple:
-    """All that validation and the launcher depend on. The types tell 1 from 1.0 and True."""
-    *tensors, next_n, compress_ratio, requests, relative = call
-    layouts = [None if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in (*tensors, requests, out)]
-    tracked = out is not None and out.requires_grad
-    return *layouts, tracked, relative, next_n, compress_ratio, type(next_n), type(compress_ratio)
+def _signature(inputs: Inputs, written: Written) -> tuple:
+    """All that validation and a launcher depend on. The types tell 1 from 1.0 and True."""
+    read = [(x.shape, x.stride(), x.dtype, x.device) if type(x) is Tensor else x for x in inputs]
+    buffers = [x if x is None else (x.shape, x.stride(), x.dtype, x.device, x.requires_grad) for x in written]
+    return *read, *buffers, *map(type, inputs)

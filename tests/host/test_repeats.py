@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from dsa_indexer import capture, score
-from dsa_indexer.ops.indexer import launch, repeats
+from dsa_indexer.ops.indexer import api
 from dsa_indexer.ops.indexer.call import Call
+from dsa_indexer.ops.indexer.repeats import Repeats
 
 
 def arguments(device, rows=4):
@@ -15,15 +16,15 @@ def arguments(device, rows=4):
 
 
 @pytest.fixture
-def remembered(monkeypatch):
+def remembered():
     """A call and its buffer, entered as if a GPU had run them."""
-    call, out = Call(**arguments("cpu")), torch.empty(4, 100)
-    monkeypatch.setattr(repeats, "_known", {repeats._signature(call, out): ((4, 100), launch.Launcher(None, ()))})
-    return call, out
+    repeats, call, out = Repeats(), Call(**arguments("cpu")), torch.empty(4, 100)
+    repeats.remember(call, (out,), (4, 100), "launcher")
+    return repeats, call, out
 
 
 def test_other_tensors_of_the_same_layout_are_recognised(remembered):
-    assert repeats.recall(Call(**arguments("cpu")), torch.empty(4, 100))
+    assert remembered[0].recall(Call(**arguments("cpu")), (torch.empty(4, 100),)) == ((4, 100), "launcher")
 
 
 def shifted(tensor):
@@ -39,6 +40,7 @@ def shifted(tensor):
         ("keys", lambda keys: keys.T.contiguous().T),
         ("keys", lambda keys: keys.to("meta")),
         ("keys", lambda keys: None),
+        ("keys", lambda keys: (keys.shape, keys.stride(), keys.dtype, keys.device)),
         ("seq_lens", torch.Tensor.int),
         ("weights", lambda _: torch.ones(4, 64).to_sparse_csr()),
         *(("next_n", lambda _, value=value: value) for value in (2, 1.0, True, [1])),
@@ -47,16 +49,16 @@ def shifted(tensor):
 )
 @pytest.mark.filterwarnings("ignore:Sparse")
 def test_any_other_input_is_checked_again(remembered, name, change):
-    call, out = remembered
-    assert repeats.recall(call._replace(**{name: change(getattr(call, name))}), out) is None
+    repeats, call, out = remembered
+    assert repeats.recall(call._replace(**{name: change(getattr(call, name))}), (out,)) is None
 
 
 def test_so_is_any_other_buffer_and_a_call_that_is_captured(remembered, tmp_path):
-    call, out = remembered
-    for other in None, out.double(), torch.empty(4, 101)[:, :100], out.clone().requires_grad_():
-        assert repeats.recall(call, other) is None
+    repeats, call, out = remembered
+    for other in None, 0, out.double(), torch.empty(4, 101)[:, :100], out.clone().requires_grad_():
+        assert repeats.recall(call, (other,)) is None
     with capture.Recorder(tmp_path):
-        assert repeats.recall(call, out) is None
+        assert repeats.recall(call, (out,)) is None
 
 
 @pytest.mark.gpu
@@ -67,4 +69,4 @@ def test_a_repeated_call_reads_its_own_tensors(into):
         on_cpu = {name: value.cpu() if torch.is_tensor(value) else value for name, value in on_gpu.items()}
         out = torch.full((4, 100), -torch.inf, device="cuda") if into else None
         assert torch.equal(score(**on_gpu, out=out).cpu(), score(**on_cpu))
-        assert repeats.recall(Call(**on_gpu), out)
+        assert api._repeats.recall(Call(**on_gpu), (out,))
