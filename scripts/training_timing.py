@@ -76,7 +76,7 @@ def time_transformers() -> None:
             run(meter, meter is patched, functools.partial(start, model, 1, tokens))
         report(f"transformers, prefill, 1 x {tokens}", stock, patched)
     # On a GPU the patch leaves all but the last of these to the model.
-    for batch, tokens in [(1, SHORT), (1, LONG), (16, SHORT), (32, SHORT)]:
+    for batch, tokens in [(1, SHORT), (1, LONG), (32, SHORT), (64, SHORT)]:
         transformers.patch(model)
         decode, stock, patched = start(model, batch, tokens), Meter(), Meter()
         for meter in [patched, stock] * DECODE_STEPS:

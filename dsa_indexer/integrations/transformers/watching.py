@@ -27,7 +27,7 @@ from dsa_indexer.integrations.transformers.deferred import CHANGED, Keys
 from dsa_indexer.integrations.transformers.selecting import Chosen, Request, Selection, select_from
 
 # On a GPU, an eager decode step over fewer keys waits for the host alone, which the stock operations load less.
-LEAST_DECODE_KEYS = 2**18
+LEAST_DECODE_KEYS = 2**19
 
 
 class Watch(TorchFunctionMode):
