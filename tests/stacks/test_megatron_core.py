@@ -276,6 +276,8 @@ def test_the_drop_in_serves_as_megatrons_whole_namespace(device, monkeypatch):
 @pytest.mark.parametrize("boundaries", [None, [0, 700, 4096]], ids=["causal", "packed"])
 def test_cudnn_itself_selects_the_same_scores(boundaries):
     pytest.importorskip("cudnn.deepseek_sparse_attention")
+    if not hasattr(sys.modules["cudnn"], "DSA"):
+        pytest.skip("needs all of cuDNN's DSA, and the benchmark's peers hold only a part")
     inputs = batch_first(draw("cuda", seq=4096, cols=4096, heads=64, dim=128))
     bounds = windows(boundaries, "cuda") if boundaries else ()
     indices, counts, scores = backend._indexer_topk_bshd(*inputs, 512, *bounds)
