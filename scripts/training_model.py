@@ -27,12 +27,15 @@ def around_indexer(model: Any, before: Callable[[], None], after: Callable[[], N
         yield
 
 
-def start(model: Any, batch: int, tokens: int) -> Callable[[], None]:
-    """Run a prefill, and return a function that runs the next decode step."""
+def start(model: Any, batch: int, tokens: int, pieces: int = 1) -> Callable[[], None]:
+    """Run a prefill in so many pieces, and return a function that runs the next decode step."""
     prompts = torch.randint(AROUND["vocab_size"], (batch, tokens), device=model.device)
-    output = model(prompts, use_cache=True)
+    first, *others = prompts.chunk(pieces, dim=1)
+    output = model(first, use_cache=True)
     name = "cache" if hasattr(output, "cache") else "past_key_values"
     cache = {name: getattr(output, name)}
+    for piece in others:
+        model(piece, use_cache=True, **cache)
     return lambda: model(prompts[:, -1:], use_cache=True, **cache)
 
 

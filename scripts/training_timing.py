@@ -75,10 +75,10 @@ def time_transformers() -> None:
         for meter in filter(None, [patched, stock] * PREFILLS):
             run(meter, meter is patched, functools.partial(start, model, 1, tokens))
         report(f"transformers, prefill, 1 x {tokens}", stock, patched)
-    # On a GPU the patch leaves all but the last of these to the model.
-    for batch, tokens in [(1, SHORT), (1, LONG), (32, SHORT), (64, SHORT)]:
+    # On a GPU the patch leaves all but the last two of these to the model.
+    for batch, tokens in [(1, SHORT), (1, LONG), (32, SHORT), (64, SHORT), (32, LONG)]:
         transformers.patch(model)
-        decode, stock, patched = start(model, batch, tokens), Meter(), Meter()
+        decode, stock, patched = start(model, batch, tokens, pieces=8), Meter(), Meter()
         for meter in [patched, stock] * DECODE_STEPS:
             run(meter, meter is patched, decode)
         report(f"transformers, decode, {batch} x {tokens}", stock, patched)

@@ -10,7 +10,7 @@ import training_timing
 def test_the_timing_runs_at_toy_sizes(capsys):
     training_timing.main(["--stacks", "transformers"])
     rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if line.startswith("| transformers")]
-    assert len(rows) == 6 and all(float(row[2]) > 0 for row in rows)
+    assert len(rows) == 7 and all(float(row[2]) > 0 for row in rows)
 
 
 def test_by_its_shapes_a_32k_prefill_fits_in_16_gib_only_when_patched():
