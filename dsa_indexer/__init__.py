@@ -1,14 +1,10 @@
 """Scoring and exact variable-length top-k for sparse-attention indexers."""
 
-from dsa_indexer import capture, moved
 from dsa_indexer.ops.index.api import index
-from dsa_indexer.ops.indexer.api import score
 from dsa_indexer.ops.results import TopKResult
+from dsa_indexer.ops.score.api import score
 from dsa_indexer.ops.top_k.api import top_k
 from dsa_indexer.version import __version__
 from dsa_indexer.warming import warm
 
 __all__ = ["TopKResult", "__version__", "capture", "index", "score", "top_k", "warm"]
-
-moved.install()
-__getattr__ = moved.old_module

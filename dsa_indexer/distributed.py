@@ -6,17 +6,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dsa_indexer.ops.checks import require_int
+import dsa_indexer
+from dsa_indexer.kernels.top_k.config import MAX_COLS
+from dsa_indexer.ops.arguments import require_int
+from dsa_indexer.ops.calls import IndexCall, TopKCall, count_requests
 from dsa_indexer.ops.dispatch import refuse_gradients
-from dsa_indexer.ops.index import api as index_api
-from dsa_indexer.ops.index import call as index_call
-from dsa_indexer.ops.index import validation as index_validation
+from dsa_indexer.ops.index.api import validate_index
 from dsa_indexer.ops.operator import map_tensors
 from dsa_indexer.ops.results import TopKResult
-from dsa_indexer.ops.top_k import api, reference
-from dsa_indexer.ops.top_k.call import Call
-from dsa_indexer.ops.top_k.plan import MAX_COLS
-from dsa_indexer.ops.top_k.validation import validate
+from dsa_indexer.ops.top_k.api import validate_top_k
+from dsa_indexer.ops.top_k.reference import gather_values, top_k_windows
 from dsa_indexer.ops.windows import bounds
 
 __all__ = ["Contiguous", "Interleaved", "index", "top_k"]
@@ -57,12 +56,13 @@ def top_k(
     are those of `dsa_indexer.top_k` for the whole rows, and must be equal on all ranks. A deterministic
     call's result is that of the unsharded call, bit for bit. The values carry no gradients.
     """
-    call = Call(scores, seq_lens, k, starts, next_n, compress_ratio, deterministic, ties)
-    validate(call)
+    call = TopKCall(scores, seq_lens, k, starts, next_n, compress_ratio, deterministic, ties)
+    validate_top_k(call)
     shard = _locate_shard(sharding, scores.shape[1], group)
-    start, end = map(shard.count_below, reference.windows(call, cols=MAX_COLS))
+    start, end = map(shard.count_below, top_k_windows(call, cols=MAX_COLS))
     local = call._replace(scores=scores.detach(), seq_lens=end, starts=start, next_n=1, compress_ratio=1)
-    return _merge(api.top_k(**local._asdict(), return_values=True), shard, group, ties, return_values, return_counts)
+    nominees = dsa_indexer.top_k(**local._asdict(), return_values=True)
+    return _merge(nominees, shard, group, ties, return_values, return_counts)
 
 
 def index(
@@ -90,17 +90,17 @@ def index(
     are. The other arguments are those of `dsa_indexer.index` for the whole rows, and must be equal on all ranks. On
     GPUs of one architecture, a deterministic call's result is that of the unsharded call, bit for bit.
     """
-    call = index_call.Call(
+    call = IndexCall(
         queries, keys, weights, seq_lens, k, key_scales, key_table, starts, next_n, compress_ratio, deterministic, ties
     )
-    rows, width = index_validation.validate(call)
+    rows, width = validate_index(call)
     if return_values:
         refuse_gradients("index", queries=queries, keys=keys, weights=weights, key_scales=key_scales)
-    shard, batch = _locate_shard(sharding, width, group), index_call.count_requests(call, rows)
+    shard, batch = _locate_shard(sharding, width, group), count_requests(call, rows)
     start, end = map(shard.count_below, bounds(call, rows, MAX_COLS, queries.device))
     by_request = end.view(batch, rows // max(batch, 1))  # so that a request's rows still share their pages
     local = map_tensors(call, Tensor.detach)._replace(seq_lens=by_request, starts=start, next_n=1, compress_ratio=1)
-    nominees = index_api.index(**local._asdict(), return_values=True)
+    nominees = dsa_indexer.index(**local._asdict(), return_values=True)
     return _merge(nominees, shard, group, ties, return_values, return_counts)
 
 
@@ -152,7 +152,7 @@ def _merge(
     columns = shard.to_global(local.long()).masked_fill(local < 0, MAX_COLS).int()  # so that padding sorts last
     columns, scores, candidates = _line_up(*_exchange(columns, scores, group))
     # Always deterministic, or the ranks could disagree. As one-slot pages, the columns come out of the same launch.
-    return api.top_k(
+    return dsa_indexer.top_k(
         scores,
         candidates,
         local.shape[1],
@@ -183,4 +183,4 @@ def _line_up(columns: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     Ties then fall as in the whole row, and the padding lies past the row's end, where it cannot beat a real -inf.
     """
     columns, order = columns.sort(dim=1)
-    return columns, reference.gather_values(values, order), (columns < MAX_COLS).sum(1)
+    return columns, gather_values(values, order), (columns < MAX_COLS).sum(1)

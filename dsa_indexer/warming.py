@@ -10,12 +10,13 @@ import torch
 
 from dsa_indexer.jit.ahead import warm_configs
 from dsa_indexer.kernels.archs import ARCHS, arch_name
-from dsa_indexer.kernels.indexer import config as scorer
-from dsa_indexer.ops.index import fused_plan
-from dsa_indexer.ops.indexer import plan as score_plan
-from dsa_indexer.ops.indexer.validation import PAGE_SIZES
-from dsa_indexer.ops.target import target_of
-from dsa_indexer.ops.top_k import plan
+from dsa_indexer.kernels.score.config import DIMS, KEY_ITEM_BYTES, MAX_HEADS, Layout, ScoreConfig
+from dsa_indexer.kernels.top_k.config import ITEM_BYTES, TopKConfig
+from dsa_indexer.ops.device import target_of
+from dsa_indexer.ops.index.launch import fused_variants
+from dsa_indexer.ops.score.api import PAGE_SIZES
+from dsa_indexer.ops.score.launch import layout_of, score_variants
+from dsa_indexer.ops.top_k.launch import MAX_K, top_k_variants
 
 Dtypes = torch.dtype | str | Iterable[torch.dtype | str]
 
@@ -55,24 +56,24 @@ def warm(
     if k is None and not scorers:
         raise ValueError("there is nothing to warm: give k for top_k, or heads, dim and key_dtype for score")
     ks = [] if k is None else [checked_k(each) for each in _several(k)]
-    dtypes = [_dtype_name("dtype", each, plan.ITEM_BYTES) for each in _several(dtype)]
+    dtypes = [_dtype_name("dtype", each, ITEM_BYTES) for each in _several(dtype)]
     archs = [arch_name(each) for each in _several(_current_arch() if arch is None else arch)]
-    configs: list[plan.Config | scorer.Config] = []
+    configs: list[TopKConfig | ScoreConfig] = []
     for arch in archs:
-        configs += [config for dtype in dtypes for k in ks for config in plan.variants(dtype, k, arch)]
-        configs += [config for model in scorers for config in score_plan.variants(*model, arch)]
+        configs += [config for dtype in dtypes for k in ks for config in top_k_variants(dtype, k, arch)]
+        configs += [config for model in scorers for config in score_variants(*model, arch)]
     both_forms = [replace(each, extended=flag) for flag in (False, True) for each in configs]
-    scoring = [each for each in configs if isinstance(each, scorer.Config) and "float32" in dtypes]
-    return warm_configs([*both_forms, *(each for k in ks for each in fused_plan.variants(scoring, k))], jobs, progress)
+    scoring = [each for each in configs if isinstance(each, ScoreConfig) and "float32" in dtypes]
+    return warm_configs([*both_forms, *(each for k in ks for each in fused_variants(scoring, k))], jobs, progress)
 
 
 def checked_k(k: int) -> int:
-    if type(k) is not int or not 1 <= k <= plan.MAX_K:
-        raise ValueError(f"k must be an int from 1 to {plan.MAX_K}, got {k!r}")
+    if type(k) is not int or not 1 <= k <= MAX_K:
+        raise ValueError(f"k must be an int from 1 to {MAX_K}, got {k!r}")
     return k
 
 
-def _scorers(heads: Any, dim: Any, key_dtype: Any, page_size: Any) -> list[tuple[str, int, int, scorer.Layout]]:
+def _scorers(heads: Any, dim: Any, key_dtype: Any, page_size: Any) -> list[tuple[str, int, int, Layout]]:
     """Each combination of a dtype, dim, heads and layout of keys."""
     needed = {"heads": heads, "dim": dim, "key_dtype": key_dtype}
     missing = [name for name, value in needed.items() if value is None]
@@ -82,10 +83,10 @@ def _scorers(heads: Any, dim: Any, key_dtype: Any, page_size: Any) -> list[tuple
         raise ValueError(f"warming score needs heads, dim and key_dtype, but got no {' or '.join(missing)}")
     page_sizes = _checked_ints("page_size", page_size, PAGE_SIZES, f"a power of two up to {PAGE_SIZES[-1]}")
     combinations = itertools.product(
-        [_dtype_name("key_dtype", each, scorer.ITEM_BYTES) for each in _several(key_dtype)],
-        _checked_ints("dim", dim, scorer.DIMS, f"one of {scorer.DIMS}"),
-        _checked_ints("heads", heads, range(1, scorer.MAX_HEADS + 1), f"an int from 1 to {scorer.MAX_HEADS}"),
-        [score_plan.layout_of(each) for each in (None, *page_sizes)],
+        [_dtype_name("key_dtype", each, KEY_ITEM_BYTES) for each in _several(key_dtype)],
+        _checked_ints("dim", dim, DIMS, f"one of {DIMS}"),
+        _checked_ints("heads", heads, range(1, MAX_HEADS + 1), f"an int from 1 to {MAX_HEADS}"),
+        [layout_of(each) for each in (None, *page_sizes)],
     )
     return list(combinations)
 

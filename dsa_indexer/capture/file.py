@@ -12,7 +12,6 @@ from torch import Tensor
 from dsa_indexer.capture import pages
 from dsa_indexer.capture.layout import Layout, surroundings
 from dsa_indexer.capture.recording import Recording
-from dsa_indexer.moved import forward_from
 
 HEADER_KEY = "dsa_indexer.capture"
 PAGES_KEY = "pages"
@@ -76,6 +75,3 @@ def publish(path: Path, contents: Contents) -> None:
 
 def write(path: Path, recording: Recording) -> None:
     publish(path, pack(recording).on_host())
-
-
-__getattr__ = forward_from(__name__)

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from dsa_indexer.capture.layout import Layout, aligned_bytes
-from dsa_indexer.ops.indexer.call import count_key_sets
+from dsa_indexer.ops.calls import count_key_sets
 from dsa_indexer.ops.operator import AnyCall, tensors_of
-from dsa_indexer.ops.requests import table_rows
+from dsa_indexer.ops.paging import table_rows
 from dsa_indexer.ops.windows import bounds
 
 CACHE_INPUTS = ("keys", "key_scales")

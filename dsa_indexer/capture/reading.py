@@ -17,9 +17,9 @@ from dsa_indexer.capture.file import HEADER_KEY, PAGES_KEY, VERSION
 from dsa_indexer.capture.layout import ALIGNMENT, Layout, rebuild
 from dsa_indexer.capture.pages import Place
 from dsa_indexer.capture.recording import OPERATORS, Origin, Recording
-from dsa_indexer.ops.checks import validate_buffer
-from dsa_indexer.ops.indexer.validation import ALIGNMENT as KEY_ALIGNMENT
+from dsa_indexer.ops.arguments import validate_buffer
 from dsa_indexer.ops.operator import AnyCall, Output, device_of, map_tensors
+from dsa_indexer.ops.score.launch import KEY_ALIGNMENT
 
 _VERSION_1_IMPLIES: dict[str, Any] = {"operator": "top_k", "origin": None, "cache": {}}
 

@@ -16,10 +16,10 @@ from torch import Tensor
 from dsa_indexer.capture import file
 from dsa_indexer.capture.layout import Layout
 from dsa_indexer.capture.recording import Recording, operator_of, origin_of
+from dsa_indexer.ops.calls import TopKCall
 from dsa_indexer.ops.dispatch import fixes_order, recorders
 from dsa_indexer.ops.operator import AnyCall, device_of
-from dsa_indexer.ops.top_k.call import Call
-from dsa_indexer.ops.top_k.validation import validate
+from dsa_indexer.ops.top_k.api import validate_top_k
 
 FOLDER_VARIABLE = "DSA_INDEXER_CAPTURE_DIR"
 
@@ -73,8 +73,8 @@ class Recorder:
         """
         options.pop("workspace", None)  # scratch, which no answer depends on
         mode = options.pop("deterministic", False)
-        call = Call(scores, seq_lens, k, deterministic=fixes_order(None) if mode is None else bool(mode), **options)
-        validate(call)
+        call = TopKCall(scores, seq_lens, k, deterministic=fixes_order(None) if mode is None else bool(mode), **options)
+        validate_top_k(call)
         number = self._number_if_due()
         return self._save(Recording.with_dense_outputs(call, return_values, return_counts), number) if number else None
 

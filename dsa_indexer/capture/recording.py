@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 
 from dsa_indexer.capture.layout import Layout, rebuild
-from dsa_indexer.moved import forward_from
-from dsa_indexer.ops.index.operator import INDEX
-from dsa_indexer.ops.indexer.operator import SCORE
+from dsa_indexer.ops.index.api import INDEX
 from dsa_indexer.ops.operator import AnyCall, Operator, device_of, tensors_of
-from dsa_indexer.ops.top_k.operator import TOP_K
+from dsa_indexer.ops.score.api import SCORE
+from dsa_indexer.ops.top_k.api import TOP_K
 from dsa_indexer.version import __version__
 
 OPERATORS = {"top_k": TOP_K, "score": SCORE, "index": INDEX}  # those that are captured and replayed
@@ -84,6 +83,3 @@ class Recording(NamedTuple):
     def arguments(self) -> dict[str, Any]:
         """The keywords that make the operator's function repeat the call."""
         return self.call._asdict() | self.new_buffers()
-
-
-__getattr__ = forward_from(__name__)

@@ -8,9 +8,10 @@ from dsa_indexer.gate.suites import SUITES
 from dsa_indexer.jit import key, store
 from dsa_indexer.jit.config import Config
 from dsa_indexer.kernels.archs import ARCHS
-from dsa_indexer.kernels.indexer.config import Config as ScorerConfig
-from dsa_indexer.ops.index import fused_plan
-from dsa_indexer.ops.top_k import plan
+from dsa_indexer.kernels.score.config import ScoreConfig
+from dsa_indexer.kernels.top_k.config import TopKConfig
+from dsa_indexer.ops.index.launch import fused_variants, shrunken_fused
+from dsa_indexer.ops.top_k.launch import MAX_K, bucket, shrunken_top_k
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,10 +40,10 @@ def _current_entries() -> dict[str, str]:
     for family, arch, like in itertools.product(families, ARCHS, ARCHS):
         with contextlib.suppress(ValueError):  # `arch` cannot run the code of `like`
             for config in family.configs(arch, like):
-                shrunken = isinstance(config, plan.Config) and config == plan.shrunken(config)
+                shrunken = isinstance(config, TopKConfig) and config == shrunken_top_k(config)
                 states[config] = "for the gate" if shrunken or like != arch else "current"
-    scorers = [config for config in states if isinstance(config, ScorerConfig)]
-    for k in {plan.bucket(k) for k in range(1, plan.MAX_K + 1)}:
-        for fused in fused_plan.variants(scorers, k):
-            states |= {fused: "current", fused_plan.shrunken(fused): "for the gate"}
+    scorers = [config for config in states if isinstance(config, ScoreConfig)]
+    for k in {bucket(k) for k in range(1, MAX_K + 1)}:
+        for fused in fused_variants(scorers, k):
+            states |= {fused: "current", shrunken_fused(fused): "for the gate"}
     return {key.entry_name(config): state for config, state in states.items()}

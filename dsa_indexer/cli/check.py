@@ -20,7 +20,7 @@ from dsa_indexer.gate.suites import SUITES
 from dsa_indexer.harness.errors import TOOL_ERROR_CODE, BadInput, refusing
 from dsa_indexer.jit.ahead import job_count, warm_configs
 from dsa_indexer.kernels.archs import arch_name, check_can_imitate
-from dsa_indexer.ops.target import target_of
+from dsa_indexer.ops.device import target_of
 from dsa_indexer.replay import Settings, Verdict, replay
 from dsa_indexer.warming import checked_k
 

@@ -21,8 +21,8 @@ from dsa_indexer.capture import file
 from dsa_indexer.capture.recording import Recording
 from dsa_indexer.harness import sanitizer
 from dsa_indexer.harness.errors import BAD_INPUT_CODE, TOOL_ERROR_CODE, BadInput
-from dsa_indexer.ops.top_k.call import Call
-from dsa_indexer.ops.top_k.plan import ITEM_BYTES
+from dsa_indexer.kernels.top_k.config import ITEM_BYTES
+from dsa_indexer.ops.calls import TopKCall
 from dsa_indexer.replay import Hints, Settings, Verdict, examine, replay
 from dsa_indexer.replay.containers import read_entries
 from dsa_indexer.replay.explainers import EXPLAINERS
@@ -100,8 +100,8 @@ def _hints(args: argparse.Namespace) -> Hints:
     keys = {}
     for pair in args.key:
         argument, _, name = pair.partition("=")
-        if argument not in Call._fields or not name:
-            raise BadInput(f"--key must be ARGUMENT=NAME with one of {', '.join(Call._fields)}, got {pair!r}")
+        if argument not in TopKCall._fields or not name:
+            raise BadInput(f"--key must be ARGUMENT=NAME with one of {', '.join(TopKCall._fields)}, got {pair!r}")
         keys[argument] = name
     supplied = {
         "k": args.k,

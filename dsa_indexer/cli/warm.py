@@ -9,8 +9,9 @@ import functools
 
 from dsa_indexer.harness.errors import refusing
 from dsa_indexer.jit import key, store
-from dsa_indexer.kernels.indexer import config as scorer
-from dsa_indexer.ops.top_k import plan
+from dsa_indexer.kernels.score.config import KEY_ITEM_BYTES
+from dsa_indexer.kernels.top_k.config import ITEM_BYTES
+from dsa_indexer.ops.top_k.launch import ARCHS
 from dsa_indexer.warming import warm
 
 
@@ -18,12 +19,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     several = functools.partial(add, nargs="+", action="extend")
     several("--k", type=int, help="for top_k: the values of k that will be used")
-    several("--dtype", choices=plan.ITEM_BYTES, help="for top_k: the scores' dtypes (float32)")
+    several("--dtype", choices=ITEM_BYTES, help="for top_k: the scores' dtypes (float32)")
     several("--heads", type=int, metavar="N", help="for score: the model's heads")
     several("--dim", type=int, metavar="D", help="for score: the size of a key")
-    several("--key-dtype", choices=scorer.ITEM_BYTES, help="for score: the dtype of the keys and queries")
+    several("--key-dtype", choices=KEY_ITEM_BYTES, help="for score: the dtype of the keys and queries")
     several("--page-size", type=int, metavar="P", help="for score: the keys per page, to build for paged keys too")
-    several("--arch", help=f"any of {', '.join(plan.ARCHS)} (the current GPU's)")
+    several("--arch", help=f"any of {', '.join(ARCHS)} (the current GPU's)")
     add("--jobs", type=int, metavar="N", help="compiles at once (one per core, up to 16)")
 
 

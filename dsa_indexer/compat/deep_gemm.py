@@ -9,11 +9,18 @@ import torch
 from torch import Tensor
 
 from dsa_indexer import score
-from dsa_indexer.ops.checks import INDEX_DTYPES, require_int, require_row_vector, require_tensor
-from dsa_indexer.ops.indexer.call import Call
-from dsa_indexer.ops.indexer.from_starts import score_from_starts
-from dsa_indexer.ops.indexer.plan import MAX_COLS
-from dsa_indexer.ops.target import target_of
+from dsa_indexer.kernels.top_k.config import MAX_COLS
+from dsa_indexer.ops.arguments import (
+    INDEX_DTYPES,
+    ArgumentTypeError,
+    ArgumentValueError,
+    require_int,
+    require_row_vector,
+    require_tensor,
+)
+from dsa_indexer.ops.calls import ScoreCall
+from dsa_indexer.ops.device import target_of
+from dsa_indexer.ops.score.api import score_from_starts
 
 __all__ = [
     "fp8_fp4_mqa_logits",
@@ -47,12 +54,12 @@ def fp8_mqa_logits(
     queries, (keys, scales) = _plain_fp8(q, ("rows", "heads", "dim")), kv
     require_tensor("kv[0]", keys, (_FP8,), queries.device)
     if keys.dim() != 2:
-        raise ValueError(f"kv[0] must have shape [keys, dim], got {list(keys.shape)}")
+        raise ArgumentValueError(f"kv[0] must have shape [keys, dim], got {list(keys.shape)}")
     require_int("max_seqlen_k", max_seqlen_k, MAX_COLS, minimum=0)
     rows, cols = queries.shape[0], keys.shape[0]
     require_row_vector("cu_seq_len_k_start", cu_seq_len_k_start, rows, queries.device)
     require_row_vector("cu_seq_len_k_end", cu_seq_len_k_end, rows, queries.device)
-    call = Call(queries, keys, weights, cu_seq_len_k_end, key_scales=scales, starts=cu_seq_len_k_start)
+    call = ScoreCall(queries, keys, weights, cu_seq_len_k_end, key_scales=scales, starts=cu_seq_len_k_start)
     logits = _new_logits(queries, rows, max_seqlen_k or cols, clean_logits)[:, : max_seqlen_k or cols]
     return score_from_starts(call, logits) if max_seqlen_k else score(**call._asdict(), out=logits)
 
@@ -79,7 +86,7 @@ def fp8_paged_mqa_logits(
     require_tensor("context_lens", context_lens, INDEX_DTYPES, queries.device)
     require_tensor("block_table", block_table, INDEX_DTYPES, queries.device)
     if block_table.dim() != 2:
-        raise ValueError(f"block_table must have shape [batch={batch}, pages], got {list(block_table.shape)}")
+        raise ArgumentValueError(f"block_table must have shape [batch={batch}, pages], got {list(block_table.shape)}")
     if next_n > 1 and context_lens.shape == (batch, 1):
         context_lens = context_lens.expand(batch, next_n)
     page_size, needed = keys.shape[1], -(-max_context_len // keys.shape[1])
@@ -108,7 +115,9 @@ def fp8_fp4_mqa_logits(
     """`fp8_mqa_logits` without cleaning, under its newer name. The schedule is ignored."""
     queries = _plain_fp8(q, ("rows", "heads", "dim"))
     if more:  # the servers pass more by position only with FP4, which has been refused by its own name
-        raise TypeError("give what follows max_seqlen_k by keyword, since DeepGEMM's releases order it differently")
+        raise ArgumentTypeError(
+            "give what follows max_seqlen_k by keyword, since DeepGEMM's releases order it differently"
+        )
     _require_fp32(logits_dtype)
     return fp8_mqa_logits(queries, kv, weights, cu_seq_len_k_start, cu_seq_len_k_end, False, max_seqlen_k)
 
@@ -129,7 +138,9 @@ def fp8_fp4_paged_mqa_logits(
     """`fp8_paged_mqa_logits` under its newer name."""
     queries = _plain_fp8(q, ("batch", "next_n", "heads", "dim"))
     if not isinstance(clean_logits, bool):
-        raise TypeError("give logits_dtype and indices by keyword, since DeepGEMM's releases order them differently")
+        raise ArgumentTypeError(
+            "give logits_dtype and indices by keyword, since DeepGEMM's releases order them differently"
+        )
     _require_fp32(logits_dtype)
     return fp8_paged_mqa_logits(
         queries, kv_cache, weights, context_lens, block_table, schedule_meta, max_context_len, clean_logits
@@ -154,7 +165,7 @@ def _plain_fp8(q: Queries, axes: tuple[str, ...]) -> Tensor:
         raise NotImplementedError("q has block scales, but FP4 and MXFP8 are not covered: keep DeepGEMM for them")
     require_tensor("q", queries, (_FP8,), None)
     if queries.dim() != len(axes):
-        raise ValueError(f"q must have shape [{', '.join(axes)}], got {list(queries.shape)}")
+        raise ArgumentValueError(f"q must have shape [{', '.join(axes)}], got {list(queries.shape)}")
     return queries
 
 
@@ -168,10 +179,12 @@ def split_cache(kv_cache: Tensor, dim: int, device: torch.device) -> tuple[Tenso
     require_tensor("kv_cache", kv_cache, (torch.uint8,), device)
     shape, strides, width = kv_cache.shape, kv_cache.stride(), dim + _SCALE_BYTES
     if len(shape) != 4 or not shape[1] or shape[2:] != (1, width):
-        raise ValueError(f"kv_cache must have shape [pages, keys per page, 1, dim + 4 = {width}], got {list(shape)}")
+        raise ArgumentValueError(
+            f"kv_cache must have shape [pages, keys per page, 1, dim + 4 = {width}], got {list(shape)}"
+        )
     pages, page_size, _, _ = shape
     if strides[3] != 1 or (strides[1] != width and page_size > 1) or strides[0] % 16:
-        raise ValueError(
+        raise ArgumentValueError(
             "kv_cache is read in place, so each page must be contiguous and their stride a multiple of 16 bytes, got "
             f"strides {list(strides)}"
         )

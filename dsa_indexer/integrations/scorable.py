@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from dsa_indexer.kernels.indexer.config import DIMS, MAX_HEADS
+from dsa_indexer.kernels.score.config import DIMS, MAX_HEADS
 
 
 def why_not_scored(queries: Tensor, keys: Tensor) -> str | None:

@@ -20,9 +20,10 @@ ARCHS = {
     "sm_100a": Limits(228 * 1024, 16),
     "sm_103a": Limits(228 * 1024, 16),
     "sm_107a": Limits(228 * 1024, 16),  # it has 328 KiB, and is planned as SM100 is
-    "sm_110a": Limits(228 * 1024, 8),
-    "sm_120a": Limits(100 * 1024, 8),
-    "sm_121a": Limits(100 * 1024, 8),
+    # These have clusters, but neither vLLM nor SGLang uses them there, and ours have never run there.
+    "sm_110a": Limits(228 * 1024, 1),
+    "sm_120a": Limits(100 * 1024, 1),
+    "sm_121a": Limits(100 * 1024, 1),
 }
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dsa_indexer.ops.checks import require_tensor, validate_buffer
+from dsa_indexer.ops.arguments import ArgumentValueError, require_tensor, validate_buffer
 
 WORKSPACE_ALIGNMENT = 16
 
@@ -55,15 +55,17 @@ def validate_written(
     if workspace is not None:
         require_tensor("workspace", workspace, (torch.uint8,), like.device)
         if not workspace.is_contiguous():
-            raise ValueError(f"workspace must be contiguous, got strides {list(workspace.stride())}")
+            raise ArgumentValueError(f"workspace must be contiguous, got strides {list(workspace.stride())}")
         written.append(workspace)
     return written
 
 
-def require_aligned(workspace: Tensor) -> None:
+def require_aligned_workspace(workspace: Tensor) -> None:
     """Apart from the other checks, since a traced tensor has no address."""
     if workspace.data_ptr() % WORKSPACE_ALIGNMENT:
-        raise ValueError(f"workspace must start on {WORKSPACE_ALIGNMENT} bytes, got address {workspace.data_ptr():#x}")
+        raise ArgumentValueError(
+            f"workspace must start on {WORKSPACE_ALIGNMENT} bytes, got address {workspace.data_ptr():#x}"
+        )
 
 
 def new_result(

@@ -5,7 +5,14 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from dsa_indexer.ops.checks import INDEX_DTYPES, INT32_MAX, require_int, require_row_vector, require_tensor
+from dsa_indexer.ops.arguments import (
+    INDEX_DTYPES,
+    INT32_MAX,
+    ArgumentValueError,
+    require_int,
+    require_row_vector,
+    require_tensor,
+)
 from dsa_indexer.ops.operator import AnyCall
 
 # The values of `relative` under which lengths, and indices, count from the window's start.
@@ -75,14 +82,14 @@ def stated_ends(call: Windowed) -> Tensor:
 def _count_requests(seq_lens: Tensor | None, rows: int, next_n: int, device: torch.device) -> int:
     if seq_lens is None:
         if rows % next_n:
-            raise ValueError(f"next_n must divide the {rows} rows, got {next_n}")
+            raise ArgumentValueError(f"next_n must divide the {rows} rows, got {next_n}")
         return rows // next_n
     require_tensor("seq_lens", seq_lens, INDEX_DTYPES, device)
     shape = seq_lens.shape
     staggered = (len(shape) == 1 or (len(shape) == 2 and shape[1] == 1)) and shape[0] * next_n == rows
     per_row = len(shape) == 2 and shape[0] * shape[1] == rows
     if not staggered and not (per_row and (next_n == 1 or next_n == shape[1])):  # Dynamo's `in` misses a symbolic size
-        raise ValueError(
+        raise ArgumentValueError(
             f"seq_lens must have shape [batch], [batch, 1] or [batch, next_n] with batch * next_n == {rows} rows, "
             f"got {list(shape)} with next_n={next_n}"
         )

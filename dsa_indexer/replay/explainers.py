@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from dsa_indexer.ops.calls import TopKCall
 from dsa_indexer.ops.operator import AnyCall
-from dsa_indexer.ops.top_k.call import Call as Selection
 from dsa_indexer.replay.index import explain as index
 from dsa_indexer.replay.score import explain as score
 from dsa_indexer.replay.top_k import explain as top_k
@@ -17,7 +17,7 @@ class Explainer(NamedTuple):
     summarize: Callable[[AnyCall], str]
     explain: Callable[[AnyCall], list[Finding]]
     # For a plot: a call of `top_k` that holds the given row, and the number of its first. None if nothing is chosen.
-    selection_from: Callable[[AnyCall, int], tuple[Selection, int]] | None
+    selection_from: Callable[[AnyCall, int], tuple[TopKCall, int]] | None
 
 
 EXPLAINERS = {

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from dsa_indexer.capture.layout import ALIGNMENT, Layout
 from dsa_indexer.ops.operator import AnyCall
-from dsa_indexer.ops.requests import table_rows
+from dsa_indexer.ops.paging import table_rows
 from dsa_indexer.ops.windows import RELATIVE_LENGTHS, Windowed, stated_ends
 from dsa_indexer.replay.verdict import Finding
 

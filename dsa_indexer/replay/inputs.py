@@ -9,7 +9,6 @@ import torch
 from dsa_indexer.capture import file, reading
 from dsa_indexer.capture.recording import Recording
 from dsa_indexer.harness.errors import BadInput, printable, refusing
-from dsa_indexer.moved import forward_from
 from dsa_indexer.replay.containers import READERS, kind_of, read_entries
 from dsa_indexer.replay.settings import Hints
 from dsa_indexer.replay.top_k import dumps
@@ -69,6 +68,3 @@ def _search(folder: Path, seen: set[Path]) -> Iterator[tuple[Path, str | None]]:
             yield path, why_not
         else:
             yield from ((each, None) for each in dumps.snapshots(path) or [path])
-
-
-__getattr__ = forward_from(__name__)

@@ -5,7 +5,6 @@ from typing import Literal, NamedTuple
 
 from dsa_indexer.capture.recording import Origin
 from dsa_indexer.harness.errors import printable
-from dsa_indexer.moved import forward_from
 
 Status = Literal["exact", "wrong", "crashed", "hung", "unsafe", "refused", "error"]
 
@@ -53,6 +52,3 @@ class Verdict:
         details += [("covers" if self.status == "exact" else "note", finding.text) for finding in self.findings]
         lines = (f"  {label:<10}{text}" for label, text in details if text)
         return printable("\n".join([f"{self.path}: {self.status.upper()}: {headline}", *lines]))
-
-
-__getattr__ = forward_from(__name__)

@@ -15,8 +15,8 @@ import torch
 
 from dsa_indexer.jit import key
 from dsa_indexer.jit.ahead import job_count, warm_configs
-from dsa_indexer.ops.target import target_of
-from dsa_indexer.ops.top_k import plan
+from dsa_indexer.ops.device import target_of
+from dsa_indexer.ops.top_k.launch import choose_top_k
 
 from . import search
 from .clocks import copy_bandwidth, product_rate
@@ -115,7 +115,7 @@ def _measure(args: argparse.Namespace) -> Results:
 def _rows(tasks: list[Task], score_tasks: list[Task], index_tasks: list[Task], seconds: float) -> Iterator[Row]:
     target = target_of(torch.cuda.current_device())
     cases = [task.case for task in tasks]
-    warm_configs({plan.choose(case.rows, case.cols, case.dtype, case.k, target) for case in cases})
+    warm_configs({choose_top_k(case.rows, case.cols, case.dtype, case.k, target) for case in cases})
     if fixed := [task for task in tasks if task.suite != search.NAME]:
         yield from run_tasks(fixed, _count_workers(fixed))
     if drawn := [task for task in tasks if task.suite == search.NAME]:

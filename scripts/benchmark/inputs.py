@@ -6,7 +6,7 @@ from torch import Tensor
 from dsa_indexer.gate.top_k.distributions import DISTRIBUTIONS
 from dsa_indexer.gate.top_k.draw import Draw
 from dsa_indexer.gate.top_k.patterns import PATTERNS
-from dsa_indexer.ops.top_k import plan
+from dsa_indexer.ops.top_k.launch import top_k_variants
 
 from .suites import Case, K
 
@@ -50,4 +50,4 @@ def _distribution(case: Case, device: str) -> Tensor:
 
 def _draw(dtype: str, device: str, seed: str) -> Draw:
     """A distribution takes only its dtype from the variants, so any will do."""
-    return Draw(plan.variants(dtype, 1, "sm_90a"), device, seed)
+    return Draw(top_k_variants(dtype, 1, "sm_90a"), device, seed)

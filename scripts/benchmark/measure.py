@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from dsa_indexer import TopKResult, top_k
-from dsa_indexer.ops.top_k import reference
-from dsa_indexer.ops.top_k.call import Call
-from dsa_indexer.ops.top_k.verify import find_fault
+from dsa_indexer.ops.calls import TopKCall
+from dsa_indexer.ops.top_k.reference import find_top_k_fault, top_k_reference
 
 from . import clocks
 from .inputs import make_lengths, make_scores
@@ -80,7 +79,7 @@ def _best_time(task: Task, name: str, inputs: _Inputs) -> Time:
     out = torch.empty_like(inputs.first_answer.indices)
 
     def is_right(scores: Tensor, answer: TopKResult) -> bool:
-        return name == "torch" or find_fault(Call(scores, lengths, k), TopKResult(out), answer) is None
+        return name == "torch" or find_top_k_fault(TopKCall(scores, lengths, k), TopKResult(out), answer) is None
 
     times, verdict = [], NO_KERNEL
     for launches in zip(*(adapter(scores, lengths, k, out) for scores in inputs.scores), strict=True):
@@ -101,7 +100,7 @@ def _inputs(case: Case, device: str) -> _Inputs:
     torch.manual_seed(0)
     lengths, scores = make_lengths(case, device), [make_scores(case, device)]
     scores += [make_scores(case, device) for _ in range(min(15, _INPUT_BYTES // scores[0].nbytes))]
-    first, last = (reference.top_k(Call(each, lengths, case.k)) for each in (scores[0], scores[-1]))
+    first, last = (top_k_reference(TopKCall(each, lengths, case.k)) for each in (scores[0], scores[-1]))
     return _Inputs(scores, lengths, first, last)
 
 

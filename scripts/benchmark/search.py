@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterator
 
 from dsa_indexer.gate.top_k.patterns import PATTERNS
-from dsa_indexer.ops.top_k.plan import ITEM_BYTES, MAX_K
+from dsa_indexer.kernels.top_k.config import ITEM_BYTES
+from dsa_indexer.ops.top_k.launch import MAX_K
 
 from .inputs import gate_rows
 from .suites import Case, K, Suite

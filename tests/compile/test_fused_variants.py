@@ -9,9 +9,9 @@ from compile_matrix import archs_in
 
 from dsa_indexer.gate.score.runner import FAMILIES
 from dsa_indexer.jit.ahead import warm_configs
-from dsa_indexer.kernels.indexer.config import FP8
-from dsa_indexer.ops.index import fused_plan
-from dsa_indexer.ops.indexer import plan
+from dsa_indexer.kernels.score.config import FP8
+from dsa_indexer.ops.index.launch import fused_variant
+from dsa_indexer.ops.score.launch import score_variants
 from scripts import machine_code
 
 ARCH = "sm_90a"
@@ -22,9 +22,9 @@ if ARCH in archs_in("COMPILE_ARCHS"):
         ("bfloat16", 128, 64, "packed", 4096),
         ("float16", 64, 4, "small_pages", 1024),
     ]
-CONFIGS = [fused_plan.variant(plan.variants(*model, ARCH)[-1], k) for *model, k in MODELS]
+CONFIGS = [fused_variant(score_variants(*model, ARCH)[-1], k) for *model, k in MODELS]
 if ARCH in archs_in("COMPILE_ALL"):
-    CONFIGS += [fused_plan.variant(scorer, 2048) for family in FAMILIES for scorer in family.configs(ARCH)]
+    CONFIGS += [fused_variant(scorer, 2048) for family in FAMILIES for scorer in family.configs(ARCH)]
 CONFIGS = list(filter(None, dict.fromkeys(CONFIGS)))
 
 

@@ -15,8 +15,8 @@ from dsa_indexer.gate.score.runner import EVERY_FAMILY, FAMILIES, SUITE
 from dsa_indexer.jit import cache, key, store
 from dsa_indexer.jit.ahead import warm_configs
 from dsa_indexer.kernels.archs import ARCHS
-from dsa_indexer.kernels.indexer.config import FP8
-from dsa_indexer.ops.indexer import plan
+from dsa_indexer.kernels.score.config import FP8
+from dsa_indexer.ops.score.launch import score_variants
 from scripts import machine_code
 
 WGMMA_STEP_BYTES = 32
@@ -33,9 +33,9 @@ def spread_on(arch):
 
 
 SAMPLE = [
-    plan.variants(FP8, 128, 64, "packed", "sm_90a")[-1],  # the shortest of registers
-    plan.variants(FP8, 128, 32, "small_pages", "sm_80")[0],
-    plan.variants("bfloat16", 128, 4, "paged", "sm_120a")[0],
+    score_variants(FP8, 128, 64, "packed", "sm_90a")[-1],  # the shortest of registers
+    score_variants(FP8, 128, 32, "small_pages", "sm_80")[0],
+    score_variants("bfloat16", 128, 4, "paged", "sm_120a")[0],
 ]
 SPREAD = [config for arch in archs_in("COMPILE_ARCHS") for config in spread_on(arch)]
 EVERYTHING = [config for arch in archs_in("COMPILE_ALL") for config in variants_of(EVERY_FAMILY, arch)]

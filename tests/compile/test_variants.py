@@ -19,14 +19,15 @@ from dsa_indexer.gate.suites import SUITES
 from dsa_indexer.jit import cache, key, store
 from dsa_indexer.jit.ahead import warm_configs
 from dsa_indexer.kernels.archs import ARCHS
-from dsa_indexer.ops.top_k import plan
+from dsa_indexer.kernels.top_k.config import ITEM_BYTES
+from dsa_indexer.ops.top_k.launch import shrunken_top_k, top_k_variants
 from scripts import machine_code
 
 KS = (512, 1024, 2048, 4096)
 
 
 def every_variant(arch):
-    return [config for k in KS for dtype in plan.ITEM_BYTES for config in plan.variants(dtype, k, arch)]
+    return [config for k in KS for dtype in ITEM_BYTES for config in top_k_variants(dtype, k, arch)]
 
 
 def spread_over(archs):
@@ -52,16 +53,16 @@ def spread_over(archs):
 
 
 SAMPLE = [
-    plan.variants("float32", 512, "sm_90a")[0],
-    plan.variants("bfloat16", 2048, "sm_90a")[-1],  # CUDA 12.9 has miscompiled this one
-    plan.variants("bfloat16", 2048, "sm_100a")[-1],
-    plan.variants("bfloat16", 1024, "sm_80")[0],
+    top_k_variants("float32", 512, "sm_90a")[0],
+    top_k_variants("bfloat16", 2048, "sm_90a")[-1],  # CUDA 12.9 has miscompiled this one
+    top_k_variants("bfloat16", 2048, "sm_100a")[-1],
+    top_k_variants("bfloat16", 1024, "sm_80")[0],
 ]
 SPREAD = spread_over(archs_in("COMPILE_ARCHS"))
 EVERYTHING = [config for arch in archs_in("COMPILE_ALL") for config in every_variant(arch)]
 EXTENDED = [replace(config, extended=True) for config in SAMPLE[1:2] + SPREAD[1::4] + EVERYTHING]
 CONFIGS = list(dict.fromkeys(SAMPLE + SPREAD + EVERYTHING + EXTENDED))
-SHRUNKEN = plan.shrunken(SAMPLE[-1])
+SHRUNKEN = shrunken_top_k(SAMPLE[-1])
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -85,7 +86,7 @@ def test_the_machine_code_has_no_known_miscompile(config, binary):
 
 def test_the_spread_reaches_every_dtype_and_bucket():
     spread = {(config.dtype, config.max_k) for config in spread_over(ARCHS)}
-    assert spread == set(itertools.product(plan.ITEM_BYTES, KS))
+    assert spread == set(itertools.product(ITEM_BYTES, KS))
 
 
 def test_an_arch_that_the_cuda_build_lacks_names_the_remedy(monkeypatch):
@@ -93,7 +94,7 @@ def test_an_arch_that_the_cuda_build_lacks_names_the_remedy(monkeypatch):
 
     monkeypatch.setattr(cutlass, "CUDA_VERSION", type(cutlass.CUDA_VERSION)("12.9"))
     with pytest.raises(RuntimeError, match=r"sm_107a needs .*nvidia-cutlass-dsl\[cu13\]"):
-        cache.compile_binary(plan.variants("float32", 512, "sm_107a")[0])
+        cache.compile_binary(top_k_variants("float32", 512, "sm_107a")[0])
 
 
 @pytest.mark.parametrize("config", [CONFIGS[0], SHRUNKEN], ids=["as shipped", "shrunken"])

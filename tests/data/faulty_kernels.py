@@ -6,8 +6,8 @@ import time
 
 import torch
 
-from dsa_indexer.ops.top_k import reference
-from dsa_indexer.ops.top_k.call import Call
+from dsa_indexer.ops.calls import TopKCall
+from dsa_indexer.ops.top_k.reference import top_k_reference
 
 POISON_SCORE = 1234.0
 WILD_ADDRESS = 4096
@@ -35,7 +35,7 @@ _later_calls = []
 def top_k(input_values, seq_lens, top_k, next_n=1, return_val=True, *, starts=None):
     print("a chatty kernel")
     device, storage = input_values.device, input_values.untyped_storage()
-    answer = reference.top_k(Call(input_values, seq_lens, top_k, starts, next_n))
+    answer = top_k_reference(TopKCall(input_values, seq_lens, top_k, starts, next_n))
     indices = torch.empty(answer.indices.shape, dtype=torch.int32, device=device)
     written = top_k - (top_k == K.SKIPS_A_SLOT)
     indices[:, :written] = answer.indices[:, :written]

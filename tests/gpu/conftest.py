@@ -6,12 +6,12 @@ from stream_order import capture, hold_the_stream
 
 from dsa_indexer.gate.top_k.runner import SAMPLE
 from dsa_indexer.jit import cache
-from dsa_indexer.ops.top_k import launch
+from dsa_indexer.ops.top_k.launch import target_of
 
 
 @pytest.fixture(scope="session")
 def arch():
-    return launch.target_of(torch.device("cuda", torch.cuda.current_device())).arch
+    return target_of(torch.device("cuda", torch.cuda.current_device())).arch
 
 
 @pytest.fixture(scope="session")

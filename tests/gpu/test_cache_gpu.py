@@ -9,9 +9,9 @@ import torch
 
 import dsa_indexer
 from dsa_indexer.jit import cache
-from dsa_indexer.ops.top_k import plan
-from dsa_indexer.ops.top_k.call import Call
-from dsa_indexer.ops.top_k.verify import find_fault
+from dsa_indexer.ops.calls import TopKCall
+from dsa_indexer.ops.top_k.launch import top_k_variants
+from dsa_indexer.ops.top_k.reference import find_top_k_fault
 from dsa_indexer.warming import warm
 
 PRELUDE = """
@@ -72,6 +72,6 @@ def test_after_warming_200_random_shapes_load_a_small_fixed_set(arch, monkeypatc
         cols, k = int(2 ** chance.uniform(0, 20)), chance.choice([chance.randint(1, 512), chance.randint(1025, 2048)])
         rows = int(min(2**22 // cols, 4096) ** chance.random())
         scores = torch.randn(rows, cols, device="cuda")
-        assert find_fault(Call(scores, None, k), dsa_indexer.top_k(scores, None, k)) is None
-    assert set(cache._loaded) <= {*plan.variants("float32", 512, arch), *plan.variants("float32", 2048, arch)}
+        assert find_top_k_fault(TopKCall(scores, None, k), dsa_indexer.top_k(scores, None, k)) is None
+    assert set(cache._loaded) <= {*top_k_variants("float32", 512, arch), *top_k_variants("float32", 2048, arch)}
     assert len(cache._loaded) <= 16

@@ -7,10 +7,10 @@ import torch
 from stream_order import capture, held_streams, hold_the_stream, repeat_on_threads
 
 from dsa_indexer import top_k
+from dsa_indexer.ops.calls import TopKCall
 from dsa_indexer.ops.results import TopKResult
-from dsa_indexer.ops.top_k import launch, plan
-from dsa_indexer.ops.top_k.call import Call
-from dsa_indexer.ops.top_k.verify import find_fault
+from dsa_indexer.ops.top_k.launch import MAX_K, SPILL_BYTES, launch_top_k
+from dsa_indexer.ops.top_k.reference import find_top_k_fault
 
 K = 512
 SHAPES = {"many short rows": (900, 2000), "many long rows": (300, 40_000), "few long rows": (4, 300_000)}
@@ -25,7 +25,7 @@ class Job:
     """A call with its own buffers, already warm, and poisoned until it runs."""
 
     def __init__(self, scores, seq_lens, k=K, result=None):
-        self.call = Call(scores, seq_lens, k)
+        self.call = TopKCall(scores, seq_lens, k)
         self.result = result or top_k(scores, seq_lens, k, return_values=True, return_counts=True)
         self.run()
         self.poison()
@@ -40,7 +40,7 @@ class Job:
 
     def check(self):
         torch.cuda.synchronize()
-        assert find_fault(self.call, self.result) is None
+        assert find_top_k_fault(self.call, self.result) is None
 
 
 class SpillingJob(Job):
@@ -48,14 +48,14 @@ class SpillingJob(Job):
 
     def __init__(self, rows, workspace=None):
         self.workspace = workspace
-        super().__init__(torch.randn(rows, 2**18, device="cuda").bfloat16(), None, plan.MAX_K)
+        super().__init__(torch.randn(rows, 2**18, device="cuda").bfloat16(), None, MAX_K)
 
     def run(self):
-        launch.launch(self.call, self.result, workspace=self.workspace)
+        launch_top_k(self.call, self.result, workspace=self.workspace)
 
 
 def new_workspace():
-    return torch.zeros(plan.SCRATCH_BYTES, dtype=torch.uint8, device="cuda")
+    return torch.zeros(SPILL_BYTES, dtype=torch.uint8, device="cuda")
 
 
 @pytest.fixture(params=[8, 80], ids=["clusters", "blocks"])
@@ -180,7 +180,7 @@ def test_a_graph_captured_with_tiny_lengths_replays_with_long_ones(shape):
 
 
 def test_a_graph_may_allocate_its_outputs_and_outlive_other_calls(shape):
-    call = Call(*random_inputs(*shape), K, deterministic=True)
+    call = TopKCall(*random_inputs(*shape), K, deterministic=True)
     select = functools.partial(top_k, **call._asdict(), return_values=True)
     select()
     graph = torch.cuda.CUDAGraph()
@@ -192,7 +192,7 @@ def test_a_graph_may_allocate_its_outputs_and_outlive_other_calls(shape):
     call.scores.neg_()
     result.indices.fill_(-7)
     graph.replay()
-    assert find_fault(call, result) is None
+    assert find_top_k_fault(call, result) is None
     assert not any(memory.any() for memory in bystanders)
 
 
@@ -230,7 +230,7 @@ def test_a_call_may_overwrite_the_lengths_of_the_call_before(shape, back_to_back
     quick.result = quick.result._replace(counts=slow.call.seq_lens)
     back_to_back(slow.run, quick.run)
     assert not slow.call.seq_lens.any()
-    assert find_fault(Call(scores, lengths, K), slow.result) is None
+    assert find_top_k_fault(TopKCall(scores, lengths, K), slow.result) is None
 
 
 @pytest.mark.parametrize("idle_calls", [0, 1])
@@ -240,4 +240,4 @@ def test_a_consumer_right_behind_sees_every_slot(shape, back_to_back, idle_calls
     idle = Job(job.call.scores, torch.zeros_like(job.call.seq_lens))
     seen = torch.add(job.result.indices, 0)
     back_to_back(job.run, *[idle.run] * idle_calls, functools.partial(torch.add, job.result.indices, 0, out=seen))
-    assert find_fault(job.call, TopKResult(seen)) is None
+    assert find_top_k_fault(job.call, TopKResult(seen)) is None

@@ -9,15 +9,16 @@ from score_calls import packed
 from dsa_indexer import index
 from dsa_indexer.gate.index.sampling import sampled
 from dsa_indexer.gate.top_k.patterns import PATTERNS
-from dsa_indexer.kernels.indexer.config import FP8
-from dsa_indexer.ops.index import chunks, fused_plan, verify
-from dsa_indexer.ops.index.call import Call
-from dsa_indexer.ops.indexer import plan
+from dsa_indexer.kernels.score.config import FP8
+from dsa_indexer.ops.calls import IndexCall
+from dsa_indexer.ops.index.launch import IndexVariant, describe_index, fused_variant, launch_index, shrunken_fused
+from dsa_indexer.ops.index.reference import find_index_fault, scored
 from dsa_indexer.ops.results import new_result
+from dsa_indexer.ops.score.launch import score_variants
 from dsa_indexer.ops.top_k.reference import order_keys
 
 DEVICE, K, COLS = "cuda", 2048, 2**17
-SHIPPED = fused_plan.variant(plan.variants(FP8, 128, 64, "packed", "sm_90a")[0], K)
+SHIPPED = fused_variant(score_variants(FP8, 128, 64, "packed", "sm_90a")[0], K)
 
 
 @pytest.fixture(autouse=True)
@@ -29,9 +30,9 @@ def on_sm90(arch):
 @pytest.mark.parametrize(("rows", "cols", "chosen"), [(256, COLS, True), (128, COLS, False), (1024, 2**15, False)])
 def test_index_takes_them_for_wide_calls_of_several_chunks(rows, cols, chosen):
     arguments = packed(DEVICE, rows=rows, cols=cols)
-    call = Call(**arguments, k=K, deterministic=True)
-    assert ("fused" in chunks.describe(call)) == chosen
-    assert verify.find_fault(call, index(**arguments, k=K, return_values=True)) is None
+    call = IndexCall(**arguments, k=K, deterministic=True)
+    assert ("fused" in describe_index(call)) == chosen
+    assert find_index_fault(call, index(**arguments, k=K, return_values=True)) is None
 
 
 def giving(scores, ties="first"):
@@ -40,7 +41,7 @@ def giving(scores, ties="first"):
     ones = torch.ones(rows * cols, 128, dtype=torch.float8_e4m3fn, device=DEVICE)
     weights, ends = torch.eye(64, device=DEVICE)[:rows] / 128, cols * torch.arange(1, rows + 1, device=DEVICE)
     queries, scales = ones[: rows * 64].view(rows, 64, 128), scores.flatten().to(DEVICE)
-    return Call(queries, ones, weights, ends, K, scales, starts=ends - cols, deterministic=True, ties=ties)
+    return IndexCall(queries, ones, weights, ends, K, scales, starts=ends - cols, deterministic=True, ties=ties)
 
 
 def paths_taken(call, config):
@@ -48,11 +49,11 @@ def paths_taken(call, config):
     rows, cols = len(call.queries), len(call.keys)
     result = new_result(call.queries, (rows, K), torch.float32, True, True)
     workspace = torch.empty(rows, config.list_bytes(cols) // 4, dtype=torch.int32, device=DEVICE)
-    chunks.run(call, result, workspace.view(torch.uint8), chunks.Variant(fused=config))
-    assert verify.find_fault(call, result) is None
+    launch_index(call, result, workspace.view(torch.uint8), IndexVariant(fused=config))
+    assert find_index_fault(call, result) is None
 
     key, tie_key, count = workspace[:, :3].T[..., None]
-    column, keys = torch.arange(cols, device=DEVICE), order_keys(verify.scored(call).scores)
+    column, keys = torch.arange(cols, device=DEVICE), order_keys(scored(call).scores)
     ties_pass = (column & -config.scorer.tile_keys) ^ (2**31 - 1) * (call.ties == "first") >= tie_key
     inside = (column >= call.starts[:, None]) & (column < call.seq_lens[:, None])
     passed = (inside & ((keys > key) | ((keys == key) & ties_pass))).sum(1)
@@ -82,20 +83,20 @@ def test_scores_built_against_the_sample_are_scored_again():
 
 
 def test_ordinary_rows_take_every_path_of_a_shrunken_variant():
-    call = Call(**packed(DEVICE, rows=70, cols=20_000), k=K, deterministic=True)
-    assert set(paths_taken(call, fused_plan.shrunken(SHIPPED))) == {"too_few", "too_many", "listed"}
+    call = IndexCall(**packed(DEVICE, rows=70, cols=20_000), k=K, deterministic=True)
+    assert set(paths_taken(call, shrunken_fused(SHIPPED))) == {"too_few", "too_many", "listed"}
 
 
 def test_no_kernel_overwrites_lists_that_are_still_read(back_to_back):
     """Each kernel may start before the one ahead of it has ended, and all of them share one scratch."""
-    calls = [Call(**packed(DEVICE, rows=96, cols=20_000), k=K, deterministic=True) for _ in range(2)]
+    calls = [IndexCall(**packed(DEVICE, rows=96, cols=20_000), k=K, deterministic=True) for _ in range(2)]
     workspace = torch.empty(32 * SHIPPED.list_bytes(20_000), dtype=torch.uint8, device=DEVICE)
     results = [new_result(workspace, (96, K), torch.float32, False, False) for _ in range(6)]
 
     def step(number):
-        return lambda: chunks.run(calls[number % 2], results[number], workspace, chunks.Variant(fused=SHIPPED))
+        return lambda: launch_index(calls[number % 2], results[number], workspace, IndexVariant(fused=SHIPPED))
 
     step(0)()
     results[0].indices.zero_()
     back_to_back(*map(step, range(6)))
-    assert [verify.find_fault(calls[number % 2], result) for number, result in enumerate(results)] == [None] * 6
+    assert [find_index_fault(calls[number % 2], result) for number, result in enumerate(results)] == [None] * 6

@@ -8,14 +8,14 @@ import torch
 from green_contexts import checked, driver, green_context, stream_of
 
 from dsa_indexer import top_k
-from dsa_indexer.ops.target import stream_target, target_of
-from dsa_indexer.ops.top_k.call import Call
-from dsa_indexer.ops.top_k.verify import find_fault
+from dsa_indexer.ops.calls import TopKCall
+from dsa_indexer.ops.device import stream_target, target_of
+from dsa_indexer.ops.top_k.reference import find_top_k_fault
 
 
 def few_long_rows(rows=3):
     """Already run on the whole GPU, whose plan must not be reused."""
-    call = Call(torch.randn(rows, 80_000, device="cuda"), None, 2048)
+    call = TopKCall(torch.randn(rows, 80_000, device="cuda"), None, 2048)
     top_k(*call[:3])
     torch.cuda.synchronize()
     return call
@@ -28,7 +28,7 @@ def test_few_long_rows_on_a_part_of_the_gpu(rows, sms, flags):
     with torch.cuda.stream(stream_of(green_context(sms, flags))):
         result = top_k(*call[:3])
         torch.cuda.current_stream().synchronize()
-    assert find_fault(call, result) is None
+    assert find_top_k_fault(call, result) is None
 
 
 def test_the_first_call_in_a_context_may_be_captured():
@@ -38,7 +38,7 @@ def test_the_first_call_in_a_context_may_be_captured():
     with torch.cuda.stream(stream):
         graph.replay()
     stream.synchronize()
-    assert find_fault(call, result) is None
+    assert find_top_k_fault(call, result) is None
 
 
 def test_the_default_stream_follows_the_current_context():
@@ -50,7 +50,7 @@ def test_the_default_stream_follows_the_current_context():
         checked(*driver.cuCtxSynchronize())
     finally:
         checked(*driver.cuCtxPopCurrent())
-    assert find_fault(call, result) is None
+    assert find_top_k_fault(call, result) is None
 
 
 def test_the_driver_tells_what_each_stream_can_use():

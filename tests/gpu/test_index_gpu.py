@@ -5,10 +5,12 @@ import torch
 from score_calls import packed, paged
 
 from dsa_indexer import index, score, top_k
-from dsa_indexer.ops.index import api, chunks
-from dsa_indexer.ops.index.call import Call
-from dsa_indexer.ops.indexer import launch as scorer
-from dsa_indexer.ops.indexer.repeats import Repeats
+from dsa_indexer.ops.calls import IndexCall
+from dsa_indexer.ops.index import api
+from dsa_indexer.ops.index.api import validate
+from dsa_indexer.ops.index.launch import describe_index
+from dsa_indexer.ops.score.launch import ScoreLauncher
+from dsa_indexer.ops.score.repeats import Repeats
 from dsa_indexer.ops.top_k import launch as selector
 
 K, MIB = 512, 2**20
@@ -21,7 +23,7 @@ def allocations():
 def test_a_decode_step_is_two_launches_and_one_allocation(monkeypatch):
     arguments, out = paged("cuda", width=512), torch.empty(6, K, dtype=torch.int32, device="cuda")
     workspace, launches = torch.empty(33 * MIB, dtype=torch.uint8, device="cuda"), []
-    for owner, name in (scorer.Launcher, "run"), (selector, "launch"):
+    for owner, name in (ScoreLauncher, "run"), (selector, "launch"):
         right = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *x, right=right, **y: launches.append(right(*x, **y)))
     for _ in "first", "repeated":
@@ -37,7 +39,7 @@ def test_a_repeated_call_is_not_checked_again_and_reads_its_own_tensors(make, mo
     """The windows lie around k. Those below it are scored only if values or the mask need them."""
     checks, k = [], 56 if make is packed else 100
     monkeypatch.setattr(api, "_repeats", Repeats())
-    monkeypatch.setattr(api, "validate", lambda call, right=api.validate: checks.append(call) or right(call))
+    monkeypatch.setattr(api, "validate", lambda call, right=validate: checks.append(call) or right(call))
     choices = [{}, {"return_values": True}, {"drop_masked": True, "return_counts": True}, {"ties": "last"}]
     for options in choices * 3:
         arguments, columns = make("cuda"), torch.empty(2, 6, k, dtype=torch.int32, device="cuda")
@@ -65,7 +67,7 @@ def test_a_prefill_of_several_chunks_takes_one_scratch_and_no_sync():
     arguments = paged("cuda", batch=2, next_n=800, width=512)
     expected = top_k(score(**arguments), arguments["seq_lens"], K, next_n=800).indices
     out = torch.empty_like(expected)
-    assert chunks.describe(Call(**arguments, k=K)).startswith("4 x kernel ")
+    assert describe_index(IndexCall(**arguments, k=K)).startswith("4 x kernel ")
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     torch.cuda.set_sync_debug_mode("error")

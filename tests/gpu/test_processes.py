@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from dsa_indexer import top_k
-from dsa_indexer.ops.top_k.call import Call
-from dsa_indexer.ops.top_k.verify import find_fault
+from dsa_indexer.ops.calls import TopKCall
+from dsa_indexer.ops.top_k.reference import find_top_k_fault
 
 # A child cannot use CUDA if its parent so much as initialised the driver.
 FIRST_CALL_AFTER_FORK = """
@@ -38,10 +38,10 @@ def test_a_tensor_on_another_device_leaves_the_current_one_as_found():
         pytest.skip("needs two GPUs")
     for current, other in (0, 1), (1, 0):
         with torch.cuda.device(current):
-            call = Call(torch.randn(4, 2000, device=f"cuda:{other}"), None, 512)
+            call = TopKCall(torch.randn(4, 2000, device=f"cuda:{other}"), None, 512)
             result = top_k(**call._asdict())
             assert (torch.cuda.current_device(), result.indices.device.index) == (current, other)
-            assert find_fault(call, result) is None
+            assert find_top_k_fault(call, result) is None
 
 
 def test_lengths_left_on_the_host_are_refused():

@@ -10,8 +10,8 @@ from dsa_indexer.gate.score import geometry
 from dsa_indexer.gate.score.draw import Draw
 from dsa_indexer.gate.score.runner import SAMPLE, cases, run_case
 from dsa_indexer.harness.guarded import Guard
-from dsa_indexer.ops.indexer import launch
-from dsa_indexer.ops.indexer.operator import SCORE
+from dsa_indexer.ops.score.api import SCORE
+from dsa_indexer.ops.score.launch import launch_score
 from dsa_indexer.ops.windows import bounds
 
 FAMILY = SAMPLE[-1]
@@ -35,6 +35,6 @@ def test_windows_go_to_the_front_of_their_rows_and_are_cut_to_the_width(build, w
             column = start[:, None] + place
             expected = scores.gather(1, column.clamp(max=scores.shape[1] - 1)).where(column < end[:, None], -7.5)
             out = guard.allocate("out", Layout((len(scores), width), (width + 3, 1)), torch.float32).fill_(-7.5)
-            launch.launch(call, out, from_start=True)
+            launch_score(call, out, from_start=True)
             assert guard.find_damage() is None
             torch.testing.assert_close(out, expected, rtol=0, atol=0, equal_nan=True)

@@ -11,11 +11,10 @@ from green_contexts import green_context, stream_of
 from stream_order import capture, held_streams, hold_the_stream, repeat_on_threads
 
 from dsa_indexer import score, top_k
-from dsa_indexer.ops.indexer.call import Call, Result
-from dsa_indexer.ops.indexer.verify import expect, find_fault
+from dsa_indexer.ops.calls import ScoreCall, ScoreResult, TopKCall
 from dsa_indexer.ops.results import TopKResult
-from dsa_indexer.ops.top_k import verify as top_k_verify
-from dsa_indexer.ops.top_k.call import Call as TopKCall
+from dsa_indexer.ops.score.reference import expected_scores, find_score_fault
+from dsa_indexer.ops.top_k.reference import find_top_k_fault
 
 HEADS, DIM, COLS, PAGE_SIZE, K = 64, 128, 8192, 64, 512
 UNWRITTEN = -0.3125  # scores here are whole numbers
@@ -32,9 +31,9 @@ def random_call(layout):
     keys, scales = integers(COLS, DIM, dtype=fp8), integers(COLS, low=1, high=3)
     lengths = integers(rows, low=COLS // 2, high=COLS + 1, dtype=torch.int32)
     if layout == "packed":
-        return Call(queries, keys, weights, lengths, scales)
+        return ScoreCall(queries, keys, weights, lengths, scales)
     table = integers(rows, pages, low=0, high=pages, dtype=torch.int32)
-    return Call(queries, keys.view(pages, PAGE_SIZE, DIM), weights, lengths, scales.view(pages, PAGE_SIZE), table)
+    return ScoreCall(queries, keys.view(pages, PAGE_SIZE, DIM), weights, lengths, scales.view(pages, PAGE_SIZE), table)
 
 
 @pytest.fixture(params=["packed", "paged"])
@@ -58,7 +57,7 @@ class Job:
 
 
 def check(call, scores, **options):
-    assert find_fault(call, Result(scores), expect(call, "exact"), **options) is None
+    assert find_score_fault(call, ScoreResult(scores), expected_scores(call, "exact"), **options) is None
 
 
 def overwrite(tensor, fresh):
@@ -141,7 +140,7 @@ def test_top_k_right_behind_sees_every_score(layout, back_to_back, idle_calls):
     indices = top_k(*selection[:3]).indices
     back_to_back(job.run, *[idle.run] * idle_calls, functools.partial(top_k, *selection[:3], out=indices))
     job.check()
-    assert top_k_verify.find_fault(selection, TopKResult(indices)) is None
+    assert find_top_k_fault(selection, TopKResult(indices)) is None
 
 
 def test_it_reads_the_counts_of_top_k_and_overwrites_its_scores(layout, back_to_back):
@@ -153,7 +152,7 @@ def test_it_reads_the_counts_of_top_k_and_overwrites_its_scores(layout, back_to_
     job.out.copy_(selection.scores)
     select = functools.partial(top_k, job.out, selection.seq_lens, K, out=indices, out_counts=job.call.seq_lens)
     back_to_back(select, job.run)
-    assert top_k_verify.find_fault(selection, TopKResult(indices)) is None
+    assert find_top_k_fault(selection, TopKResult(indices)) is None
     assert torch.equal(job.out[:, K:], selection.scores[:, K:])
     job.out[:, K:] = UNWRITTEN
     job.check()

@@ -6,15 +6,16 @@ from selector_kernel import CAPACITY, COLS, IN_SHARED, MAX_K, Config
 from dsa_indexer.gate.top_k.distributions import DISTRIBUTIONS
 from dsa_indexer.gate.top_k.draw import Draw
 from dsa_indexer.jit import cache
-from dsa_indexer.ops.top_k import plan, reference
-from dsa_indexer.ops.top_k.call import Call
+from dsa_indexer.ops.calls import TopKCall
+from dsa_indexer.ops.top_k.launch import top_k_variants
+from dsa_indexer.ops.top_k.reference import top_k_reference
 
 SIZES = [(65, 64), (IN_SHARED, 300), (IN_SHARED + 1, MAX_K), (CAPACITY, 7), (CAPACITY, MAX_K)]
 
 
 def hard_lists():
     """The scores of each list, in column order, and its k."""
-    draw = Draw(plan.variants("float32", MAX_K, "sm_90a"), "cpu", "selector")
+    draw = Draw(top_k_variants("float32", MAX_K, "sm_90a"), "cpu", "selector")
     lists = [(scores, k) for n, k in SIZES for make in DISTRIBUTIONS for scores in make(draw, n, k)]
     return [*lists, (draw.bell(2), 1), (draw.bell(1), 1), (draw.bell(MAX_K), MAX_K)]
 
@@ -41,4 +42,4 @@ def test_two_groups_select_scores_with_columns(arch):
 
 
 def chosen(scores, k, ties):
-    return reference.top_k(Call(scores[None], None, k, deterministic=True, ties=ties)).indices[0].tolist()
+    return top_k_reference(TopKCall(scores[None], None, k, deterministic=True, ties=ties)).indices[0].tolist()

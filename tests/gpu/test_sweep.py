@@ -10,9 +10,9 @@ from dsa_indexer.gate.top_k.cases import Case
 from dsa_indexer.gate.top_k.draw import Draw
 from dsa_indexer.gate.top_k.runner import SAMPLE, describe, run_call, run_case
 from dsa_indexer.gate.top_k.sweep import random_calls
-from dsa_indexer.ops.top_k import launch
-from dsa_indexer.ops.top_k.call import Call
-from dsa_indexer.ops.top_k.verify import find_fault
+from dsa_indexer.ops.calls import TopKCall
+from dsa_indexer.ops.top_k.launch import launch_top_k
+from dsa_indexer.ops.top_k.reference import find_top_k_fault
 
 pytestmark = pytest.mark.usefixtures("all_variants")
 
@@ -28,11 +28,11 @@ def test_random_calls_on_every_variant(family, seed, arch):
 def test_random_calls_on_the_planned_variant(family, arch):
     for call in random_calls(Draw(family.configs(arch), "cuda", seed=str(family))):
         result = top_k(**call._asdict(), return_values=True, return_counts=True)
-        assert find_fault(call, result) is None, describe(call)
+        assert find_top_k_fault(call, result) is None, describe(call)
 
 
 def test_more_than_65535_rows_that_all_need_a_selection(arch):
-    call = Call(torch.randn(70_001, 100, device="cuda"), None, 33)
+    call = TopKCall(torch.randn(70_001, 100, device="cuda"), None, 33)
     assert not list(run_call(call, SAMPLE[0].configs(arch), random.Random(0)))
 
 
@@ -60,8 +60,10 @@ def check_distant_rows(memory, config):
     indices.fill_(-7)
     values.fill_(7)
     lengths = torch.tensor([cols, 5000, cols, 700, cols], device="cuda")
-    launch.launch(Call(scores, lengths, k), TopKResult(indices, values), config)
-    fault = find_fault(Call(scores.contiguous(), lengths, k), TopKResult(indices.contiguous(), values.contiguous()))
+    launch_top_k(TopKCall(scores, lengths, k), TopKResult(indices, values), config)
+    fault = find_top_k_fault(
+        TopKCall(scores.contiguous(), lengths, k), TopKResult(indices.contiguous(), values.contiguous())
+    )
     assert fault is None, config.label
 
 

@@ -17,9 +17,9 @@ import pytest
 import dsa_indexer.jit
 from dsa_indexer import cli
 from dsa_indexer.jit import cache, key, store
-from dsa_indexer.ops.top_k import plan
+from dsa_indexer.ops.top_k.launch import shrunken_top_k, top_k_variants
 
-CONFIG, OTHER, *_ = plan.variants("float32", 2048, "sm_90a")
+CONFIG, OTHER, *_ = top_k_variants("float32", 2048, "sm_90a")
 FORK = multiprocessing.get_context("fork")
 
 
@@ -80,7 +80,7 @@ def test_a_compile_is_logged_and_happens_once(build, caplog):
 
 
 def test_the_key_covers_config_arch_source_and_toolchain(monkeypatch):
-    configs = (CONFIG, plan.shrunken(CONFIG), dataclasses.replace(CONFIG, arch="sm_100a"))
+    configs = (CONFIG, shrunken_top_k(CONFIG), dataclasses.replace(CONFIG, arch="sm_100a"))
     names = [key.entry_name(config) for config in configs]
     for part in ("source_digest", "toolchain"):
         monkeypatch.setattr(key, part, lambda *_: "another")
@@ -219,7 +219,7 @@ def test_the_cache_command_lists_states_and_clears_only_its_own_files(capsys):
 
 
 def test_warming_a_warm_cache_only_reports(capsys):
-    variants = plan.variants("bfloat16", 700, "sm_100a")
+    variants = top_k_variants("bfloat16", 700, "sm_100a")
     configs = [*variants, *(dataclasses.replace(config, extended=True) for config in variants)]
     for config in configs:
         load_afresh(config)

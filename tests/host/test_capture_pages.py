@@ -15,7 +15,8 @@ import dsa_indexer
 from dsa_indexer import capture
 from dsa_indexer.capture import file, pages, reading
 from dsa_indexer.capture.layout import Layout
-from dsa_indexer.ops.index import chunks
+from dsa_indexer.ops.index import launch as chunks
+from dsa_indexer.ops.index.launch import _run_chunk
 
 VERSION_2 = Path(__file__).parents[1] / "data/capture-v2.safetensors"
 
@@ -115,7 +116,7 @@ def test_out_keeps_its_layout(tmp_path):
 
 @pytest.mark.parametrize("traced", [False, True])
 def test_a_call_of_index_is_one_capture_with_every_argument(tmp_path, monkeypatch, traced):
-    launches, run_chunk = [], chunks._run_chunk
+    launches, run_chunk = [], _run_chunk
     monkeypatch.setattr(chunks, "_run_chunk", lambda *chunk: launches.append(run_chunk(*chunk)))
     arguments = served(TABLE, LENGTHS, pages=10, next_n=2) | {"k": 9, "ties": "last", "offsets": torch.arange(6)}
     arguments |= {"page_table": torch.randint(99, (3, 70)), "page_size": 4}

@@ -20,7 +20,7 @@ from dsa_indexer.gate.suites import SUITES
 from dsa_indexer.gate.top_k import runner
 from dsa_indexer.gate.top_k.cases import CASES
 from dsa_indexer.gate.top_k.runner import SAMPLE, launch_case
-from dsa_indexer.ops.top_k import dispatch
+from dsa_indexer.ops.top_k import api as dispatch
 
 
 @pytest.fixture

@@ -12,11 +12,10 @@ import torch.distributed as dist
 import dsa_indexer
 from dsa_indexer import distributed
 from dsa_indexer.distributed import Contiguous, Interleaved
-from dsa_indexer.ops.index.call import Call as IndexCall
+from dsa_indexer.ops.calls import IndexCall, TopKCall
 from dsa_indexer.ops.operator import map_tensors
 from dsa_indexer.ops.results import TopKResult
-from dsa_indexer.ops.top_k.call import Call
-from dsa_indexer.ops.top_k.verify import find_fault
+from dsa_indexer.ops.top_k.reference import find_top_k_fault
 
 ROWS, COLS, K = 12, 601, 47
 
@@ -30,14 +29,14 @@ def calls():
     zeros = (bell * 0).masked_fill(bell.abs() < 2, -0.0)
     lengths = torch.tensor([0, -5, 1, K - 1, K, K + 1, 150, 300, 599, COLS, COLS + 9, 2**31 - 1], dtype=torch.int32)
     for scores in bell, levels, mostly_masked, zeros, bell.bfloat16():
-        yield Call(scores, lengths, K)
-    yield Call(levels, None, K, ties="last")
-    yield Call(mostly_masked, lengths, K, starts=torch.randint(-9, 400, (ROWS,)))
-    yield Call(levels, torch.tensor([1, 190, 1201, 2404]), K, next_n=3, compress_ratio=4)
-    yield Call(bell, lengths.view(4, 3), K, next_n=3)
-    yield Call(bell[:1].bfloat16(), None, 1)
-    yield Call(bell[:, :2], None, K)
-    yield Call(bell[:0], lengths[:0], K)
+        yield TopKCall(scores, lengths, K)
+    yield TopKCall(levels, None, K, ties="last")
+    yield TopKCall(mostly_masked, lengths, K, starts=torch.randint(-9, 400, (ROWS,)))
+    yield TopKCall(levels, torch.tensor([1, 190, 1201, 2404]), K, next_n=3, compress_ratio=4)
+    yield TopKCall(bell, lengths.view(4, 3), K, next_n=3)
+    yield TopKCall(bell[:1].bfloat16(), None, 1)
+    yield TopKCall(bell[:, :2], None, K)
+    yield TopKCall(bell[:0], lengths[:0], K)
 
 
 def shardings(cols, rank, ranks):
@@ -54,7 +53,7 @@ def shardings(cols, rank, ranks):
 def select(call, sharding, columns, group, device):
     local = call._replace(scores=call.scores[:, columns])._asdict()
     arguments = {name: x.to(device) if torch.is_tensor(x) else x for name, x in local.items()}
-    arguments = {name: arguments[name] for name in Call._fields[:-6]}
+    arguments = {name: arguments[name] for name in TopKCall._fields[:-6]}
     result = distributed.top_k(**arguments, sharding=sharding, group=group, return_values=True, return_counts=True)
     return TopKResult(*(part.cpu() for part in result))
 
@@ -72,7 +71,7 @@ def check_group(group, device):
         for sharding, columns in shardings(call.scores.shape[1], rank, ranks):
             assert as_bytes(select(exact, sharding, columns, group, device)) == as_bytes(expected), (number, sharding)
             result = select(call, sharding, columns, group, device)
-            assert find_fault(call, result) is None, (number, sharding)
+            assert find_top_k_fault(call, result) is None, (number, sharding)
             free_choices.append(as_bytes(result))
     everyones = [None] * ranks
     dist.all_gather_object(everyones, free_choices, group=group)

@@ -8,7 +8,9 @@ from dsa_indexer.gate.top_k.distributions import DISTRIBUTIONS
 from dsa_indexer.gate.top_k.draw import Draw
 from dsa_indexer.gate.top_k.patterns import PATTERNS
 from dsa_indexer.gate.top_k.runner import SAMPLE, launch_case
-from dsa_indexer.ops.top_k import dispatch, plan
+from dsa_indexer.kernels.top_k.config import ITEM_BYTES
+from dsa_indexer.ops.top_k import api as dispatch
+from dsa_indexer.ops.top_k.launch import top_k_variants
 from scripts.benchmark import inputs
 from scripts.benchmark.scoring import inputs as scoring
 from scripts.benchmark.scoring.suites import decode
@@ -26,10 +28,10 @@ def test_a_sanitizer_meets_every_pattern(monkeypatch):
     assert [name for name, mark in marks.items() if mark not in seen] == []
 
 
-@pytest.mark.parametrize("dtype", plan.ITEM_BYTES)
+@pytest.mark.parametrize("dtype", ITEM_BYTES)
 @pytest.mark.parametrize(("n", "k"), [(2, 1), (13, 12), (1025, 7)])
 def test_every_distribution_fits_any_row_and_reaches_the_benchmark(dtype, n, k):
-    draw = Draw(plan.variants(dtype, k, "sm_90a"), "cpu", "")
+    draw = Draw(top_k_variants(dtype, k, "sm_90a"), "cpu", "")
     rows = [row for distribution in DISTRIBUTIONS for row in distribution(draw, n, k)]
     assert {(row.shape, row.dtype) for row in rows} == {((n,), draw.dtype)}
     assert len(inputs.gate_rows()) == len(rows)

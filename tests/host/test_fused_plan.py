@@ -9,36 +9,47 @@ import pytest
 import torch
 from score_calls import paged
 
-from dsa_indexer.kernels.fused import entry
-from dsa_indexer.kernels.fused.config import MAXIMA
-from dsa_indexer.kernels.indexer.config import DIMS, FP8
-from dsa_indexer.ops.index import chunks, fused, fused_plan
-from dsa_indexer.ops.index.call import Call
-from dsa_indexer.ops.indexer import launch, plan
+from dsa_indexer.kernels.index import entry
+from dsa_indexer.kernels.index.config import MAXIMA
+from dsa_indexer.kernels.score.config import DIMS, FP8
+from dsa_indexer.ops.calls import IndexCall
+from dsa_indexer.ops.device import Target
+from dsa_indexer.ops.index.launch import (
+    MAX_INDEX_COLS,
+    SCRATCH_BYTES,
+    IndexVariant,
+    cache,
+    fused_variant,
+    launch_fused,
+    plan_of,
+    sample_rank,
+    shrunken_fused,
+)
 from dsa_indexer.ops.results import new_result
-from dsa_indexer.ops.target import Target
+from dsa_indexer.ops.score import launch
+from dsa_indexer.ops.score.launch import _plan, score_variants
 
 
 def config_of(k, layout="packed"):
-    return fused_plan.variant(plan.variants(FP8, 128, 64, layout, "sm_90a")[-1], k)
+    return fused_variant(score_variants(FP8, 128, 64, layout, "sm_90a")[-1], k)
 
 
 def test_every_model_with_keys_of_up_to_256_bytes_has_a_variant_on_sm90_alone():
     for model in itertools.product(
         (FP8, "bfloat16"), DIMS, (1, 2, 4, 8, 16, 32, 64), ("packed", "paged", "small_pages")
     ):
-        for scorer, k in itertools.product(plan.variants(*model, "sm_90a"), (1, 4096)):
-            config = fused_plan.variant(scorer, k)
+        for scorer, k in itertools.product(score_variants(*model, "sm_90a"), (1, 4096)):
+            config = fused_variant(scorer, k)
             assert config or scorer.key_bytes > 256, model
-            assert not config or (config.rescorer.stages(1) >= 2 and fused_plan.shrunken(config)), model
-        assert fused_plan.variant(plan.variants(*model, "sm_100a")[0], 1) is None
+            assert not config or (config.rescorer.stages(1) >= 2 and shrunken_fused(config)), model
+        assert fused_variant(score_variants(*model, "sm_100a")[0], 1) is None
 
 
 @pytest.mark.parametrize("k", [1, 23, 512, 1000, 2048, 4096])
 def test_a_threshold_is_almost_never_too_high_or_too_low(k):
     """In a row of a million different scores, each of which is sampled by chance."""
     config = config_of(k)
-    rank, chance = fused_plan.sample_rank(k, config.sparsity, config.risk), 1 / config.sparsity
+    rank, chance = sample_rank(k, config.sparsity, config.risk), 1 / config.sparsity
 
     def sampled(scores, counts):
         return sum(math.comb(scores, n) * chance**n * (1 - chance) ** (scores - n) for n in counts)
@@ -48,12 +59,12 @@ def test_a_threshold_is_almost_never_too_high_or_too_low(k):
     assert (config.capacity - config.scorer.tile_keys) * chance > with_shared_piles + 5 * math.sqrt(rank)
 
 
-@pytest.mark.parametrize(("cols", "chunk_rows"), [(2**15, 2048), (2**20, 912), (chunks.MAX_COLS, 32)])
+@pytest.mark.parametrize(("cols", "chunk_rows"), [(2**15, 2048), (2**20, 912), (MAX_INDEX_COLS, 32)])
 def test_a_chunk_holds_the_lists_of_many_rows(cols, chunk_rows):
     queries, keys = torch.empty(8192, 64, 128, device="meta"), torch.empty(cols, 128, device="meta")
-    planned = chunks.plan_of(Call(queries, keys, None, None, 2048), variant=chunks.Variant(fused=config_of(2048)))
+    planned = plan_of(IndexCall(queries, keys, None, None, 2048), variant=IndexVariant(fused=config_of(2048)))
     assert planned.chunk_rows == chunk_rows
-    assert 4 * planned.pitch * chunk_rows <= planned.allocation_bytes == chunks.SCRATCH_BYTES
+    assert 4 * planned.pitch * chunk_rows <= planned.allocation_bytes == SCRATCH_BYTES
 
 
 @pytest.mark.parametrize(
@@ -73,11 +84,11 @@ def test_sizes_that_the_kernels_cannot_work_with_are_refused(change, reason):
 def test_each_part_of_the_entry_gets_its_arguments(monkeypatch):
     calls, config = [], config_of(7, "paged")
     monkeypatch.setattr(launch, "target_of", lambda device: Target("sm_90a", 132))
-    monkeypatch.setattr(launch, "_plan", launch._plan.__wrapped__)
-    monkeypatch.setattr(fused.cache, "load", lambda config: lambda *arguments: calls.append(arguments))
-    call, lists = Call(**paged("cpu"), k=7, ties="last", drop_masked=True), torch.empty(6, 99)
+    monkeypatch.setattr(launch, "_plan", _plan.__wrapped__)
+    monkeypatch.setattr(cache, "load", lambda config: lambda *arguments: calls.append(arguments))
+    call, lists = IndexCall(**paged("cpu"), k=7, ties="last", drop_masked=True), torch.empty(6, 99)
     result = new_result(lists, (6, 7), torch.float32, True, False)
-    fused.launch(call, result, lists, config, min_length=3)
+    launch_fused(call, result, lists, config, min_length=3)
 
     own = inspect.signature(entry.launch).bind("config", "stream", *calls.pop()).arguments
     split = len(entry.placeholders(entry.scorer.unpack))

@@ -10,13 +10,15 @@ from dsa_indexer import top_k
 from dsa_indexer.gate.top_k.cases import CASES, EXTENDED_CASES
 from dsa_indexer.gate.top_k.draw import Draw
 from dsa_indexer.gate.top_k.runner import describe, families, run_case
-from dsa_indexer.ops.top_k import dispatch, plan
+from dsa_indexer.ops.top_k import api as dispatch
+from dsa_indexer.ops.top_k.api import dispatch_top_k
+from dsa_indexer.ops.top_k.launch import shrunken_top_k, top_k_variants
 
 BY_NAME = {case.name: case for case in CASES + EXTENDED_CASES}
 
 
 def small_configs(dtype):
-    return [dataclasses.replace(plan.shrunken(plan.variants(dtype, 1, "sm_90a")[0]), max_k=64)]
+    return [dataclasses.replace(shrunken_top_k(top_k_variants(dtype, 1, "sm_90a")[0]), max_k=64)]
 
 
 def calls_of(name, dtype="float32"):
@@ -118,7 +120,7 @@ def prefers_the_wrong_ties(call, result, run):
 
 @pytest.mark.parametrize("kernel", [ignores_lengths, writes_nothing, stores_before_the_output, prefers_the_wrong_ties])
 def test_a_wrong_kernel_fails(kernel, monkeypatch):
-    configs, run = small_configs("float32"), dispatch.run
+    configs, run = small_configs("float32"), dispatch_top_k
     monkeypatch.setattr(dispatch, "run", lambda call, result: kernel(call, result, run))
     faults = run_case(BY_NAME["zero_plateau"], configs, "cpu")
     assert faults and all(configs[0].label in fault for fault in faults)
@@ -156,7 +158,7 @@ def swaps_plain_columns(call, result, run):
     ],
 )
 def test_a_kernel_with_a_wrong_option_fails(name, kernel, monkeypatch):
-    configs, run = [dataclasses.replace(config, extended=True) for config in small_configs("float32")], dispatch.run
+    configs, run = [dataclasses.replace(config, extended=True) for config in small_configs("float32")], dispatch_top_k
     assert run_case(BY_NAME[name], configs, "cpu") == []
     monkeypatch.setattr(dispatch, "run", lambda call, result: kernel(call, result, run))
     assert run_case(BY_NAME[name], configs, "cpu")

@@ -8,13 +8,16 @@ from score_calls import FP8, packed, paged
 
 from dsa_indexer import index, score, top_k
 from dsa_indexer.kernels.archs import ARCHS
-from dsa_indexer.ops.index import chunks, verify
-from dsa_indexer.ops.index.call import Call, scoring_of
-from dsa_indexer.ops.indexer.reference import write_windows
+from dsa_indexer.ops.calls import IndexCall, scoring_of
+from dsa_indexer.ops.device import Target
+from dsa_indexer.ops.index import launch as chunks
+from dsa_indexer.ops.index import reference as verify
+from dsa_indexer.ops.index.launch import MAX_INDEX_COLS, _cut, _plan
+from dsa_indexer.ops.index.reference import find_index_fault, index_reference, take_rows
 from dsa_indexer.ops.results import TopKResult
-from dsa_indexer.ops.target import Target
+from dsa_indexer.ops.score.reference import write_windows
 from dsa_indexer.ops.top_k import launch
-from dsa_indexer.ops.top_k import plan as top_k_plan
+from dsa_indexer.ops.top_k.launch import choose_top_k, top_k_grid, workspace_bytes
 
 K, MIB = 9, 2**20
 EVERYTHING = {"return_values": True, "return_counts": True}
@@ -125,12 +128,10 @@ def test_a_row_may_fill_the_scratch_but_no_more():
 @pytest.fixture
 def h100_plan(monkeypatch):
     monkeypatch.setattr(launch, "target_of", lambda device: Target("sm_90a", 132))
-    monkeypatch.setattr(launch, "workspace_bytes", launch.workspace_bytes.__wrapped__)
+    monkeypatch.setattr(launch, "workspace_bytes", workspace_bytes.__wrapped__)
 
     def plan(rows, request_rows, cols, packed=True, available=128 * MIB):
-        return chunks._plan.__wrapped__(
-            rows, rows // request_rows, cols, 2048, packed, torch.device("cuda"), available, False
-        )
+        return _plan.__wrapped__(rows, rows // request_rows, cols, 2048, packed, torch.device("cuda"), available, False)
 
     return plan
 
@@ -149,11 +150,11 @@ def h100_plan(monkeypatch):
 )
 def test_chunks_are_even_and_whole_tiles(h100_plan, rows, request_rows, cols, is_packed, sizes):
     plan = h100_plan(rows, request_rows, cols, is_packed)
-    assert [chunk.stop - chunk.start for chunk in chunks._cut(rows, request_rows, plan.chunk_rows)] == sizes
+    assert [chunk.stop - chunk.start for chunk in _cut(rows, request_rows, plan.chunk_rows)] == sizes
 
 
 def test_every_shape_fits_its_allocation(h100_plan):
-    for rows, cols in itertools.product((1, 3, 64, 1000, 8192), (0, 1, 4001, 16384, 70_001, 2**20, chunks.MAX_COLS)):
+    for rows, cols in itertools.product((1, 3, 64, 1000, 8192), (0, 1, 4001, 16384, 70_001, 2**20, MAX_INDEX_COLS)):
         plan = h100_plan(rows, 1, cols)
         assert plan.pitch >= cols and plan.pitch % 32 == 0
         assert plan.spill_bytes + 4 * plan.chunk_rows * plan.pitch <= plan.allocation_bytes <= 128 * MIB
@@ -164,16 +165,16 @@ def test_every_shape_fits_its_allocation(h100_plan):
 def test_fewer_rows_never_need_more_spill(arch):
     target, rows = Target(arch, 132), (1, 2, 7, 66, 67, 133, 264, 265, 529, 1057, 9000)
     for cols, k in itertools.product((100, 2048, 4000, 4096, 8000, 8192, 12_000, 16_300, 30_000), (1, 1024, 4096)):
-        configs = [top_k_plan.choose(each, cols, "float32", k, target) for each in rows]
-        spills = [top_k_plan.lay_out(*pair, cols, target).scratch_bytes for pair in zip(configs, rows, strict=True)]
+        configs = [choose_top_k(each, cols, "float32", k, target) for each in rows]
+        spills = [top_k_grid(*pair, cols, target).scratch_bytes for pair in zip(configs, rows, strict=True)]
         assert spills == sorted(spills)
 
 
 def test_a_rows_scores_on_the_cpu_do_not_depend_on_its_chunk():
     """Not even in fp64, or once in a billion scores the two would round to different fp32."""
     for dtype in FP8, torch.bfloat16, torch.float16:
-        call = Call(**packed("cpu", 20, 1001, dtype, heads=48), k=K)
-        parts = [call, *(verify.take_rows(call, slice(row, row + 1)) for row in range(20))]
+        call = IndexCall(**packed("cpu", 20, 1001, dtype, heads=48), k=K)
+        parts = [call, *(take_rows(call, slice(row, row + 1)) for row in range(20))]
         whole, *rows = (write_windows(scoring_of(x), torch.zeros(len(x.queries), 1001).double()) for x in parts)
         assert torch.equal(whole, torch.cat(rows))
 
@@ -189,9 +190,9 @@ def test_small_calls_take_little_and_a_growing_prefill_one_size(h100_plan):
 def test_the_checker_finds_the_row_in_a_call_that_it_takes_in_parts(monkeypatch):
     monkeypatch.setattr(verify, "_PART_SCORES", 4 * 128)
     arguments = paged("cpu", batch=3, next_n=3)
-    call = Call(**arguments, k=K, page_table=arguments["key_table"], page_size=64)
+    call = IndexCall(**arguments, k=K, page_table=arguments["key_table"], page_size=64)
     result = index(**call._asdict(), **EVERYTHING)
-    assert_same(verify.reference(call)[:3], result)
-    assert verify.find_fault(call, result) is None
+    assert_same(index_reference(call)[:3], result)
+    assert find_index_fault(call, result) is None
     result.indices[6, 2] = 0
-    assert verify.find_fault(call, TopKResult(result.indices), verify.reference(call)).row == 6
+    assert find_index_fault(call, TopKResult(result.indices), index_reference(call)).row == 6

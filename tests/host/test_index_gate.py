@@ -7,13 +7,14 @@ import torch
 
 from dsa_indexer.gate.index import judging, runner
 from dsa_indexer.gate.suites import SUITES
-from dsa_indexer.kernels.fused.config import Config as FusedConfig
-from dsa_indexer.kernels.indexer.config import Config as ScorerConfig
-from dsa_indexer.ops.index import chunks
-from dsa_indexer.ops.index.call import scoring_of, selection_of
-from dsa_indexer.ops.indexer.reference import write_windows
-from dsa_indexer.ops.top_k import plan
-from dsa_indexer.ops.top_k.reference import fill
+from dsa_indexer.kernels.index.config import IndexConfig
+from dsa_indexer.kernels.score.config import ScoreConfig
+from dsa_indexer.kernels.top_k.config import TopKConfig
+from dsa_indexer.ops.calls import scoring_of, selection_of
+from dsa_indexer.ops.index import launch as chunks
+from dsa_indexer.ops.index.launch import _run_chunk, _take, plan_of
+from dsa_indexer.ops.score.reference import write_windows
+from dsa_indexer.ops.top_k.reference import fill_reference
 
 FAMILY = runner.SAMPLE[-1]
 CASES, CONFIGS = {case.name: case for case in runner.cases(FAMILY)}, FAMILY.configs("sm_90a")
@@ -23,7 +24,7 @@ OPTION_CASES = {case.name: case for case in runner.cases(runner.EXTENDED[-1])}
 def faults_of(name):
     """Since the CPU runs no variant, two of top_k's will do."""
     family, case = (runner.EXTENDED[-1], OPTION_CASES[name]) if name in OPTION_CASES else (FAMILY, CASES[name])
-    kinds = [[each for each in family.configs("sm_90a") if type(each) is kind] for kind in (ScorerConfig, plan.Config)]
+    kinds = [[each for each in family.configs("sm_90a") if type(each) is kind] for kind in (ScoreConfig, TopKConfig)]
     return runner.run_case(case, kinds[0] + kinds[1][:2], "cpu", small=True)
 
 
@@ -37,13 +38,13 @@ def test_it_adds_only_the_fused_binaries_to_the_other_samples():
         return {each for name in names for family in SUITES[name].sample for each in family.configs("sm_90a")}
 
     needed = {each for family in runner.SUITE.families for each in family.configs("sm_90a")}
-    assert {type(each) for each in needed - binaries("top_k", "score")} == {FusedConfig}
+    assert {type(each) for each in needed - binaries("top_k", "score")} == {IndexConfig}
 
 
 def keeping(*names):
     """A chunk that takes these from the start of the call, and not from its own rows."""
 
-    def take(call, chunk, *sizes, right=chunks._take):
+    def take(call, chunk, *sizes, right=_take):
         first = right(call, slice(0, chunk.stop - chunk.start), *sizes)
         return right(call, chunk, *sizes)._replace(**{name: getattr(first, name) for name in names})
 
@@ -58,12 +59,12 @@ def scoring_from(least):
         start, end = judging.reference.windows(selection)
         skipped = end - start < least(call.k)
         write_windows(scoring_of(call), scores)[skipped] = before[skipped]
-        fill(selection, result)
+        fill_reference(selection, result)
 
     return "_run_chunk", run_chunk
 
 
-def storing_past_the_scores(call, result, scores, *rest, right=chunks._run_chunk):
+def storing_past_the_scores(call, result, scores, *rest, right=_run_chunk):
     right(call, result, scores, *rest)
     scores.as_strided((1,), (1,), scores.storage_offset() + len(scores) * scores.stride(0)).zero_()
 
@@ -103,7 +104,7 @@ def test_the_sanitizers_watch_few_launches(sparingly, launches, fused, monkeypat
     plans = []
 
     def plan_only(call, result, workspace, variant):
-        plans.append(chunks.plan_of(call, workspace.nbytes, variant))  # raises if the workspace is too small
+        plans.append(plan_of(call, workspace.nbytes, variant))  # raises if the workspace is too small
 
     monkeypatch.setattr(chunks, "run", plan_only)
     for case in CASES.values():

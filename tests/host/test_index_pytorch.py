@@ -8,7 +8,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 from dsa_indexer import index
-from dsa_indexer.ops.index.call import Call
+from dsa_indexer.ops.calls import IndexCall
 
 K = 9
 
@@ -23,7 +23,7 @@ def chosen(arguments):
 
 
 def test_opcheck(device):
-    call = Call(**packed(device, dtype=torch.bfloat16), k=K, deterministic=True)  # it cannot compare FP8
+    call = IndexCall(**packed(device, dtype=torch.bfloat16), k=K, deterministic=True)  # it cannot compare FP8
     torch.library.opcheck(torch.ops.dsa_indexer.index.default, (*call, True, True))
     out, values = torch.zeros(6, K, dtype=torch.int32, device=device), torch.zeros(6, K, device=device)
     torch.library.opcheck(torch.ops.dsa_indexer.index.into, (*call, out, values, None, out.clone(), None))

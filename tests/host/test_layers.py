@@ -5,10 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from dsa_indexer import moved
-from dsa_indexer.kernels.fused.config import Config as FusedConfig
-from dsa_indexer.kernels.indexer.config import Config as ScorerConfig
-from dsa_indexer.ops.top_k import plan
+from dsa_indexer.kernels.index.config import IndexConfig
+from dsa_indexer.kernels.score.config import ScoreConfig
+from dsa_indexer.kernels.top_k.config import TopKConfig
 
 PACKAGE = Path(__file__).parents[2] / "dsa_indexer"
 
@@ -21,15 +20,15 @@ LAYERS = [
     ("__init__", "warming"),
     ("capture",),
     ("ops.index",),
-    ("ops.top_k", "ops.indexer"),
+    ("ops.top_k", "ops.score"),
     ("ops",),
     ("jit",),
-    ("kernels.fused",),
-    ("kernels.top_k", "kernels.indexer"),
-    ("kernels.select",),
+    ("kernels.index",),
+    ("kernels.top_k", "kernels.score"),
+    ("kernels.select", "kernels.output"),
     ("kernels.primitives",),
     ("kernels",),
-    ("child", "moved", "version"),
+    ("child", "version"),
 ]
 DEPTHS = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 FILES = {
@@ -48,7 +47,7 @@ def imports_of(module):
             assert not node.level, f"{module} has a relative import, which this check cannot follow"
             names |= {f"{node.module}.{alias.name}" for alias in node.names}
     inside = [name.partition(".")[2] for name in names if name.partition(".")[0] == "dsa_indexer"]
-    return {longest_prefix(name, {*FILES, *moved.MODULES}) or "__init__" for name in inside}
+    return {longest_prefix(name, FILES) or "__init__" for name in inside}
 
 
 def longest_prefix(name, candidates):
@@ -72,7 +71,6 @@ def reached_from(module):
 
 def test_imports_run_down_the_layers():
     pairs = [(module, imported) for module in FILES for imported in imports_of(module)]
-    assert [pair for pair in pairs if pair[1] in moved.MODULES] == [], "the old paths are for other programs"
     assert [(module, imported) for module, imported in pairs if depth_of(imported) < depth_of(module)] == []
 
 
@@ -81,7 +79,7 @@ def test_the_jit_knows_no_kernel():
     assert [module for module in reached if module.startswith("kernels")] == []
 
 
-@pytest.mark.parametrize("config", [plan.Config, ScorerConfig, FusedConfig], ids=lambda config: config.entry)
+@pytest.mark.parametrize("config", [TopKConfig, ScoreConfig, IndexConfig], ids=lambda config: config.entry)
 def test_a_configs_sources_cover_what_its_entry_imports(config):
     entry = config.entry.removeprefix("dsa_indexer.")
     covered = {path for pattern in config.sources for path in PACKAGE.glob(pattern)}

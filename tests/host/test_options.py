@@ -8,12 +8,12 @@ from score_calls import packed, paged
 
 from dsa_indexer import capture, index, score, top_k
 from dsa_indexer.capture import reading
-from dsa_indexer.ops.index import verify
-from dsa_indexer.ops.index.call import Call as IndexCall
+from dsa_indexer.ops.calls import IndexCall, TopKCall
+from dsa_indexer.ops.index import reference as verify
+from dsa_indexer.ops.index.reference import index_reference
 from dsa_indexer.ops.results import TopKOutputs
 from dsa_indexer.ops.top_k import reference
-from dsa_indexer.ops.top_k.call import Call
-from dsa_indexer.ops.top_k.verify import find_fault
+from dsa_indexer.ops.top_k.reference import find_top_k_fault, top_k_outputs
 from dsa_indexer.replay.explainers import EXPLAINERS
 from dsa_indexer.replay.settings import Hints
 from dsa_indexer.replay.shrink import take_rows
@@ -99,12 +99,12 @@ def test_a_compiled_call_takes_them(device, function, build):
 
 def test_the_reference_and_the_checker_take_them_in_chunks(monkeypatch):
     monkeypatch.setattr(reference, "_CHUNK_SCORES", 6)
-    call = Call(**selecting())
-    result = reference.outputs(call)
+    call = TopKCall(**selecting())
+    result = top_k_outputs(call)
     assert [each.tolist() for each in result] == [SLOTS, VALUES, [2, 3, 3, 3], COLUMNS]
-    assert find_fault(call, result) is None
+    assert find_top_k_fault(call, result) is None
     result.columns[3, 0] = 3
-    assert find_fault(call, result).row == 3
+    assert find_top_k_fault(call, result).row == 3
 
 
 @pytest.mark.parametrize("rows_at_a_time", [9, 3, 2, 1])
@@ -124,7 +124,7 @@ def test_index_is_top_k_of_score_without_the_options(device, rows_at_a_time):
 
 def test_the_checker_of_index_takes_them_in_parts(monkeypatch):
     monkeypatch.setattr(verify, "_PART_SCORES", 2 * 128)
-    assert_same(verify.reference(IndexCall(**(arguments := indexing()))), with_columns(index, arguments))
+    assert_same(index_reference(IndexCall(**(arguments := indexing()))), with_columns(index, arguments))
 
 
 @pytest.mark.parametrize(("function", "build"), [(top_k, selecting), (index, indexing)])
@@ -142,7 +142,7 @@ def test_a_capture_repeats_them_whole_and_row_by_row(device, function, build, tm
 
 
 def test_a_request_outside_its_table_is_explained():
-    kinds = {finding.kind: finding.row for finding in EXPLAINERS["top_k"].explain(Call(**selecting()))}
+    kinds = {finding.kind: finding.row for finding in EXPLAINERS["top_k"].explain(TopKCall(**selecting()))}
     assert kinds["no_page_table_row"] == 2 and "clamped" not in kinds
     findings = EXPLAINERS["index"].explain(IndexCall(**indexing()))
     kinds = {finding.kind: finding.rows for finding in findings}
@@ -154,7 +154,7 @@ def test_a_foreign_file_may_hold_them_and_a_foreign_kernel_gets_the_same_windows
     assert top_k(**call._asdict()).indices.tolist() == SLOTS
     assert to_recording({"scores": call.scores, "k": 2, "requests": 4}, Hints()).ignored == ("requests",)
     plain = _in_cudnn_terms(call)
-    assert plain.seq_lens.tolist() == [4, 6, 3, 5] and plain[8:] == Call(call.scores, None, 1)[8:]
+    assert plain.seq_lens.tolist() == [4, 6, 3, 5] and plain[8:] == TopKCall(call.scores, None, 1)[8:]
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,21 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dsa_indexer.kernels.archs import arch_name
-from dsa_indexer.ops.top_k import plan
+from dsa_indexer.kernels.top_k.config import ITEM_BYTES, MAX_COLS
+from dsa_indexer.ops.top_k.launch import (
+    ARCHS,
+    CANDIDATE_BYTES,
+    MAX_K,
+    MAX_ROWS,
+    Target,
+    bucket,
+    choose_top_k,
+    shrunken_top_k,
+    top_k_grid,
+    top_k_variants,
+)
 
-H100 = plan.Target("sm_90a", 132)
+H100 = Target("sm_90a", 132)
 
 
 def sizes(limit):
@@ -18,13 +30,13 @@ def sizes(limit):
     return powers.map(lambda size: max(1, min(size, limit))) | st.just(limit)
 
 
-@pytest.mark.parametrize("arch", plan.ARCHS)
+@pytest.mark.parametrize("arch", ARCHS)
 def test_every_shipped_and_shrunken_config_meets_the_preconditions_and_uses_its_sm(arch):
     """`Config` checks them as it is made."""
-    for dtype, k in itertools.product(plan.ITEM_BYTES, (512, 1024, 2048, 4096)):
-        for config in plan.variants(dtype, k, arch):
-            assert plan.shrunken(config).shared_bytes == config.shared_bytes
-            spare = plan.ARCHS[arch].shared_per_sm // config.blocks_per_sm - 1024 - config.shared_bytes
+    for dtype, k in itertools.product(ITEM_BYTES, (512, 1024, 2048, 4096)):
+        for config in top_k_variants(dtype, k, arch):
+            assert shrunken_top_k(config).shared_bytes == config.shared_bytes
+            spare = ARCHS[arch].shared_per_sm // config.blocks_per_sm - 1024 - config.shared_bytes
             assert 0 <= spare < 128
 
 
@@ -56,33 +68,33 @@ def test_every_shipped_and_shrunken_config_meets_the_preconditions_and_uses_its_
     ids=str,
 )
 def test_a_config_that_the_kernel_cannot_run_is_refused(change, reason):
-    config = plan.variants("float32", 2048, "sm_90a")[1]
+    config = top_k_variants("float32", 2048, "sm_90a")[1]
     with pytest.raises(ValueError, match=reason):
         replace(config, **change)
 
 
 @settings(max_examples=500, derandomize=True, deadline=None)
 @given(
-    rows=sizes(plan.MAX_ROWS),
-    cols=sizes(plan.MAX_COLS),
-    k=st.integers(1, plan.MAX_K),
-    dtype=st.sampled_from(list(plan.ITEM_BYTES)),
-    target=st.builds(plan.Target, st.sampled_from(list(plan.ARCHS)), st.integers(1, 256), st.integers(1, 16)),
+    rows=sizes(MAX_ROWS),
+    cols=sizes(MAX_COLS),
+    k=st.integers(1, MAX_K),
+    dtype=st.sampled_from(list(ITEM_BYTES)),
+    target=st.builds(Target, st.sampled_from(list(ARCHS)), st.integers(1, 256), st.integers(1, 16)),
 )
 def test_any_shape_gets_a_known_variant_a_legal_grid_and_bounded_scratch(rows, cols, k, dtype, target):
-    variants = plan.variants(dtype, k, target.arch)
-    assert plan.choose(rows, cols, dtype, k, target) in variants and len(variants) <= 4
-    for config in (*variants, *map(plan.shrunken, variants)):
+    variants = top_k_variants(dtype, k, target.arch)
+    assert choose_top_k(rows, cols, dtype, k, target) in variants and len(variants) <= 4
+    for config in (*variants, *map(shrunken_top_k, variants)):
         if config.clustered and target.max_cluster == 1:
             continue
-        teams, team_size, scratch_bytes = plan.lay_out(config, rows, cols, target)
+        teams, team_size, scratch_bytes = top_k_grid(config, rows, cols, target)
         assert config.max_k >= k and 1 <= teams <= min(rows, 65535)
         most = min(target.max_cluster, config.limits.max_cluster)
         assert 2 <= team_size <= most if config.clustered else team_size == 1
         assert scratch_bytes <= 64 * 2**20
         skew = 16 // config.item_bytes - 1 if config.clustered else 0  # the others wrap such a row around
         if cols + skew > config.resident_capacity:
-            assert teams * team_size * config.spill_capacity * plan.CANDIDATE_BYTES <= scratch_bytes
+            assert teams * team_size * config.spill_capacity * CANDIDATE_BYTES <= scratch_bytes
 
 
 @pytest.mark.parametrize(
@@ -105,46 +117,46 @@ def test_any_shape_gets_a_known_variant_a_legal_grid_and_bounded_scratch(rows, c
     ],
 )
 def test_each_regime_gets_its_variant(rows, cols, k, variant, team_size):
-    config = plan.choose(rows, cols, "float32", k, H100)
+    config = choose_top_k(rows, cols, "float32", k, H100)
     assert config.label.endswith(variant)
-    assert plan.lay_out(config, rows, cols, H100).team_size == team_size
+    assert top_k_grid(config, rows, cols, H100).team_size == team_size
 
 
 @pytest.mark.parametrize(
     ("target", "variant", "team_size"),
     [
         (H100, "cluster512", 16),
-        (plan.Target("sm_90a", 78, max_cluster=10), "cluster512", 10),
-        (plan.Target("sm_90a", 32, max_cluster=8), "cluster512", 8),
-        (plan.Target("sm_90a", 132, max_cluster=1), "block512", 1),
-        (plan.Target("sm_80", 108), "block512", 1),
+        (Target("sm_90a", 78, max_cluster=10), "cluster512", 10),
+        (Target("sm_90a", 32, max_cluster=8), "cluster512", 8),
+        (Target("sm_90a", 132, max_cluster=1), "block512", 1),
+        (Target("sm_80", 108), "block512", 1),
     ],
 )
 def test_a_cluster_is_no_larger_than_what_fits(target, variant, team_size):
-    config = plan.choose(3, 80_000, "float32", 2048, target)
+    config = choose_top_k(3, 80_000, "float32", 2048, target)
     assert config.label.endswith(variant)
-    assert plan.lay_out(config, 3, 80_000, target).team_size == team_size
+    assert top_k_grid(config, 3, 80_000, target).team_size == team_size
 
 
 @pytest.mark.parametrize(
     ("rows", "teams", "size"), [(66, 66, 2), (67, 26, 8), (133, 26, 8), (211, 27, 8), (212, 53, 4), (264, 66, 4)]
 )
 def test_clusters_that_fit_at_once_deal_out_the_rows_that_fill_the_gpu(rows, teams, size):
-    assert plan.lay_out(plan.choose(rows, 2**20, "float32", 2048, H100), rows, 2**20, H100)[:2] == (teams, size)
+    assert top_k_grid(choose_top_k(rows, 2**20, "float32", 2048, H100), rows, 2**20, H100)[:2] == (teams, size)
 
 
 def test_a_cluster_that_is_asked_for_and_does_not_fit_is_refused():
     with pytest.raises(ValueError, match="needs clusters"):
-        plan.lay_out(plan.variants("float32", 2048, "sm_90a")[-1], 3, 80_000, H100._replace(max_cluster=1))
+        top_k_grid(top_k_variants("float32", 2048, "sm_90a")[-1], 3, 80_000, H100._replace(max_cluster=1))
 
 
 def test_a_newer_gpu_can_take_the_configs_of_an_older_one():
-    imitations = plan.variants("bfloat16", 512, "sm_90a", like="sm_86")
-    assert [replace(c, arch="sm_86", like=None) for c in imitations] == list(plan.variants("bfloat16", 512, "sm_86"))
+    imitations = top_k_variants("bfloat16", 512, "sm_90a", like="sm_86")
+    assert [replace(c, arch="sm_86", like=None) for c in imitations] == list(top_k_variants("bfloat16", 512, "sm_86"))
     assert all(c.arch == "sm_90a" and not c.limits.has_sm90_instructions and not c.clustered for c in imitations)
     for arch, like in ("sm_80", "sm_90a"), ("sm_120a", "sm_80"):
         with pytest.raises(ValueError, match=f"{arch} cannot run the code of {like}"):
-            plan.variants("bfloat16", 512, arch, like)
+            top_k_variants("bfloat16", 512, arch, like)
 
 
 def test_only_sm90_and_later_take_the_suffix():
@@ -159,4 +171,4 @@ def test_only_sm90_and_later_take_the_suffix():
 
 
 def test_k_is_bucketed_upwards():
-    assert [plan.bucket(k) for k in (1, 512, 513, 705, 2048, 2049, 4096)] == [512, 512, 1024, 1024, 2048, 4096, 4096]
+    assert [bucket(k) for k in (1, 512, 513, 705, 2048, 2049, 4096)] == [512, 512, 1024, 1024, 2048, 4096, 4096]

@@ -5,7 +5,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from dsa_indexer import top_k
-from dsa_indexer.ops.top_k.call import Call
+from dsa_indexer.ops.calls import TopKCall
 
 K = 48
 SHAPES = [(6, 300), (10, 77), (4, 1025)]
@@ -56,7 +56,7 @@ def assert_same(actual, expected):
 @pytest.mark.parametrize("everything", [False, True])
 def test_opcheck(device, everything, overload):
     scores, lengths, pages = inputs(6, 300, device)
-    call = Call(scores, lengths, K, next_n=2, deterministic=True)
+    call = TopKCall(scores, lengths, K, next_n=2, deterministic=True)
     buffers = [lengths.new_zeros(6, K), None, None]
     if everything:
         call = call._replace(starts=lengths.new_ones(6), offsets=lengths.new_ones(6), page_table=pages, page_size=8)

@@ -8,8 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dsa_indexer import top_k
+from dsa_indexer.ops.calls import TopKCall
 from dsa_indexer.ops.top_k import reference
-from dsa_indexer.ops.top_k.call import Call
+from dsa_indexer.ops.top_k.reference import order_keys, top_k_reference
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 AWKWARD = [0.0, -0.0, 1.0, -1.0, 1e-45, 6e-8, -7e4, -3.4e38, math.inf, -math.inf, math.nan, -math.nan]
@@ -85,7 +86,7 @@ def calls(draw):
     lengths = [integers(shape, -2, (cols + 3) * ratio, extremes=True) for shape in [(batch,), (batch, next_n)]]
     tables = [integers((requests, draw(st.integers(0, 8))), 0, 99) for requests in (batch, rows)]
     page_table = draw(st.one_of(st.none(), *tables))
-    return Call(
+    return TopKCall(
         scores=draw(score_matrices(rows, cols)),
         seq_lens=draw(st.one_of(*lengths, st.none())),
         k=draw(st.integers(1, 6) | st.integers(1, 24)),
@@ -113,20 +114,20 @@ def test_packed_requests_of_unequal_length(lengths):
     starts = torch.tensor(firsts).repeat_interleave(torch.tensor(lengths))
     tokens = sum(lengths)
     for _ in range(30):
-        call = Call(torch.randn(tokens, tokens), torch.arange(1, tokens + 1), 8, starts, offsets=-starts)
-        assert_matches_naive(call, reference.top_k(call))
+        call = TopKCall(torch.randn(tokens, tokens), torch.arange(1, tokens + 1), 8, starts, offsets=-starts)
+        assert_matches_naive(call, top_k_reference(call))
 
 
 def test_rows_are_the_same_across_chunks(monkeypatch):
     monkeypatch.setattr(reference, "_CHUNK_SCORES", 100)
-    call = Call(torch.randn(11, 30).round(), torch.randint(0, 31, (11,)), 7, torch.randint(0, 5, (11,)))
-    assert_matches_naive(call, reference.top_k(call))
+    call = TopKCall(torch.randn(11, 30).round(), torch.randint(0, 31, (11,)), 7, torch.randint(0, 5, (11,)))
+    assert_matches_naive(call, top_k_reference(call))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_every_16_bit_score_has_its_rank(dtype):
     scores = torch.arange(-(2**15), 2**15).short().view(dtype)
-    keys, ranks = reference.order_keys(scores).tolist(), list(map(rank, scores.tolist()))
+    keys, ranks = order_keys(scores).tolist(), list(map(rank, scores.tolist()))
     assert sorted(range(2**16), key=keys.__getitem__) == sorted(range(2**16), key=ranks.__getitem__)
     assert len(set(keys)) == len(set(ranks))
 

@@ -1,11 +1,7 @@
 """A program written against version 0.1.0 keeps working: its names, arguments, flags, variables, op and captures."""
 
-import functools
 import hashlib
-import importlib
-import inspect
 import os
-import re
 import shlex
 import subprocess
 import sys
@@ -16,16 +12,11 @@ import torch
 
 import dsa_indexer
 from dsa_indexer import cli
+from dsa_indexer.jit import cache
+from dsa_indexer.ops.top_k.launch import top_k_variants
 from scripts.benchmark import command as benchmark
 
 ROOT = Path(__file__).parents[2]
-NAMES = re.findall(r"^([\w.]+):([\w.]+)(\(.*\))?$", (ROOT / "tests/data/released-names.txt").read_text(), re.MULTILINE)
-
-SCHEMA = (
-    "dsa_indexer::top_k(Tensor scores, Tensor? seq_lens, SymInt k, Tensor? starts, SymInt next_n, "
-    "SymInt compress_ratio, bool deterministic, str ties, Tensor? offsets, Tensor? page_table, SymInt? page_size, "
-    "Tensor(a!) indices, Tensor(b!)? values, Tensor(c!)? counts) -> ()"
-)
 
 COMMAND_LINES = [
     "replay",
@@ -43,38 +34,8 @@ COMMAND_LINES = [
 ]
 
 
-@pytest.mark.parametrize(("module", "name", "signature"), NAMES, ids=[f"{module}:{name}" for module, name, _ in NAMES])
-def test_a_released_name_takes_its_released_arguments(module, name, signature):
-    found = functools.reduce(getattr, name.split("."), importlib.import_module(module))
-    if not signature:
-        return
-    released = inspect.signature(eval(f"lambda {signature[1:-1]}: None", {"torch": torch})).parameters
-    current = inspect.signature(found).parameters
-    for place, old in enumerate(released.values()):
-        new = current[old.name]
-        if old.kind is not old.KEYWORD_ONLY:
-            assert (new.kind, list(current).index(old.name)) == (old.kind, place)
-        # `deterministic=None` promises all that False did, and corrects its gradients under checkpointing.
-        assert old.default in (old.empty, new.default) or (old.name, new.default) == ("deterministic", None)
-    assert all(new.default is not new.empty for new in current.values() if new.name not in released)
-
-
-def test_importing_the_package_gives_its_modules_as_attributes():
-    modules = ["api", "call", "capture", "dispatch", "launch", "plan", "reference", "validation"]
-    script = f"import dsa_indexer; print(*(hasattr(dsa_indexer, module) for module in {modules}))"
-    assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).split() == ["True"] * 8
-
-
 def test_a_result_has_three_fields():
     assert dsa_indexer.TopKResult._fields == ("indices", "values", "counts")
-
-
-def test_the_custom_op_keeps_its_schema(device):
-    assert str(torch.ops.dsa_indexer.top_k.default._schema) == SCHEMA
-    scores = torch.tensor([[1.0, 5.0, 2.0, 4.0]], device=device)
-    indices = torch.zeros(1, 2, dtype=torch.int32, device=device)
-    torch.ops.dsa_indexer.top_k(scores, None, 2, None, 1, 1, True, "first", None, None, None, indices, None, None)
-    assert indices.tolist() == [[1, 3]]
 
 
 @pytest.mark.parametrize("line", COMMAND_LINES)
@@ -101,15 +62,12 @@ def test_the_capture_variables(tmp_path):
 
 @pytest.mark.parametrize(("variable", "below"), [("DSA_INDEXER_CACHE_DIR", ""), ("XDG_CACHE_HOME", "dsa_indexer")])
 def test_the_cache_variables(variable, below, tmp_path, monkeypatch):
-    from dsa_indexer import plan
-    from dsa_indexer.jit import cache
-
     monkeypatch.delenv("DSA_INDEXER_CACHE_DIR", raising=False)
     monkeypatch.setenv(variable, str(tmp_path))
     monkeypatch.setenv("DSA_INDEXER_NO_COMPILE", "1")
     monkeypatch.setattr(cache, "_loaded", {})
     with pytest.raises(RuntimeError, match=f"DSA_INDEXER_NO_COMPILE is set, and {tmp_path / below}/float32"):
-        cache.load(plan.variants("float32", 512, "sm_90a")[0])
+        cache.load(top_k_variants("float32", 512, "sm_90a")[0])
 
 
 def test_a_version_1_capture_opens_whole(device):

@@ -4,27 +4,27 @@ import pytest
 import torch
 
 from dsa_indexer import capture, score
-from dsa_indexer.ops.indexer import api
-from dsa_indexer.ops.indexer.call import Call
-from dsa_indexer.ops.indexer.repeats import Repeats
+from dsa_indexer.ops.calls import ScoreCall
+from dsa_indexer.ops.score.api import _repeats
+from dsa_indexer.ops.score.repeats import Repeats
 
 
 def arguments(device, rows=4):
     vectors = torch.randint(-2, 3, (rows * 64 + 100, 128), device=device).to(torch.float8_e4m3fn)
     lengths = torch.randint(0, 101, (rows,), device=device)
-    return Call(vectors[100:].view(rows, 64, 128), vectors[:100], None, lengths)._asdict()
+    return ScoreCall(vectors[100:].view(rows, 64, 128), vectors[:100], None, lengths)._asdict()
 
 
 @pytest.fixture
 def remembered():
     """A call and its buffer, entered as if a GPU had run them."""
-    repeats, call, out = Repeats(), Call(**arguments("cpu")), torch.empty(4, 100)
+    repeats, call, out = Repeats(), ScoreCall(**arguments("cpu")), torch.empty(4, 100)
     repeats.remember(call, (out,), (4, 100), "launcher")
     return repeats, call, out
 
 
 def test_other_tensors_of_the_same_layout_are_recognised(remembered):
-    assert remembered[0].recall(Call(**arguments("cpu")), (torch.empty(4, 100),)) == ((4, 100), "launcher")
+    assert remembered[0].recall(ScoreCall(**arguments("cpu")), (torch.empty(4, 100),)) == ((4, 100), "launcher")
 
 
 def shifted(tensor):
@@ -69,4 +69,4 @@ def test_a_repeated_call_reads_its_own_tensors(into):
         on_cpu = {name: value.cpu() if torch.is_tensor(value) else value for name, value in on_gpu.items()}
         out = torch.full((4, 100), -torch.inf, device="cuda") if into else None
         assert torch.equal(score(**on_gpu, out=out).cpu(), score(**on_cpu))
-        assert api._repeats.recall(Call(**on_gpu), (out,))
+        assert _repeats.recall(ScoreCall(**on_gpu), (out,))

@@ -12,10 +12,11 @@ from server_calls import served
 import dsa_indexer
 from dsa_indexer import capture
 from dsa_indexer.cli import main
-from dsa_indexer.ops.index import chunks
-from dsa_indexer.ops.index.call import Call as IndexCall
-from dsa_indexer.ops.indexer import dispatch
-from dsa_indexer.ops.indexer.call import Call
+from dsa_indexer.ops.calls import IndexCall, ScoreCall
+from dsa_indexer.ops.index import launch as chunks
+from dsa_indexer.ops.index.launch import launch_index
+from dsa_indexer.ops.score import api as dispatch
+from dsa_indexer.ops.score.api import run_score
 from dsa_indexer.replay import worker
 from dsa_indexer.replay.index import explain as index
 from dsa_indexer.replay.score import explain as score
@@ -82,7 +83,7 @@ def test_too_large_a_cache_is_replayed_from_its_named_pages(tmp_path, replay):
 @pytest.mark.parametrize("given_out", [False, True])
 def test_score_is_held_to_what_it_promises_around_the_windows(tmp_path, monkeypatch, replay, given_out):
     path = record(tmp_path, dsa_indexer.score, packed("cpu"), out=torch.empty(6, 70) if given_out else None)
-    run_now = dispatch.run_now
+    run_now = run_score
     monkeypatch.setattr(dispatch, "run_now", lambda call, out, masks: run_now(call, out, not masks))
     code, (verdict,) = replay(path)
     assert code == 1 and "though it is outside the window" in verdict["reason"]
@@ -91,7 +92,7 @@ def test_score_is_held_to_what_it_promises_around_the_windows(tmp_path, monkeypa
 def test_a_wrong_score_is_shrunk_to_its_request_and_its_pages(tmp_path, monkeypatch, replay):
     arguments = served(TABLE, LENGTHS, pages=10, next_n=2)
     arguments["weights"][3] = CURSED
-    path, small, run_now = record(tmp_path, dsa_indexer.score, arguments), tmp_path / "a.safetensors", dispatch.run_now
+    path, small, run_now = record(tmp_path, dsa_indexer.score, arguments), tmp_path / "a.safetensors", run_score
 
     def broken(call, out, masks):
         run_now(call, out, masks)[call.weights[:, 0] == CURSED, 70] *= 1.1
@@ -107,7 +108,7 @@ def test_a_wrong_score_is_shrunk_to_its_request_and_its_pages(tmp_path, monkeypa
 def test_a_wrong_index_is_plotted_and_shrunk_to_its_row_of_a_prefill(tmp_path, monkeypatch, replay):
     arguments = served([[7, 1, 3]], [140], pages=10, next_n=40)
     arguments["weights"][17] = CURSED
-    path, small, run = record(tmp_path, dsa_indexer.index, arguments, k=20), tmp_path / "a.safetensors", chunks.run
+    path, small, run = record(tmp_path, dsa_indexer.index, arguments, k=20), tmp_path / "a.safetensors", launch_index
 
     def broken(call, result, workspace):
         run(call, result, workspace)
@@ -138,7 +139,7 @@ def test_a_row_to_plot_must_exist(tmp_path, replay):
 
 
 def test_findings_of_paged_keys():
-    call = Call(**served([[7, 1], [2, 2050], [4, -1], [5, 0], [3, 3]], [128, 100, 90, 10, -4], 2051, 2**20))
+    call = ScoreCall(**served([[7, 1], [2, 2050], [4, -1], [5, 0], [3, 3]], [128, 100, 90, 10, -4], 2051, 2**20))
     call.key_scales[5, 10:] = call.key_scales[0] = torch.nan  # beyond the window
     call.key_scales[7, 63] = torch.inf
     call.keys.view(torch.uint8)[1, :2, 5] = 0x7F
@@ -158,7 +159,7 @@ def test_findings_of_paged_keys():
 
 def test_findings_of_packed_keys():
     windows = {"starts": torch.tensor([600, 0, 701]), "seq_lens": torch.tensor([701, 10, 900])}
-    call = Call(**packed("cpu", rows=3, cols=900, dtype=torch.float16) | windows)
+    call = ScoreCall(**packed("cpu", rows=3, cols=900, dtype=torch.float16) | windows)
     call.keys[700, 3] = call.keys[10, 0] = torch.inf
     assert by_kind(score.explain(call)) == {"bad_keys": (1, 0)}
 

@@ -15,7 +15,7 @@ from dsa_indexer import capture
 from dsa_indexer.capture.layout import Layout
 from dsa_indexer.cli import main
 from dsa_indexer.harness.errors import BadInput
-from dsa_indexer.ops.top_k import reference
+from dsa_indexer.ops.top_k.reference import top_k_windows
 from dsa_indexer.replay import Hints, Verdict
 from dsa_indexer.replay.inputs import find_inputs, read_input
 
@@ -49,7 +49,7 @@ def read(path, **hints):
 
 
 def ends(call):
-    return reference.windows(call)[1].tolist()
+    return top_k_windows(call)[1].tolist()
 
 
 @pytest.fixture
@@ -113,7 +113,7 @@ def test_a_flag_never_overrules_a_file_silently(tmp_path, caplog):
 )
 def test_vllms_and_deepgemms_bounds_are_used(tmp_path, suffix, entries, windows):
     call = read(save(tmp_path / f"a{suffix}", {"logits": SCORES, "k": 2, **entries}))
-    assert [bound.tolist() for bound in reference.windows(call)] == windows
+    assert [bound.tolist() for bound in top_k_windows(call)] == windows
 
 
 @pytest.mark.parametrize("known", [{}, {"seq_lens": LENGTHS}], ids=["alone", "beside seq_lens"])

@@ -7,9 +7,9 @@ from dsa_indexer.capture.layout import Layout
 from dsa_indexer.capture.recording import Recording
 from dsa_indexer.harness import guarded, sanitizer
 from dsa_indexer.harness.guarded import Guard
-from dsa_indexer.ops.top_k import dispatch, reference
-from dsa_indexer.ops.top_k.call import Call
-from dsa_indexer.ops.top_k.verify import find_fault
+from dsa_indexer.ops.calls import TopKCall
+from dsa_indexer.ops.top_k.api import dispatch_top_k
+from dsa_indexer.ops.top_k.reference import find_top_k_fault, top_k_reference
 from dsa_indexer.replay.shrink import shrink, take_rows
 from dsa_indexer.replay.top_k.explain import explain
 from dsa_indexer.replay.top_k.foreign import ForeignKernel
@@ -31,7 +31,7 @@ def poke(tensor, place):
     ],
 )
 def test_guard_bands(device, place, damage):
-    guard, layout = Guard(Call(torch.randn(2, 9, device=device), None, 5)), Layout((2, 5), (8, 1), 12)
+    guard, layout = Guard(TopKCall(torch.randn(2, 9, device=device), None, 5)), Layout((2, 5), (8, 1), 12)
     indices = guard.outputs_like({"out": layout}).indices
     poke(indices, place)
     assert Layout.of(indices) == layout and guard.find_damage() == damage
@@ -41,7 +41,7 @@ def test_guard_bands(device, place, damage):
 @pytest.mark.parametrize("max_copied", [2**20, 0], ids=["copy", "checksum"])
 def test_a_write_to_an_inputs_padding_is_damage(device, monkeypatch, max_copied, place):
     monkeypatch.setattr(guarded, "_MAX_COPIED_BYTES", max_copied)
-    call = Call(torch.randn(4, 101, device=device)[1:3, :6], None, 5)
+    call = TopKCall(torch.randn(4, 101, device=device)[1:3, :6], None, 5)
     guard = Guard(call)
     assert guard.find_damage() is None
     poke(call.scores, place)
@@ -49,13 +49,13 @@ def test_a_write_to_an_inputs_padding_is_damage(device, monkeypatch, max_copied,
 
 
 def test_poison_is_never_an_answer():
-    call = Call(torch.full((2, 9), torch.nan), torch.tensor([0, 9]), 5)
+    call = TopKCall(torch.full((2, 9), torch.nan), torch.tensor([0, 9]), 5)
     guard = Guard(call)
     result = guard.outputs(columns=True)
-    dispatch.run(call, result)
-    assert guard.find_damage() is None and find_fault(call, result) is None
+    dispatch_top_k(call, result)
+    assert guard.find_damage() is None and find_top_k_fault(call, result) is None
     for name, unwritten in guard.outputs(columns=True)._asdict().items():
-        assert find_fault(call, result._replace(**{name: unwritten})).row == 0
+        assert find_top_k_fault(call, result._replace(**{name: unwritten})).row == 0
 
 
 def test_findings():
@@ -65,7 +65,7 @@ def test_findings():
     scores[2, :2] = torch.nan
     scores[3, :5] = 1e6 + torch.arange(5)
     scores[4, 2:8] = 7
-    call = Call(scores, torch.tensor([8, 8, 8, 8, 8, 2, -1, 11]), 3)
+    call = TopKCall(scores, torch.tensor([8, 8, 8, 8, 8, 2, -1, 11]), 3)
     assert {finding.kind: (finding.rows, finding.row) for finding in explain(call)} == {
         "clamped": (2, 6),
         "short": (2, 5),
@@ -75,13 +75,13 @@ def test_findings():
         "ties": (2, 1),
         "cutoff_bin": (6, 1),
     }
-    assert "up to 5, in row 0" in explain(Call(scores[3:4], None, 3))[-1].text
+    assert "up to 5, in row 0" in explain(TopKCall(scores[3:4], None, 3))[-1].text
 
 
 def test_an_idle_request_is_clamped_and_empty_inputs_are_explained():
-    assert explain(Call(torch.randn(4, 9), torch.tensor([9, 0]), 1, next_n=2))[0][:3] == ("clamped", 1, 2)
-    assert explain(Call(torch.randn(0, 9), None, 1)) == []
-    assert [finding.kind for finding in explain(Call(torch.randn(2, 0), None, 1))] == ["short"]
+    assert explain(TopKCall(torch.randn(4, 9), torch.tensor([9, 0]), 1, next_n=2))[0][:3] == ("clamped", 1, 2)
+    assert explain(TopKCall(torch.randn(0, 9), None, 1)) == []
+    assert [finding.kind for finding in explain(TopKCall(torch.randn(2, 0), None, 1))] == ["short"]
 
 
 @pytest.mark.parametrize(
@@ -99,26 +99,26 @@ def test_an_idle_request_is_clamped_and_empty_inputs_are_explained():
     ],
 )
 def test_shrinking_keeps_the_rows_that_a_failure_needs(needed, suspect, next_n, rows):
-    recording = Recording.with_dense_outputs(Call(torch.arange(60.0)[:, None], None, 1, next_n=next_n))
+    recording = Recording.with_dense_outputs(TopKCall(torch.arange(60.0)[:, None], None, 1, next_n=next_n))
     assert shrink(recording, lambda part: needed <= set(part.call.scores.flatten().tolist()), suspect) == rows
 
 
 def test_rows_are_taken_with_their_arguments_and_addresses():
     scores, per_row = torch.randn(6, 50)[:, 3:43], torch.arange(6)
     paging = {"page_table": torch.randint(99, (3, 12)), "page_size": 4}
-    call = Call(scores, torch.tensor([40, 30, 20]), 5, per_row, next_n=2, offsets=per_row, **paging)
+    call = TopKCall(scores, torch.tensor([40, 30, 20]), 5, per_row, next_n=2, offsets=per_row, **paging)
     part = take_rows(Recording.with_dense_outputs(call), range(2, 4))
-    assert torch.equal(reference.top_k(part.call).indices, reference.top_k(call).indices[2:4])
+    assert torch.equal(top_k_reference(part.call).indices, top_k_reference(call).indices[2:4])
     assert Layout.of(part.call.scores) == Layout.of(scores[2:4]) and part.outputs["out"].shape == (2, 5)
 
 
 @pytest.mark.parametrize("lengths", [None, torch.tensor([70, 60]), torch.tensor([70, 3]), torch.randint(80, (2, 10))])
 def test_rows_within_a_request_keep_their_windows(lengths):
     paging = {"page_table": torch.randint(99, (2, 10)), "page_size": 4}
-    call = Call(torch.randn(20, 40), lengths, 35, next_n=10, compress_ratio=2, **paging)
+    call = TopKCall(torch.randn(20, 40), lengths, 35, next_n=10, compress_ratio=2, **paging)
     part = take_rows(Recording.with_dense_outputs(call), range(13, 17))
     part.operator.validate(part.call)
-    assert torch.equal(reference.top_k(part.call).indices, reference.top_k(call).indices[13:17])
+    assert torch.equal(top_k_reference(part.call).indices, top_k_reference(call).indices[13:17])
 
 
 @pytest.mark.parametrize(
@@ -130,16 +130,16 @@ def test_rows_within_a_request_keep_their_windows(lengths):
     ],
 )
 def test_a_kernel_with_cudnns_signature_makes_the_same_selection(arguments):
-    call = Call(torch.randn(4, 40).round(), k=5, **arguments)
+    call = TopKCall(torch.randn(4, 40).round(), k=5, **arguments)
     recording = Recording.with_dense_outputs(call, values=True)
     kernel = ForeignKernel(recording, "dsa_indexer.compat.cudnn:indexer_top_k_wrapper")
     result = kernel.run_guarded(Guard(kernel.call))
-    assert result.values is not None and find_fault(call, result) is None
+    assert result.values is not None and find_top_k_fault(call, result) is None
 
 
 def test_the_plot_shows_the_window_and_its_cutoff():
     scores = torch.tensor([[99, 1, 5, -torch.inf, 3, torch.nan, 99]])
-    call = Call(scores, torch.tensor([6]), 3, torch.tensor([1]))
+    call = TopKCall(scores, torch.tensor([6]), 3, torch.tensor([1]))
     lines = {line.get_label(): line for line in draw_row(call, 0).axes[0].lines}
     assert list(lines["chosen: 3 (1 not finite, on the frame)"].get_xdata()) == [2, 4]
     assert list(lines["cutoff 3 (1 in its fp16 bin)"].get_ydata()) == [3, 3]

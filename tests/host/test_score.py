@@ -5,7 +5,7 @@ import torch
 from score_calls import FP8, assert_scores, packed, paged, stated
 
 from dsa_indexer import score
-from dsa_indexer.ops.indexer import reference
+from dsa_indexer.ops.score import reference
 
 both_layouts = pytest.mark.parametrize("make", [packed, paged])
 

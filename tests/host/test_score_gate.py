@@ -8,11 +8,11 @@ import torch
 from dsa_indexer.gate.score import cases, judging, large, runner
 from dsa_indexer.gate.score.draw import Draw
 from dsa_indexer.gate.score.runner import FAMILIES, SAMPLE, Family
-from dsa_indexer.kernels.indexer.config import DIMS, FP8, ITEM_BYTES
-from dsa_indexer.ops.indexer import dispatch, operator
-from dsa_indexer.ops.indexer.call import Result, shape_of
-from dsa_indexer.ops.indexer.operator import SCORE
-from dsa_indexer.ops.indexer.verify import expect, find_fault
+from dsa_indexer.kernels.score.config import DIMS, FP8, KEY_ITEM_BYTES
+from dsa_indexer.ops.calls import ScoreResult, shape_of
+from dsa_indexer.ops.score import api as operator
+from dsa_indexer.ops.score.api import SCORE, run_score
+from dsa_indexer.ops.score.reference import expected_scores, find_score_fault
 from dsa_indexer.ops.windows import bounds
 
 BY_NAME = {case.name: case for case in cases.CASES + cases.EXTENDED_CASES}
@@ -37,7 +37,9 @@ def test_the_reference_passes(name):
 
 
 def test_the_families_cover_every_dtype_dim_and_shape_of_block():
-    assert {(family.dtype, family.dim) for family in FAMILIES} == {(each, dim) for each in ITEM_BYTES for dim in DIMS}
+    assert {(family.dtype, family.dim) for family in FAMILIES} == {
+        (each, dim) for each in KEY_ITEM_BYTES for dim in DIMS
+    }
     assert {family.heads for family in FAMILIES} >= {1, 4, 6, 16, 32, 48, 64}
 
     def shapes(families):
@@ -48,11 +50,11 @@ def test_the_families_cover_every_dtype_dim_and_shape_of_block():
 
 
 def on_inputs(change):
-    return lambda call, out, masks, *_: dispatch.run_now(change(call), out, masks)
+    return lambda call, out, masks, *_: run_score(change(call), out, masks)
 
 
 def on_scores(change):
-    return lambda call, out, masks, config, sms: change(dispatch.run_now(call, out, masks), call, config, sms)
+    return lambda call, out, masks, config, sms: change(run_score(call, out, masks), call, config, sms)
 
 
 def without_nan(tensor):
@@ -82,11 +84,11 @@ def store_past_the_end(out, *_):
 
 
 def always_masks(call, out, *_):
-    dispatch.run_now(call, out, True)
+    run_score(call, out, True)
 
 
 def never_masks(call, out, *_):
-    dispatch.run_now(call, out, False)
+    run_score(call, out, False)
 
 
 PLANTED = {
@@ -156,13 +158,13 @@ def test_memory_that_creeps_is_caught(monkeypatch):
 @pytest.mark.parametrize(("dtype", "bound"), [(FP8, 1e-3), ("bfloat16", 1e-4)])
 def test_the_contracts_bound_is_a_share_of_the_rows_largest_score(dtype, bound):
     call = Draw(Family(dtype, 64, 4).configs("sm_90a"), 4, "cpu", "bound").call([200, 190], 200, normal=True)
-    result, expected = Result(torch.empty(2, 200)), expect(call, "contract")
+    result, expected = ScoreResult(torch.empty(2, 200)), expected_scores(call, "contract")
     SCORE.run(call, result, None)
     error = bound * result.scores[1, :190].abs().max()
     result.scores[1, 7] += 0.9 * error
-    assert find_fault(call, result, expected) is None
+    assert find_score_fault(call, result, expected) is None
     result.scores[1, 7] += 0.2 * error
-    assert str(find_fault(call, result, expected)).startswith("row 1: column 7 ")
+    assert str(find_score_fault(call, result, expected)).startswith("row 1: column 7 ")
 
 
 @pytest.mark.parametrize("family", [SAMPLE[0], SAMPLE[-1]], ids=str)

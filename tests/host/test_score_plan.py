@@ -10,21 +10,32 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dsa_indexer.kernels.archs import ARCHS, DRIVER_SHARED_BYTES
-from dsa_indexer.kernels.indexer import entry
-from dsa_indexer.kernels.indexer.config import DIMS, FP8, ITEM_BYTES, MAX_HEADS
-from dsa_indexer.ops.indexer import launch, plan
-from dsa_indexer.ops.indexer.call import Call
-from dsa_indexer.ops.indexer.validation import PAGE_SIZES
+from dsa_indexer.kernels.score import entry
+from dsa_indexer.kernels.score.config import DIMS, FP8, KEY_ITEM_BYTES, MAX_HEADS
+from dsa_indexer.kernels.top_k.config import MAX_COLS
+from dsa_indexer.ops.calls import ScoreCall
+from dsa_indexer.ops.score import launch
+from dsa_indexer.ops.score.api import PAGE_SIZES
+from dsa_indexer.ops.score.launch import (
+    MAX_SCORE_ROWS,
+    ScoreGrid,
+    choose_score,
+    is_extended,
+    launch_score,
+    layout_of,
+    score_grid,
+    score_variants,
+)
 
 LAYOUTS = ("packed", "paged", "small_pages")
-MODELS = list(itertools.product(ITEM_BYTES, DIMS, range(1, MAX_HEADS + 1)))
-GRID = plan.Grid(*range(1001, 1001 + len(plan.Grid._fields)))
+MODELS = list(itertools.product(KEY_ITEM_BYTES, DIMS, range(1, MAX_HEADS + 1)))
+GRID = ScoreGrid(*range(1001, 1001 + len(ScoreGrid._fields)))
 
 
 @pytest.mark.parametrize("arch", ARCHS)
 def test_every_model_fits_with_at_most_three_binaries(arch):
     for model, page_layout in itertools.product(MODELS, LAYOUTS[1:]):
-        configs = [config for layout in ("packed", page_layout) for config in plan.variants(*model, layout, arch)]
+        configs = [config for layout in ("packed", page_layout) for config in score_variants(*model, layout, arch)]
         assert len({config.label for config in configs}) == len(configs) <= 3
         for config in configs:
             assert config.shared_bytes + DRIVER_SHARED_BYTES <= ARCHS[arch].shared_per_sm
@@ -36,13 +47,13 @@ def test_every_model_fits_with_at_most_three_binaries(arch):
     ("like", "mma"), [("sm_80", "mma_sync_widened"), ("sm_89", "mma_sync"), ("sm_100a", "mma_sync_widened")]
 )
 def test_hopper_can_build_the_products_of_other_gpus(like, mma):
-    (config,) = plan.variants(FP8, 128, 64, "paged", "sm_90a", like)
+    (config,) = score_variants(FP8, 128, 64, "paged", "sm_90a", like)
     assert (config.arch, config.mma, config.limits) == ("sm_90a", mma, ARCHS[like])
 
 
 def test_a_tile_never_crosses_a_page_that_tma_reads():
     for size in PAGE_SIZES:
-        for config in plan.variants(FP8, 128, 64, plan.layout_of(size), "sm_90a"):
+        for config in score_variants(FP8, 128, 64, layout_of(size), "sm_90a"):
             assert config.uses_tma == (size >= config.tile_keys)
 
 
@@ -53,15 +64,15 @@ def up_to(limit):
 @settings(max_examples=500, deadline=None, derandomize=True)
 @given(
     st.sampled_from(MODELS), st.sampled_from(LAYOUTS), st.sampled_from(list(ARCHS)),
-    up_to(plan.MAX_ROWS), up_to(plan.MAX_ROWS), up_to(plan.MAX_COLS), st.integers(1, 200),
+    up_to(MAX_SCORE_ROWS), up_to(MAX_SCORE_ROWS), up_to(MAX_COLS), st.integers(1, 200),
 )  # fmt: skip
 def test_any_shape_gets_a_legal_grid(model, layout, arch, per_request, requests, cols, sms):
     # At most 2^40 scores, which is 4 TiB. Only far beyond that would there be too many waves.
     per_request = min(per_request, 2**40 // cols)
-    rows = per_request * min(requests, min(plan.MAX_ROWS, 2**40 // cols) // per_request)
-    config = plan.choose(*model, layout, per_request, arch)
-    grid = plan.lay_out(config, rows, per_request, cols, sms)
-    assert config in plan.variants(*model, layout, arch)
+    rows = per_request * min(requests, min(MAX_SCORE_ROWS, 2**40 // cols) // per_request)
+    config = choose_score(*model, layout, per_request, arch)
+    grid = score_grid(config, rows, per_request, cols, sms)
+    assert config in score_variants(*model, layout, arch)
     assert grid.query_tiles in (1, 2, 4) and config.warpgroups % grid.query_tiles == 0
     assert 0 < grid.stages <= config.max_stages and grid.stages % config.warpgroups == 0
     assert grid.stages * config.key_tile_bytes + grid.query_tiles * config.query_tile_bytes <= config.arena_bytes
@@ -81,7 +92,7 @@ def passed(monkeypatch):
     monkeypatch.setattr(launch, "_plan", lambda *_: planned)
 
     def run(call, out, **options):
-        launch.launch(call, out, **options)
+        launch_score(call, out, **options)
         tensor, *ints = calls.pop()
         assert tensor is out
         arguments = inspect.signature(entry.unpack).bind("config", *ints).arguments
@@ -107,7 +118,7 @@ def test_every_argument_arrives_under_its_name(passed, wide):
         table=strided((2, 10), (199, 17), dtype["table"]),
         starts=strided((12,), (19,), dtype["starts"]),
     )
-    assert passed(Call(*tensors.values(), 6, 9), torch.empty(12, 320), min_length=23) == {
+    assert passed(ScoreCall(*tensors.values(), 6, 9), torch.empty(12, 320), min_length=23) == {
         **{name: tensor.data_ptr() for name, tensor in tensors.items()},
         **{f"{name}_bytes": tensors[name].itemsize for name in ("weights", "scales", *dtype)},
         **dict(cols=320, masks=0, from_start=0, min_length=23),
@@ -124,17 +135,17 @@ def test_every_argument_arrives_under_its_name(passed, wide):
 def test_requests_and_relative_lengths_arrive_and_take_an_extended_binary(passed):
     queries, keys = torch.empty(12, 3, 64).half(), torch.empty(21, 32, 64).half()
     requests, starts = strided((4,), (5,), torch.int64), torch.empty(12, dtype=torch.int32)
-    call = Call(queries, keys, None, None, None, strided((7, 10), (10, 1), torch.int32), starts, 3)
+    call = ScoreCall(queries, keys, None, None, None, strided((7, 10), (10, 1), torch.int32), starts, 3)
     arguments = passed(call._replace(requests=requests, relative="lengths"), torch.empty(12, 320))
     names = "requests", "requests_stride", "requests_bytes", "table_rows", "relative"
     assert [arguments[name] for name in names] == [requests.data_ptr(), 5, 8, 7, 1]
     forms = {}, {"relative": "lengths", "starts": None}, {"relative": "lengths"}, {"requests": requests}
-    assert [launch.is_extended(call._replace(**form)) for form in forms] == [False, False, True, True]
+    assert [is_extended(call._replace(**form)) for form in forms] == [False, False, True, True]
 
 
 def test_packed_keys_are_one_page_and_absent_tensors_all_zeros(passed):
     queries, keys = torch.empty(12, 3, 64).half(), strided((99, 64), (72, 1), torch.float16)
-    arguments = passed(Call(queries, keys, None, None), torch.empty(12, 99), masks=True)
+    arguments = passed(ScoreCall(queries, keys, None, None), torch.empty(12, 99), masks=True)
     assert {name: value for name, value in arguments.items() if value and name != "page_shift"} == {
         **dict(masks=1, min_length=1, queries=queries.data_ptr(), queries_row_stride=192, queries_head_stride=64),
         **dict(keys=keys.data_ptr(), keys_page_stride=64, keys_stride=72, pages=1, page_size=99),

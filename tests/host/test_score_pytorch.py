@@ -7,7 +7,7 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from dsa_indexer import score
-from dsa_indexer.ops.indexer.call import Call
+from dsa_indexer.ops.calls import ScoreCall
 
 both_layouts = pytest.mark.parametrize("make", [packed, paged])
 
@@ -23,7 +23,7 @@ class Scorer(torch.nn.Module):
 
 
 def test_opcheck(device):
-    call = Call(**packed(device, dtype=torch.bfloat16))  # it cannot compare FP8
+    call = ScoreCall(**packed(device, dtype=torch.bfloat16))  # it cannot compare FP8
     torch.library.opcheck(torch.ops.dsa_indexer.score.default, tuple(call))
     torch.library.opcheck(torch.ops.dsa_indexer.score.into, (*call, torch.zeros(6, 70, device=device)))
 

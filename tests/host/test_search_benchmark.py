@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from dsa_indexer.gate.top_k.patterns import PATTERNS
-from dsa_indexer.ops.target import Target
-from dsa_indexer.ops.top_k import plan
+from dsa_indexer.ops.device import Target
+from dsa_indexer.ops.top_k.launch import bucket
 from scripts.benchmark import clocks, command, inputs, measure, search, workers
 from scripts.benchmark.results import Results, Row
 from scripts.benchmark.suites import Case
@@ -41,7 +41,7 @@ def test_a_seed_fixes_the_cases():
 
 def test_the_first_cases_reach_every_family_and_kind_of_scores_and_follow_their_twins():
     cases = search.at_random(0).cases[:3000]
-    assert len({(case.dtype, plan.bucket(case.k)) for case in cases}) == 12
+    assert len({(case.dtype, bucket(case.k)) for case in cases}) == 12
     assert {case.scores for case in cases} == {*PATTERNS, *inputs.gate_rows()}
     assert max(case.cols for case in cases) > 2**23 and max(case.rows for case in cases) > 2**13
     for before, case in itertools.pairwise(cases):

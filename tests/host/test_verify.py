@@ -5,10 +5,10 @@ import math
 import pytest
 import torch
 
+from dsa_indexer.ops.calls import TopKCall
 from dsa_indexer.ops.results import TopKResult
 from dsa_indexer.ops.top_k import reference
-from dsa_indexer.ops.top_k.call import Call
-from dsa_indexer.ops.top_k.verify import find_fault
+from dsa_indexer.ops.top_k.reference import find_top_k_fault, gather_values, locate, top_k_reference
 
 INF, NAN = math.inf, math.nan
 SCORES = torch.tensor(
@@ -20,7 +20,7 @@ SCORES = torch.tensor(
         [1, 1, 1, 1, 1, 1, 1, 1],  # an empty window
     ]
 )
-PLAIN = Call(SCORES, torch.tensor([6, 7, 2, 5, 0]), 3, starts=torch.tensor([0, 1, 0, 0, 0]))
+PLAIN = TopKCall(SCORES, torch.tensor([6, 7, 2, 5, 0]), 3, starts=torch.tensor([0, 1, 0, 0, 0]))
 SHIFTED = PLAIN._replace(offsets=torch.tensor([10, 20, 30, 40, 50]))
 PAGED = PLAIN._replace(page_table=torch.arange(20).flip(0).view(5, 4), page_size=2)
 every_output = pytest.mark.parametrize("call", [PLAIN, SHIFTED, PAGED], ids=["plain", "shifted", "paged"])
@@ -42,25 +42,25 @@ WRONG = {
 
 def answer(call, *changes):
     """The right answer, but for rows that choose the given columns instead."""
-    columns, _, counts = reference.top_k(call._replace(offsets=None, page_table=None, page_size=None))
+    columns, _, counts = top_k_reference(call._replace(offsets=None, page_table=None, page_size=None))
     for row, chosen in changes:
         columns[row] = torch.tensor(chosen)
-    return TopKResult(reference.locate(call, columns), reference.gather_values(call.scores, columns), counts)
+    return TopKResult(locate(call, columns), gather_values(call.scores, columns), counts)
 
 
 @every_output
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_the_reference_passes(call, deterministic):
-    assert find_fault(call._replace(deterministic=deterministic), reference.top_k(call)) is None
+    assert find_top_k_fault(call._replace(deterministic=deterministic), top_k_reference(call)) is None
 
 
 @every_output
 @pytest.mark.parametrize("variation", LEGAL)
 def test_free_choices_pass_unless_the_call_is_deterministic(call, variation):
     result = answer(call, LEGAL[variation])
-    assert find_fault(call, result) is None
-    assert find_fault(call, TopKResult(result.indices)) is None
-    fault = find_fault(call._replace(deterministic=True), result)
+    assert find_top_k_fault(call, result) is None
+    assert find_top_k_fault(call, TopKResult(result.indices)) is None
+    fault = find_top_k_fault(call._replace(deterministic=True), result)
     assert fault == (LEGAL[variation][0], "the slots differ from the deterministic answer")
 
 
@@ -69,7 +69,7 @@ def test_free_choices_pass_unless_the_call_is_deterministic(call, variation):
 def test_wrong_columns_are_caught(call, mistake):
     row, columns, reason = WRONG[mistake]
     result = answer(call, (row, columns))
-    for fault in find_fault(call, result), find_fault(call, TopKResult(result.indices)):
+    for fault in find_top_k_fault(call, result), find_top_k_fault(call, TopKResult(result.indices)):
         assert fault.row == row
         assert call is not PLAIN or fault.reason == reason
 
@@ -80,7 +80,7 @@ def test_wrong_columns_are_caught(call, mistake):
 def test_an_unwritten_slot_is_caught(call, poison, row):
     result = answer(call)
     result.indices[row, 2] = poison
-    assert find_fault(call, result).row == row
+    assert find_top_k_fault(call, result).row == row
 
 
 @every_output
@@ -89,48 +89,54 @@ def test_an_unwritten_slot_is_caught(call, poison, row):
 def test_a_wrong_value_is_caught(call, changes, row, slot, value):
     result = answer(call, *changes)
     result.values[row, slot] = value
-    assert find_fault(call, result).row == row
+    assert find_top_k_fault(call, result).row == row
 
 
 @every_output
 def test_values_in_another_order_than_their_slots_are_caught(call):
     result = answer(call)
-    assert find_fault(call, result._replace(values=result.values.flip(1))) == (0, "a value is not its column's score")
+    assert find_top_k_fault(call, result._replace(values=result.values.flip(1))) == (
+        0,
+        "a value is not its column's score",
+    )
 
 
 @every_output
 def test_a_wrong_count_is_caught(call):
     result = answer(call)
     result.counts[2] = 3
-    assert str(find_fault(call, result)) == "row 2: the count is not the number of valid slots"
+    assert str(find_top_k_fault(call, result)) == "row 2: the count is not the number of valid slots"
 
 
 @every_output
 def test_the_first_wrong_row_is_reported(call):
     result = answer(call, LEGAL["another tie"], WRONG["padding in place of -inf"][:2], (4, [0, 1, 2]))
-    assert find_fault(call, result).row == 2
+    assert find_top_k_fault(call, result).row == 2
 
 
 @pytest.mark.parametrize("call", [SHIFTED, PAGED])
 def test_untranslated_columns_are_caught(call):
-    assert find_fault(call, answer(PLAIN)).row == 0
+    assert find_top_k_fault(call, answer(PLAIN)).row == 0
 
 
 def test_a_wrong_shape_is_caught():
-    assert find_fault(PLAIN, TopKResult(answer(PLAIN).indices[:, :1])).reason == "indices has shape [5, 1], not [5, 3]"
+    assert (
+        find_top_k_fault(PLAIN, TopKResult(answer(PLAIN).indices[:, :1])).reason
+        == "indices has shape [5, 1], not [5, 3]"
+    )
 
 
 @pytest.mark.parametrize("shape", [(0, 8), (3, 0)])
 def test_empty_scores_pass(shape):
-    call = Call(torch.zeros(shape), None, 2)
-    assert find_fault(call, reference.top_k(call)) is None
+    call = TopKCall(torch.zeros(shape), None, 2)
+    assert find_top_k_fault(call, top_k_reference(call)) is None
 
 
 @every_output
 @pytest.mark.parametrize("chunk", [3, 16], ids=["part of a row", "two rows"])
 def test_chunks_change_no_answer_and_no_fault(call, chunk, monkeypatch):
     results = [answer(call, change[:2]) for change in (*LEGAL.values(), *WRONG.values())]
-    expected, faults = reference.top_k(call), [find_fault(call, result) for result in results]
+    expected, faults = top_k_reference(call), [find_top_k_fault(call, result) for result in results]
     monkeypatch.setattr(reference, "_CHUNK_SCORES", chunk)
-    torch.testing.assert_close(reference.top_k(call), expected, rtol=0, atol=0, equal_nan=True)
-    assert [find_fault(call, result) for result in results] == faults
+    torch.testing.assert_close(top_k_reference(call), expected, rtol=0, atol=0, equal_nan=True)
+    assert [find_top_k_fault(call, result) for result in results] == faults

@@ -7,9 +7,9 @@ import torch
 
 from dsa_indexer import cli, warm, warming
 from dsa_indexer.kernels.archs import ARCHS
-from dsa_indexer.ops.index import fused_plan
-from dsa_indexer.ops.indexer import plan
-from dsa_indexer.ops.top_k import plan as top_k_plan
+from dsa_indexer.ops.index.launch import fused_variant
+from dsa_indexer.ops.score.launch import choose_score, score_variants
+from dsa_indexer.ops.top_k.launch import top_k_variants
 
 MODEL = "--heads 64 --dim 128 --key-dtype float8_e4m3fn"
 
@@ -25,7 +25,7 @@ def built(monkeypatch):
 def test_it_builds_all_that_a_model_can_choose_and_no_more(arch, built):
     warm(arch=arch, heads=[5, 32], dim=128, key_dtype=torch.bfloat16, page_size=[64, 256])
     assert built == {
-        replace(plan.choose("bfloat16", 128, heads, layout, rows, arch), extended=extended)
+        replace(choose_score("bfloat16", 128, heads, layout, rows, arch), extended=extended)
         for extended in (False, True)
         for heads in (5, 32)
         for layout in ("packed", "paged")
@@ -35,21 +35,21 @@ def test_it_builds_all_that_a_model_can_choose_and_no_more(arch, built):
 
 @pytest.mark.parametrize("layout", ["packed", "paged", "small_pages"])
 def test_the_command_in_a_cache_miss_fills_it(layout, built):
-    for config in plan.variants("float8_e4m3fn", 64, 24, layout, "sm_90a"):
+    for config in score_variants("float8_e4m3fn", 64, 24, layout, "sm_90a"):
         assert cli.main(["warm", "--arch", config.arch, *config.warm_flags.split()]) == 0
         assert config in built
 
 
 def test_both_operators_at_once_as_index_needs(built):
     assert cli.main(f"warm --arch sm_90a --k 2048 {MODEL}".split()) == 0
-    scorers = plan.variants("float8_e4m3fn", 128, 64, "packed", "sm_90a")
-    configs = *scorers, *top_k_plan.variants("float32", 2048, "sm_90a")
-    fused = fused_plan.variant(scorers[0], 2048)
+    scorers = score_variants("float8_e4m3fn", 128, 64, "packed", "sm_90a")
+    configs = *scorers, *top_k_variants("float32", 2048, "sm_90a")
+    fused = fused_variant(scorers[0], 2048)
     assert built == {fused, *(replace(config, extended=extended) for config in configs for extended in (False, True))}
 
 
 def test_the_command_in_a_miss_of_the_fused_kernels_fills_it(built):
-    config = fused_plan.variant(plan.variants("bfloat16", 128, 32, "paged", "sm_90a")[0], 600)
+    config = fused_variant(score_variants("bfloat16", 128, 32, "paged", "sm_90a")[0], 600)
     assert cli.main(["warm", "--arch", config.arch, *config.warm_flags.split()]) == 0
     assert config in built
 

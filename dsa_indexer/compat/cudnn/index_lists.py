@@ -5,7 +5,7 @@ from torch import Tensor
 
 from dsa_indexer.compat.cudnn.outputs import Outputs
 from dsa_indexer.compat.cudnn.streams import Stream, running_on
-from dsa_indexer.ops.checks import INDEX_DTYPES, require_tensor
+from dsa_indexer.ops.arguments import INDEX_DTYPES, require_tensor
 
 
 def compactify_wrapper(indices: Tensor, stream: Stream = None) -> Outputs:

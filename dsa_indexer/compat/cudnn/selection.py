@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import dsa_indexer
 from dsa_indexer.compat.cudnn.outputs import Outputs
 from dsa_indexer.compat.cudnn.streams import Stream, running_on
-from dsa_indexer.ops.checks import require_tensor
+from dsa_indexer.ops.arguments import require_tensor
+from dsa_indexer.ops.calls import TopKCall
 from dsa_indexer.ops.results import WORKSPACE_ALIGNMENT
-from dsa_indexer.ops.top_k import api, launch
-from dsa_indexer.ops.top_k.call import Call
-from dsa_indexer.ops.top_k.plan import SCRATCH_BYTES
-from dsa_indexer.ops.top_k.validation import validate
+from dsa_indexer.ops.top_k.api import validate_top_k
+from dsa_indexer.ops.top_k.launch import SPILL_BYTES, workspace_bytes
 
 
 def indexer_top_k_wrapper(
@@ -35,7 +35,7 @@ def indexer_top_k_wrapper(
     """
     options = _options(top_k, next_n, tie_break, deterministic)
     with running_on(stream, input_values, seq_lens, starts):
-        result = api.top_k(input_values.detach(), seq_lens, starts=starts, return_values=return_val, **options)
+        result = dsa_indexer.top_k(input_values.detach(), seq_lens, starts=starts, return_values=return_val, **options)
     return Outputs(indices=result.indices, values=result.values)
 
 
@@ -64,19 +64,19 @@ class IndexerTopK:
 
     def check_support(self) -> bool:
         """True, or an error that names the unsupported argument."""
-        validate(Call(self._scores, self._seq_lens, **self._options()))
+        validate_top_k(TopKCall(self._scores, self._seq_lens, **self._options()))
         return True
 
     def scratch_workspace_bytes(self) -> int:
         """The size of a `workspace` with which `execute` allocates nothing, for tensors like the samples."""
         self.check_support()
         rows, cols = self._scores.shape
-        return launch.workspace_bytes(rows, cols, self._scores.dtype, int(self.top_k), self._scores.device)
+        return workspace_bytes(rows, cols, self._scores.dtype, int(self.top_k), self._scores.device)
 
     def compile(self) -> None:
         """Select once from empty rows, so that `execute` finds its binary loaded, also during graph capture."""
         starts = self._seq_lens.new_zeros(self._scores.shape[:1]) if self.has_starts else None
-        api.top_k(self._scores, self._seq_lens, starts=starts, return_values=self.return_val, **self._options())
+        dsa_indexer.top_k(self._scores, self._seq_lens, starts=starts, return_values=self.return_val, **self._options())
 
     def execute(
         self,
@@ -97,7 +97,7 @@ class IndexerTopK:
         workspace = workspace if _can_serve(workspace, scores) else None
         with running_on(current_stream, scores, seq_lens, starts, out_indices, out_values, workspace):
             buffers: dict[str, Any] = {"out": out_indices, "out_values": out_values, "workspace": workspace}
-            api.top_k(scores, seq_lens, starts=starts, **buffers, **self._options())
+            dsa_indexer.top_k(scores, seq_lens, starts=starts, **buffers, **self._options())
         return out_indices, out_values
 
     __call__ = execute
@@ -129,7 +129,7 @@ def _can_serve(workspace: Tensor | None, scores: Tensor) -> bool:
     return (
         isinstance(workspace, Tensor)
         and (workspace.dtype, workspace.device) == (torch.uint8, scores.device)
-        and workspace.numel() >= SCRATCH_BYTES
+        and workspace.numel() >= SPILL_BYTES
         and workspace.is_contiguous()
         and workspace.storage_offset() % WORKSPACE_ALIGNMENT == 0
     )

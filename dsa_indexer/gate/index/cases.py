@@ -18,22 +18,21 @@ from dsa_indexer.gate.score import geometry, large, layouts, values
 from dsa_indexer.gate.score.trials import Trial, in_each_layout, packed, paged
 from dsa_indexer.gate.top_k.distributions import DISTRIBUTIONS, Distribution
 from dsa_indexer.gate.top_k.styles import PAGED, PLAIN, WINDOWED, tour
-from dsa_indexer.ops.index.call import Call
-from dsa_indexer.ops.indexer.call import Call as Scoring
+from dsa_indexer.ops.calls import IndexCall, ScoreCall
 
 _SMALL_K = 23  # below the lengths of score's cases
 
 
 class Case(NamedTuple):
     name: str  # also the seed
-    build: Callable[[Draw], Iterator[Call]]
+    build: Callable[[Draw], Iterator[IndexCall]]
     judge: judging.Judge = judging.launch_each
     sanitized_calls: int = 0  # how many of its calls run under a sanitizer
     heads: int = 0  # the family's, which its configs have rounded up
     aliases: tuple[str, ...] = ()
 
 
-def through_scales(distribution: Distribution, draw: Draw) -> Iterator[Call]:
+def through_scales(distribution: Distribution, draw: Draw) -> Iterator[IndexCall]:
     """Rows that top_k holds in shared memory, and rows that it streams, packed and paged."""
     for (style, k), page_size in zip(draw.random.sample(tour(draw.scores), 2), (None, 64), strict=True):
         lengths = k + k // 4 + 3, max(draw.scores.longest_resident, 2 * k) + 37
@@ -41,7 +40,7 @@ def through_scales(distribution: Distribution, draw: Draw) -> Iterator[Call]:
         yield draw.selecting(paged(draw, call, page_size) if page_size else call, k, style)
 
 
-def misleading_threshold(draw: Draw) -> Iterator[Call]:
+def misleading_threshold(draw: Draw) -> Iterator[IndexCall]:
     """Equal keys, every key better than the last, and a packed batch whose first request dwarfs the others."""
     k, n = draw.scores.max_k, 2 * draw.scores.longest_resident + 5
     yield draw.selecting(_giving(draw, [torch.ones(n), torch.arange(float(n))]), k)
@@ -52,7 +51,7 @@ def misleading_threshold(draw: Draw) -> Iterator[Call]:
     yield draw.selecting(call, k)
 
 
-def against_the_sample(draw: Draw) -> Iterator[Call]:
+def against_the_sample(draw: Draw) -> Iterator[IndexCall]:
     """Rows that are high in just the columns that the fused kernels sample, or low, and so are scored again."""
     k = draw.scores.max_k
     n = 2 * k + (1024 if draw.small else 8192)
@@ -61,14 +60,14 @@ def against_the_sample(draw: Draw) -> Iterator[Call]:
     yield from (draw.selecting(each, k) for each in (call, paged(draw, call, 64), paged(draw, call, 8)))
 
 
-def windows_around_k(draw: Draw) -> Iterator[Call]:
+def windows_around_k(draw: Draw) -> Iterator[IndexCall]:
     """A window of at most k is not scored unless values are wanted. Such rows share a tile with those that are."""
     k = draw.scores.max_k
     call = draw.call([k + 12], k + 12, normal=True, next_n=21, starts=[row % 3 for row in range(21)])
     yield from (draw.selecting(form.call, k) for form in in_each_layout(draw, call).forms)
 
 
-def requests_across_chunks(draw: Draw) -> Iterator[Call]:
+def requests_across_chunks(draw: Draw) -> Iterator[IndexCall]:
     """A paged prefill, with each kind of lengths, and with its two tables by request and by row."""
     tokens, lengths = 37, torch.tensor([300, 30, 2**31 - 1])
     staggered = draw.call(lengths, 256, normal=True, next_n=tokens, compress_ratio=2)
@@ -81,7 +80,7 @@ def requests_across_chunks(draw: Draw) -> Iterator[Call]:
     yield draw.selecting(packed(staggered), _SMALL_K)
 
 
-def option_chunks(draw: Draw) -> Iterator[Call]:
+def option_chunks(draw: Draw) -> Iterator[IndexCall]:
     """Those calls, with lengths and indices that count from a start, and requests that name rows of both tables."""
     for number, call in enumerate(requests_across_chunks(draw)):
         rows, lengths = len(call.queries), call.seq_lens
@@ -97,7 +96,7 @@ def option_chunks(draw: Draw) -> Iterator[Call]:
         yield call._replace(seq_lens=lengths, starts=starts, relative="both", drop_masked=number % 2 == 1, **named)
 
 
-def option_masked(draw: Draw) -> Iterator[Call]:
+def option_masked(draw: Draw) -> Iterator[IndexCall]:
     """Windows around k over missing pages. Even the short ones must be scored, to know what to drop."""
     k = draw.scores.max_k
     call = draw.call([k + 12], k + 12, normal=True, next_n=21, starts=[row % 3 for row in range(21)])
@@ -108,19 +107,19 @@ def option_masked(draw: Draw) -> Iterator[Call]:
         yield draw.selecting(holey, k, style)._replace(drop_masked=True)
 
 
-def as_scored(build: Callable[[Draw], Iterator[Trial]], draw: Draw) -> Iterator[Call]:
+def as_scored(build: Callable[[Draw], Iterator[Trial]], draw: Draw) -> Iterator[IndexCall]:
     """One form of each trial of a case of `score`."""
     for trial in build(draw):
         yield draw.selecting(draw.random.choice(trial.forms).call, _SMALL_K)
 
 
-def stale_schedule(draw: Draw) -> Iterator[Call]:
+def stale_schedule(draw: Draw) -> Iterator[IndexCall]:
     """The same shapes every time, with other lengths and new tables."""
     for trial in large.stale_schedule(draw):
         yield draw.selecting(trial.forms[1].call, draw.scores.max_k, PAGED._replace(strided_indices=False))
 
 
-def creeping_memory(draw: Draw) -> Iterator[Call]:
+def creeping_memory(draw: Draw) -> Iterator[IndexCall]:
     """A prefill that grows in 64 steps, to a million keys."""
     rows, step = (4, 64) if draw.small else (128, 2**14)
     call = moved(draw.call([step], step, normal=True, next_n=rows), draw.device)
@@ -128,10 +127,10 @@ def creeping_memory(draw: Draw) -> Iterator[Call]:
     scales = (1 + draw.numbers(len(keys), normal=True).abs()).to(draw.device)
     for cols in range(step, len(keys) + 1, step):
         grown = call._replace(keys=keys[:cols], key_scales=scales[:cols], seq_lens=draw.indices([cols]))
-        yield Call(**grown._asdict(), k=draw.scores.max_k)
+        yield IndexCall(**grown._asdict(), k=draw.scores.max_k)
 
 
-def _giving(draw: Draw, rows: list[Tensor]) -> Scoring:
+def _giving(draw: Draw, rows: list[Tensor]) -> ScoreCall:
     """A packed batch whose windows score as `rows`."""
     ends = torch.tensor([len(row) for row in rows]).cumsum(0)
     call = values.giving(draw, torch.cat(rows), len(rows))

@@ -8,26 +8,25 @@ import torch
 from dsa_indexer.gate.score import draw as score
 from dsa_indexer.gate.top_k import draw as top_k
 from dsa_indexer.gate.top_k.styles import Style, tour, with_outputs
-from dsa_indexer.kernels.fused.config import Config as FusedConfig
-from dsa_indexer.kernels.indexer.config import Config as ScorerConfig
-from dsa_indexer.ops.index.call import Call, selection_of
-from dsa_indexer.ops.indexer.call import Call as Scoring
-from dsa_indexer.ops.indexer.call import shape_of
-from dsa_indexer.ops.top_k import plan
+from dsa_indexer.kernels.index.config import IndexConfig
+from dsa_indexer.kernels.score.config import ScoreConfig
+from dsa_indexer.kernels.top_k.config import TopKConfig
+from dsa_indexer.ops.calls import IndexCall, ScoreCall, selection_of, shape_of
+from dsa_indexer.ops.top_k.launch import shrunken_top_k
 
 
 class Draw(score.Draw):
     """`configs` are those of all the kernels. If `small`, rows are sized for top_k's shrunken variants."""
 
     def __init__(self, configs: Sequence[Any], heads: int, device: str, seed: str, small: bool = False) -> None:
-        super().__init__([each for each in configs if isinstance(each, ScorerConfig)], heads, device, seed, small)
-        self.selectors = [each for each in configs if isinstance(each, plan.Config)]
-        self.fused = [each for each in configs if isinstance(each, FusedConfig)]
-        self.scores = top_k.Draw(list(map(plan.shrunken, self.selectors)) if small else self.selectors, "cpu", seed)
+        super().__init__([each for each in configs if isinstance(each, ScoreConfig)], heads, device, seed, small)
+        self.selectors = [each for each in configs if isinstance(each, TopKConfig)]
+        self.fused = [each for each in configs if isinstance(each, IndexConfig)]
+        self.scores = top_k.Draw(list(map(shrunken_top_k, self.selectors)) if small else self.selectors, "cpu", seed)
 
-    def selecting(self, scoring: Scoring, k: int, style: Style | None = None) -> Call:
+    def selecting(self, scoring: ScoreCall, k: int, style: Style | None = None) -> IndexCall:
         """With the order, ties, offsets and page table of `style`, or of one by chance."""
-        call = Call(**scoring._asdict(), k=k)
+        call = IndexCall(**scoring._asdict(), k=k)
         shape_alone = selection_of(call, torch.empty(shape_of(scoring), device="meta"))
         styled = with_outputs(self.scores, shape_alone, style or self.random.choice(tour(self.scores))[0])._asdict()
         del styled["scores"]

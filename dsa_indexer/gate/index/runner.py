@@ -13,9 +13,9 @@ from dsa_indexer.gate.launches import bare_outputs, moved
 from dsa_indexer.gate.score import runner as score
 from dsa_indexer.gate.suite import Suite
 from dsa_indexer.gate.top_k import runner as top_k
-from dsa_indexer.kernels.indexer.config import FP8
-from dsa_indexer.ops.index import chunks, fused_plan
-from dsa_indexer.ops.index.operator import INDEX
+from dsa_indexer.kernels.score.config import FP8
+from dsa_indexer.ops.index.api import INDEX
+from dsa_indexer.ops.index.launch import fused_variants, launch_index, shrunken_fused
 from dsa_indexer.ops.results import TopKResult
 
 _RACING = ("against_the_sample", "option_masked")
@@ -39,8 +39,8 @@ class Family(NamedTuple):
     def configs(self, arch: str, like: str | None = None) -> list[Any]:
         scorers = score.Family(self.dtype, self.dim, self.heads, self.extended).configs(arch, like)
         selectors = top_k.Family("float32", self.max_k, self.extended).configs(arch, like)
-        fused = fused_plan.variants(scorers, self.max_k)
-        return [*scorers, *selectors, *fused, *map(fused_plan.shrunken, fused)]
+        fused = fused_variants(scorers, self.max_k)
+        return [*scorers, *selectors, *fused, *map(shrunken_fused, fused)]
 
 
 SAMPLE = (Family(FP8, 128, 64, 2048), Family("float16", 64, 4, 512))
@@ -74,7 +74,7 @@ def launch_case(case: Case, configs: Sequence[Any], device: str, sparingly: bool
         ]
         for variant, outputs in (launches[1] or launches[0][:1]) if sparingly else itertools.chain(*launches):
             size = workspace_bytes(call, variant, 1 if sparingly else 5)
-            chunks.run(call, outputs, torch.empty(size, dtype=torch.uint8, device=device), variant)
+            launch_index(call, outputs, torch.empty(size, dtype=torch.uint8, device=device), variant)
         result.indices.cpu()  # waits, and raises if a launch has died
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from dsa_indexer.ops.index.fused_plan import SPARSITY
+from dsa_indexer.ops.index.launch import SPARSITY
 
 _GOLDEN_RATIO = 0x9E3779B9
 

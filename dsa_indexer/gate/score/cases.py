@@ -6,13 +6,13 @@ from typing import NamedTuple
 from dsa_indexer.gate.score import geometry, judging, large, layouts, options, values
 from dsa_indexer.gate.score.draw import Draw
 from dsa_indexer.gate.score.trials import Trial
-from dsa_indexer.kernels.indexer.config import FP8, ITEM_BYTES
+from dsa_indexer.kernels.score.config import FP8, KEY_ITEM_BYTES
 
 
 class Case(NamedTuple):
     build: Callable[[Draw], Iterator[Trial]]
     judge: judging.Judge = judging.launch_each
-    dtypes: tuple[str, ...] = tuple(ITEM_BYTES)
+    dtypes: tuple[str, ...] = tuple(KEY_ITEM_BYTES)
     large: bool = False  # only two families run it
     sanitized_trials: int = 2  # how many of its trials memcheck and synccheck watch
     races: bool = False  # racecheck watches those too, and the first on every variant

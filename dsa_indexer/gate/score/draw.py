@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsa_indexer.kernels.indexer.config import Config
-from dsa_indexer.ops.indexer.call import Call
+from dsa_indexer.kernels.score.config import ScoreConfig
+from dsa_indexer.ops.calls import ScoreCall
 
 _DISTINCT_VECTORS = 4099  # more are picked from among these, which is quicker than making them
 
@@ -17,7 +17,7 @@ _DISTINCT_VECTORS = 4099  # more are picked from among these, which is quicker t
 class Draw:
     """Builds calls for `configs`, which serve one model. `small` asks for few tiles, as a sanitizer needs."""
 
-    def __init__(self, configs: Sequence[Config], heads: int, device: str, seed: str, small: bool = False) -> None:
+    def __init__(self, configs: Sequence[ScoreConfig], heads: int, device: str, seed: str, small: bool = False) -> None:
         self.configs, self.heads, self.device, self.small = configs, heads, device, small
         self.dtype: torch.dtype = getattr(torch, configs[0].dtype)
         self.dim = configs[0].dim
@@ -25,7 +25,9 @@ class Draw:
         self.random = random.Random(f"{seed} {self.dtype} {self.dim} {heads}")
         self._generator = torch.Generator().manual_seed(self.random.getrandbits(63))
 
-    def call(self, lengths: Any, cols: int, normal: bool = False, heads: int | None = None, **options: Any) -> Call:
+    def call(
+        self, lengths: Any, cols: int, normal: bool = False, heads: int | None = None, **options: Any
+    ) -> ScoreCall:
         """Packed keys. Unless `normal`, it has small integers and scales that are powers of two, so no sum rounds.
 
         Args:
@@ -37,7 +39,7 @@ class Draw:
             options["starts"] = self.indices(options["starts"])
         queries, keys = self.vectors(rows, heads, normal=normal), self.vectors(cols, normal=normal)
         scales = 0.5 + torch.rand(cols, generator=self._generator) if normal else 2.0 ** self.integers(-3, 4, cols)
-        return Call(queries, keys, self.numbers(rows, heads, normal=normal), seq_lens, scales, **options)
+        return ScoreCall(queries, keys, self.numbers(rows, heads, normal=normal), seq_lens, scales, **options)
 
     def vectors(self, *shape: int, normal: bool = False) -> Tensor:
         count = math.prod(shape)

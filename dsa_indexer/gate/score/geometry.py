@@ -7,7 +7,7 @@ import torch
 
 from dsa_indexer.gate.score.draw import Draw
 from dsa_indexer.gate.score.trials import Form, Trial, alike, in_each_layout, packed, paged, relaid
-from dsa_indexer.ops.indexer.call import Call
+from dsa_indexer.ops.calls import ScoreCall
 
 
 def odd_widths(draw: Draw) -> Iterator[Trial]:
@@ -65,7 +65,7 @@ def two_requests_in_a_tile(draw: Draw) -> Iterator[Trial]:
 def lone_row(draw: Draw) -> Iterator[Trial]:
     """A dimension of size 1 may have any stride."""
 
-    def with_any_strides(call: Call) -> Call:
+    def with_any_strides(call: ScoreCall) -> ScoreCall:
         table = None if call.key_table is None else relaid(call.key_table, 2**33 + 1, 1)
         queries, weights = relaid(call.queries, 7, draw.dim, 1), relaid(call.weights, 0, 1)
         return call._replace(queries=queries, weights=weights, seq_lens=relaid(call.seq_lens, 5), key_table=table)
@@ -123,7 +123,7 @@ def batch_invariance(draw: Draw) -> Iterator[Trial]:
     yield Trial(forms, "magnitudes")
 
 
-def _with_rows(draw: Draw, lengths: torch.Tensor, cols: int) -> Call:
+def _with_rows(draw: Draw, lengths: torch.Tensor, cols: int) -> ScoreCall:
     """For very many rows. Each row's heads begin one vector after those of the row before, which saves memory."""
     rows, dim = lengths.numel(), draw.dim
     queries = draw.vectors(rows + draw.heads).as_strided((rows, draw.heads, dim), (dim, dim, 1))

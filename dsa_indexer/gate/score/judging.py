@@ -12,20 +12,20 @@ from dsa_indexer.gate.launches import captured, describe, moved
 from dsa_indexer.gate.score.draw import Draw
 from dsa_indexer.gate.score.trials import Form, Trial
 from dsa_indexer.harness.guarded import POISON, Guard
-from dsa_indexer.kernels.indexer.config import Config
-from dsa_indexer.ops.indexer import operator, plan
-from dsa_indexer.ops.indexer.call import Call, Result, shape_of
-from dsa_indexer.ops.indexer.operator import SCORE
-from dsa_indexer.ops.indexer.verify import Expected, expect, find_fault
+from dsa_indexer.kernels.score.config import ScoreConfig
+from dsa_indexer.ops.calls import ScoreCall, ScoreResult, shape_of
 from dsa_indexer.ops.operator import tensors_of
+from dsa_indexer.ops.score.api import SCORE, run_score_variant
+from dsa_indexer.ops.score.launch import layout_of
+from dsa_indexer.ops.score.reference import ExpectedScores, expected_scores, find_score_fault
 
 Judge = Callable[[Draw, Iterable[Trial]], Iterator[str]]
 
 _UNWRITTEN = torch.full((4,), POISON, dtype=torch.uint8).view(torch.float32).item()
 
 
-def configs_for(call: Call, configs: Sequence[Config]) -> list[Config]:
-    layout = plan.layout_of(None if call.key_table is None else call.keys.shape[1])
+def configs_for(call: ScoreCall, configs: Sequence[ScoreConfig]) -> list[ScoreConfig]:
+    layout = layout_of(None if call.key_table is None else call.keys.shape[1])
     return [config for config in configs if config.layout == layout]
 
 
@@ -36,13 +36,13 @@ def launch_each(draw: Draw, trials: Iterable[Trial]) -> Iterator[str]:
         for form in trial.forms:
             call = moved(form.call, draw.device)
             SCORE.validate(call)
-            expected = expect(call, trial.accuracy)
+            expected = expected_scores(call, trial.accuracy)
             for config in configs_for(call, draw.configs):
                 few_sms, maskings = trial.few_sms or draw.random.randint(1, 3), draw.random.sample((False, True), 2)
                 for sms, masks in zip((None, few_sms), maskings, strict=True):
                     guard = Guard(call, SCORE)
                     out = _guarded_out(draw, guard, form)
-                    operator.run_variant(call, out, masks, config, sms)
+                    run_score_variant(call, out, masks, config, sms)
                     fault = _find_fault(guard, call, out, expected, masks)
                     if not fault:
                         bits = _bits(out[form.shared], expected.inside[form.shared])
@@ -61,12 +61,12 @@ def replay_graphs(draw: Draw, trials: Iterable[Trial]) -> Iterator[str]:
         for config in configs_for(call, draw.configs):
             guard, masks = Guard(call, SCORE, watches_inputs=False), draw.random.random() < 0.5
             out = _guarded_out(draw, guard, forms[0])
-            replay = captured(functools.partial(operator.run_variant, call, out, masks, config), out.is_cuda)
+            replay = captured(functools.partial(run_score_variant, call, out, masks, config), out.is_cuda)
             graphs.append((config, guard, masks, out, replay))
         for number, form in enumerate(forms):
             for name, fresh in tensors_of(form.call).items():
                 getattr(call, name).view(torch.uint8).copy_(fresh.view(torch.uint8))
-            expected = expect(call, "exact")
+            expected = expected_scores(call, "exact")
             for config, guard, masks, out, replay in graphs:
                 out.fill_(_UNWRITTEN)
                 replay()
@@ -83,7 +83,7 @@ def watch_memory(draw: Draw, trials: Iterable[Trial]) -> Iterator[str]:
         for config in configs_for(calls[0], draw.configs):
             used = []
             for call in calls:
-                operator.run_variant(call, out[:, : shape_of(call)[1]], True, config)
+                run_score_variant(call, out[:, : shape_of(call)[1]], True, config)
                 used.append((torch.cuda.memory_allocated(), torch.cuda.memory_reserved()))
             if grown := [now for now in used if now[0] > used[0][0] or now[1] > used[0][1]]:
                 yield f"on {config.label}: the bytes allocated and reserved grew from {used[0]} to {grown[-1]}"
@@ -96,8 +96,8 @@ def _guarded_out(draw: Draw, guard: Guard, form: Form) -> Tensor:
     return guard.allocate("out", Layout(shape, (stride, 1), draw.random.choice((0, 4, 8))), torch.float32)
 
 
-def _find_fault(guard: Guard, call: Call, out: Tensor, expected: Expected, masks: bool) -> object:
-    return guard.find_damage() or find_fault(call, Result(out), expected, -math.inf if masks else _UNWRITTEN)
+def _find_fault(guard: Guard, call: ScoreCall, out: Tensor, expected: ExpectedScores, masks: bool) -> object:
+    return guard.find_damage() or find_score_fault(call, ScoreResult(out), expected, -math.inf if masks else _UNWRITTEN)
 
 
 def _bits(scores: Tensor, inside: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from dsa_indexer.gate.launches import moved
 from dsa_indexer.gate.score.draw import Draw
 from dsa_indexer.gate.score.trials import SPARE_PAGES, Trial, alike, in_each_layout, packed, paged, split_pages
-from dsa_indexer.ops.indexer.call import Call
+from dsa_indexer.ops.calls import ScoreCall
 
 FAR_ROW_STRIDE = 2**28 + 1  # floats, so that the third row lies past 2^31 bytes
 FAR_PAGE_STRIDE = 2**20  # bytes
@@ -19,7 +19,7 @@ def far_keys(draw: Draw) -> Iterator[Trial]:
     memory = torch.empty(4096 + 32, FAR_PAGE_STRIDE, dtype=torch.uint8, device=draw.device)
     numbers = torch.tensor([0, 2047, 2048, 2049, *range(4095, len(memory))])
 
-    def spread(page_size: int, offset: int) -> Call:
+    def spread(page_size: int, offset: int) -> ScoreCall:
         near = paged(draw, call, page_size, padding=0)
         assert near.key_scales is not None and near.key_table is not None
         keys, scales = split_pages(draw, memory[:, offset:], page_size)
@@ -62,17 +62,17 @@ def creeping_memory(draw: Draw) -> Iterator[Trial]:
         yield alike([_first(each, cols)._replace(seq_lens=lengths) for each in (whole, *caches)])
 
 
-def _with_int32_table(call: Call) -> Call:
+def _with_int32_table(call: ScoreCall) -> ScoreCall:
     assert call.key_table is not None
     return call._replace(key_table=call.key_table.int())
 
 
-def _repeated(call: Call, repeats: int) -> Call:
+def _repeated(call: ScoreCall, repeats: int) -> ScoreCall:
     assert call.key_table is not None
     return call._replace(key_table=call.key_table.repeat(1, repeats))
 
 
-def _first(call: Call, cols: int) -> Call:
+def _first(call: ScoreCall, cols: int) -> ScoreCall:
     assert call.key_scales is not None
     if call.key_table is None:
         return call._replace(keys=call.keys[:cols], key_scales=call.key_scales[:cols])

@@ -7,17 +7,18 @@ from torch import Tensor
 
 from dsa_indexer.gate.score.draw import Draw
 from dsa_indexer.gate.score.trials import TABLE_PADDINGS, Form, Trial, alike, in_each_layout, packed, paged, relaid
-from dsa_indexer.ops.indexer.call import Call
-from dsa_indexer.ops.indexer.validation import ALIGNMENT, PAGE_SIZES
+from dsa_indexer.ops.calls import ScoreCall
+from dsa_indexer.ops.score.api import PAGE_SIZES
+from dsa_indexer.ops.score.launch import KEY_ALIGNMENT
 
 
 def cache_layout(draw: Draw) -> Iterator[Trial]:
     """A server's pages back to back, padded, and among those of other layers. Then keys and scales apart."""
     call = draw.call([[130, 131], [200, 64]], 200)
     yield alike([paged(draw, call, size, gap) for size in (64, 16) for gap in (0, 48, 3 * 64 * (draw.dim + 4))])
-    key_stride = draw.dim + ALIGNMENT // draw.dtype.itemsize
+    key_stride = draw.dim + KEY_ALIGNMENT // draw.dtype.itemsize
 
-    def apart(call: Call) -> Call:
+    def apart(call: ScoreCall) -> ScoreCall:
         pages, page_size, _ = call.keys.shape
         keys = relaid(call.keys, page_size * key_stride, key_stride, 1)
         return call._replace(keys=keys, key_scales=relaid(call.key_scales, 1, pages))
@@ -39,7 +40,7 @@ def stale_pages(draw: Draw) -> Iterator[Trial]:
 def missing_pages(draw: Draw) -> Iterator[Trial]:
     """Entries inside the windows that name no page, of which the int64 ones would if they were cut to 32 bits."""
 
-    def with_holes(size: int, dtype: torch.dtype) -> Call:
+    def with_holes(size: int, dtype: torch.dtype) -> ScoreCall:
         call = paged(draw, draw.call([[640, 639]], 640), size)
         assert call.key_table is not None
         table, pages = call.key_table.to(dtype), len(call.keys)
@@ -54,7 +55,7 @@ def missing_pages(draw: Draw) -> Iterator[Trial]:
 def degenerate_caches(draw: Draw) -> Iterator[Trial]:
     """No page at all, one page, and pages that all lie at the same address."""
 
-    def of_pages(size: int, pages: int) -> Call:
+    def of_pages(size: int, pages: int) -> ScoreCall:
         call = draw.call([[3 * size, 3 * size - 1]], size)
         assert call.key_scales is not None
         keys, scales = call.keys[None][:pages].expand(pages, -1, -1), call.key_scales[None][:pages].expand(pages, -1)
@@ -72,7 +73,7 @@ def alignment(draw: Draw) -> Iterator[Trial]:
         for token in (1, 2, 3, 5)
     ]
     yield alike([*sliced, paged(draw, call, 64), paged(draw, call, 2)])
-    items = ALIGNMENT // draw.dtype.itemsize
+    items = KEY_ALIGNMENT // draw.dtype.itemsize
     keys, scales = relaid(call.keys, draw.dim + items, 1, offset=items), relaid(call.key_scales, 3)
     yield alike([call._replace(keys=keys, key_scales=scales)])
 
@@ -89,7 +90,7 @@ def query_strides(draw: Draw) -> Iterator[Trial]:
 def index_strides(draw: Draw) -> Iterator[Trial]:
     """Lengths, starts and tables that are views of something else."""
 
-    def strided(call: Call) -> Call:
+    def strided(call: ScoreCall) -> ScoreCall:
         table = None if call.key_table is None else relaid(call.key_table, 1, 3, offset=1)
         lengths, starts = relaid(call.seq_lens, 1, 5), relaid(call.starts, 2, offset=1)
         return call._replace(seq_lens=lengths, starts=starts, key_table=table)
@@ -115,7 +116,7 @@ def absent_factors(draw: Draw) -> Iterator[Trial]:
         yield in_each_layout(draw, call._replace(weights=weights, key_scales=scales))
 
 
-def _unrelated(calls: list[Call]) -> Trial:
+def _unrelated(calls: list[ScoreCall]) -> Trial:
     return Trial([Form(call, shared=(slice(0), slice(0))) for call in calls])
 
 

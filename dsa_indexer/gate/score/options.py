@@ -7,7 +7,7 @@ import torch
 from dsa_indexer.gate.hostile import scattered, wild_windows
 from dsa_indexer.gate.score.draw import Draw
 from dsa_indexer.gate.score.trials import Form, Trial, alike, in_each_layout, packed, paged
-from dsa_indexer.ops.indexer.call import Call
+from dsa_indexer.ops.calls import ScoreCall
 
 
 def option_requests(draw: Draw) -> Iterator[Trial]:
@@ -33,7 +33,7 @@ def option_relative(draw: Draw) -> Iterator[Trial]:
     yield in_each_layout(draw, call._replace(seq_lens=call.seq_lens[:, None], relative="lengths"))
 
 
-def _named(draw: Draw, call: Call, dtype: torch.dtype, wild: float) -> Call:
+def _named(draw: Draw, call: ScoreCall, dtype: torch.dtype, wild: float) -> ScoreCall:
     assert call.key_table is not None
     table, requests = scattered(call.key_table, draw.random, dtype, wild)
     return call._replace(key_table=table, requests=requests)

@@ -12,9 +12,10 @@ from dsa_indexer.gate.score.cases import CASES, EXTENDED_CASES, Case
 from dsa_indexer.gate.score.draw import Draw
 from dsa_indexer.gate.score.judging import configs_for
 from dsa_indexer.gate.suite import Suite
-from dsa_indexer.kernels.indexer.config import DIMS, FP8, ITEM_BYTES, MAX_HEADS, Config, Layout
-from dsa_indexer.ops.indexer import operator, plan
-from dsa_indexer.ops.indexer.call import shape_of
+from dsa_indexer.kernels.score.config import DIMS, FP8, KEY_ITEM_BYTES, MAX_HEADS, Layout, ScoreConfig
+from dsa_indexer.ops.calls import shape_of
+from dsa_indexer.ops.score.api import run_score_variant
+from dsa_indexer.ops.score.launch import score_variants
 
 _MAX_FAULTS = 12  # one bug may fail every launch
 
@@ -33,9 +34,9 @@ class Family(NamedTuple):
     def serves(self, k: int) -> bool:
         return True
 
-    def configs(self, arch: str, like: str | None = None) -> list[Config]:
+    def configs(self, arch: str, like: str | None = None) -> list[ScoreConfig]:
         like = None if like == arch else like
-        variants = (plan.variants(self.dtype, self.dim, self.heads, layout, arch, like) for layout in get_args(Layout))
+        variants = (score_variants(self.dtype, self.dim, self.heads, layout, arch, like) for layout in get_args(Layout))
         return [replace(config, extended=self.extended) for config in itertools.chain(*variants)]
 
 
@@ -48,7 +49,7 @@ FAMILIES = (
     *(Family("float16", 128, 32), Family("float16", 256, 1)),
 )
 EVERY_FAMILY = [
-    Family(dtype, dim, 1 << bits) for dtype in ITEM_BYTES for dim in DIMS for bits in range(MAX_HEADS.bit_length())
+    Family(dtype, dim, 1 << bits) for dtype in KEY_ITEM_BYTES for dim in DIMS for bits in range(MAX_HEADS.bit_length())
 ]
 EXTENDED = tuple(family._replace(extended=True) for family in SAMPLE)
 _WITH_LARGE_CASES = (SAMPLE[0], SAMPLE[-1])
@@ -62,7 +63,7 @@ def cases(family: Family) -> list[Case]:
     ]
 
 
-def run_case(case: Case, configs: Sequence[Config], device: str) -> list[str]:
+def run_case(case: Case, configs: Sequence[ScoreConfig], device: str) -> list[str]:
     draw = Draw(configs, case.heads, device, seed=case.name)
     faults = list(itertools.islice(case.judge(draw, case.build(draw)), _MAX_FAULTS))
     if case.large:
@@ -70,7 +71,7 @@ def run_case(case: Case, configs: Sequence[Config], device: str) -> list[str]:
     return faults
 
 
-def launch_case(case: Case, configs: Sequence[Config], device: str, sparingly: bool = False) -> None:
+def launch_case(case: Case, configs: Sequence[ScoreConfig], device: str, sparingly: bool = False) -> None:
     """The part of a case that a sanitizer watches: its first trials, into outputs of exactly the right size.
 
     `sparingly` is for racecheck, whose time grows with every block and tile. It gets two blocks, and of most cases
@@ -88,7 +89,7 @@ def launch_case(case: Case, configs: Sequence[Config], device: str, sparingly: b
             out = torch.empty_strided(shape, (form.out_stride or shape[1], 1), device=device)
             for config in own:
                 sms = trial.few_sms or (2 if sparingly else draw.random.choice((None, 3)))
-                operator.run_variant(call, out, not sparingly and draw.random.random() < 0.5, config, sms)
+                run_score_variant(call, out, not sparingly and draw.random.random() < 0.5, config, sms)
             if out.is_cuda:
                 torch.cuda.synchronize()  # raises if a launch has died
     if case.large:

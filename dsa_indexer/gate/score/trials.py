@@ -8,9 +8,9 @@ from torch import Tensor
 
 from dsa_indexer.capture.layout import Layout
 from dsa_indexer.gate.score.draw import Draw
-from dsa_indexer.ops.indexer.call import Call, shape_of
-from dsa_indexer.ops.indexer.validation import ALIGNMENT
-from dsa_indexer.ops.indexer.verify import Accuracy
+from dsa_indexer.ops.calls import ScoreCall, shape_of
+from dsa_indexer.ops.score.launch import KEY_ALIGNMENT
+from dsa_indexer.ops.score.reference import Accuracy
 from dsa_indexer.ops.windows import bounds
 
 STALE = 0xFF  # repeated, it is NaN in every dtype
@@ -19,7 +19,7 @@ SPARE_PAGES = 3
 
 
 class Form(NamedTuple):
-    call: Call
+    call: ScoreCall
     shared: tuple[slice, slice] = (slice(None), slice(None))  # the scores that every form of its trial has
     out_stride: int | None = None  # left to chance if None
 
@@ -31,23 +31,23 @@ class Trial(NamedTuple):
     accuracy: Accuracy = "exact"
     few_sms: int | None = None  # each variant also runs on so few SMs, or on 1 to 3 by chance
 
-    def changed(self, change: Callable[[Call], Call]) -> "Trial":
+    def changed(self, change: Callable[[ScoreCall], ScoreCall]) -> "Trial":
         return self._replace(forms=[form._replace(call=change(form.call)) for form in self.forms])
 
 
-def in_each_layout(draw: Draw, call: Call, accuracy: Accuracy = "exact", page_sizes: Sequence[int] = ()) -> Trial:
+def in_each_layout(draw: Draw, call: ScoreCall, accuracy: Accuracy = "exact", page_sizes: Sequence[int] = ()) -> Trial:
     """A packed call as it is, in pages of a tile or more, and in smaller pages."""
     sizes = page_sizes or (draw.random.choice((64, 64, 128, 256)), draw.random.choice((1, 2, 4, 8, 16, 32)))
     return alike([packed(call), *(paged(draw, call, size) for size in sizes)], accuracy)
 
 
-def alike(calls: Sequence[Call], accuracy: Accuracy = "exact") -> Trial:
+def alike(calls: Sequence[ScoreCall], accuracy: Accuracy = "exact") -> Trial:
     """Calls that differ only in layout. Pages may round the columns up."""
     shared = slice(None), slice(min(shape_of(call)[1] for call in calls))
     return Trial([Form(call, shared) for call in calls], accuracy)
 
 
-def packed(call: Call) -> Call:
+def packed(call: ScoreCall) -> ScoreCall:
     unused = ~_in_windows(call, len(call.keys)).any(0)
     keys = call.keys.view(torch.uint8).masked_fill(unused[:, None], STALE).view(call.keys.dtype)
     scales = None if call.key_scales is None else call.key_scales.masked_fill(unused, torch.nan)
@@ -55,8 +55,8 @@ def packed(call: Call) -> Call:
 
 
 def paged(
-    draw: Draw, call: Call, page_size: int, gap: int = 0, padding: int | None = None, pages: int | None = None
-) -> Call:
+    draw: Draw, call: ScoreCall, page_size: int, gap: int = 0, padding: int | None = None, pages: int | None = None
+) -> ScoreCall:
     """A server's cache, in which each request has shuffled pages of its own, and only those that its windows touch.
 
     Args:
@@ -73,7 +73,7 @@ def paged(
     table = torch.full((requests, entries), draw.random.choice(TABLE_PADDINGS) if padding is None else padding)
     table[used] = 1 + draw.permutation(pages - 1)[:count]
 
-    page_bytes = -(-page_size * (key_bytes + 4) // ALIGNMENT) * ALIGNMENT + gap
+    page_bytes = -(-page_size * (key_bytes + 4) // KEY_ALIGNMENT) * KEY_ALIGNMENT + gap
     keys, scales = split_pages(draw, torch.full((pages, page_bytes), STALE, dtype=torch.uint8), page_size)
     request, entry, slot = live.nonzero().unbind(1)
     place, column = (table[request, entry], slot), entry * page_size + slot
@@ -100,6 +100,6 @@ def relaid(tensor: Tensor | None, *strides: int, offset: int = 0) -> Tensor:
     return memory.view(tensor.dtype).as_strided(layout.shape, layout.strides, offset).copy_(tensor)
 
 
-def _in_windows(call: Call, columns: int) -> Tensor:
+def _in_windows(call: ScoreCall, columns: int) -> Tensor:
     (start, end), column = bounds(call, *shape_of(call), torch.device("cpu")), torch.arange(columns)
     return (column >= start[:, None]) & (column < end[:, None])

@@ -9,8 +9,8 @@ from dsa_indexer.gate.score.draw import Draw
 from dsa_indexer.gate.score.trials import Trial, in_each_layout
 from dsa_indexer.gate.top_k.distributions import DISTRIBUTIONS
 from dsa_indexer.gate.top_k.draw import Draw as ScoreDraw
-from dsa_indexer.ops.indexer.call import Call
-from dsa_indexer.ops.top_k import plan as top_k_plan
+from dsa_indexer.ops.calls import ScoreCall
+from dsa_indexer.ops.top_k.launch import top_k_variants
 
 
 def normal_inputs(draw: Draw) -> Iterator[Trial]:
@@ -64,7 +64,7 @@ def every_fp8_value(draw: Draw) -> Iterator[Trial]:
     signs = torch.tensor([[1.0], [-1.0]]).repeat(1, draw.dim).to(draw.dtype).view(torch.uint8)
     for queries, keys in (signs, lone), (lone, signs):
         rows, cols = len(queries), len(keys)
-        call = Call(_in_one_head(draw, queries), keys.view(draw.dtype), None, draw.indices([[cols] * rows]))
+        call = ScoreCall(_in_one_head(draw, queries), keys.view(draw.dtype), None, draw.indices([[cols] * rows]))
         yield in_each_layout(draw, call, page_sizes=(64, 16))
 
 
@@ -83,16 +83,16 @@ def misleading_order(draw: Draw) -> Iterator[Trial]:
 
 def hard_scores(draw: Draw) -> Iterator[Trial]:
     """The rows of `top_k`'s cases come out as they went in, with their subnormals, infinities and NaN."""
-    scores = ScoreDraw(top_k_plan.variants("float32", 512, "sm_90a"), "cpu", seed="hard_scores")
+    scores = ScoreDraw(top_k_variants("float32", 512, "sm_90a"), "cpu", seed="hard_scores")
     rows = torch.cat([row for distribution in DISTRIBUTIONS for row in distribution(scores, 200, 32)])
     yield in_each_layout(draw, giving(draw, rows[::20].contiguous() if draw.small else rows))
 
 
-def giving(draw: Draw, scores: Tensor, rows: int = 3) -> Call:
+def giving(draw: Draw, scores: Tensor, rows: int = 3) -> ScoreCall:
     """With one-hot queries and keys, a score is its key's scale."""
     hot = torch.eye(draw.dim)[[draw.random.randrange(draw.dim)]].to(draw.dtype).view(torch.uint8)
     keys, lengths = hot.repeat(len(scores), 1).view(draw.dtype), draw.indices([[len(scores)] * rows])
-    return Call(_in_one_head(draw, hot.repeat(rows, 1)), keys, None, lengths, scores)
+    return ScoreCall(_in_one_head(draw, hot.repeat(rows, 1)), keys, None, lengths, scores)
 
 
 def _in_one_head(draw: Draw, vectors: Tensor) -> Tensor:

@@ -8,29 +8,29 @@ from dsa_indexer.gate.top_k import geometry, known_faults, options, sweep
 from dsa_indexer.gate.top_k.distributions import DISTRIBUTIONS, Distribution
 from dsa_indexer.gate.top_k.draw import Draw
 from dsa_indexer.gate.top_k.styles import pack, tour
-from dsa_indexer.ops.top_k.call import Call
-from dsa_indexer.ops.top_k.plan import ITEM_BYTES
+from dsa_indexer.kernels.top_k.config import ITEM_BYTES
+from dsa_indexer.ops.calls import TopKCall
 
 DTYPES = tuple(ITEM_BYTES)
 
 
 class Case(NamedTuple):
     name: str  # also the seed
-    build: Callable[[Draw], Iterator[Call]]
+    build: Callable[[Draw], Iterator[TopKCall]]
     dtypes: tuple[str, ...] = DTYPES
     repeats: int = 1  # launches of each call, for faults that strike only now and then
     sanitized_calls: int = 2  # how many of its calls run under a sanitizer, which is slow
     aliases: tuple[str, ...] = ()  # names that it was released under, and that still select it
 
 
-def _at_every_length(distribution: Distribution, draw: Draw) -> Iterator[Call]:
+def _at_every_length(distribution: Distribution, draw: Draw) -> Iterator[TopKCall]:
     """The fewer of the lengths a call takes, the fewer rows it has, and the larger the clusters that they get."""
     plain, windowed, paged, ragged = tour(draw)
     for (style, k), step in ((plain, 99), (windowed, 1), (plain, 1), (windowed, 99), (paged, 4), (ragged, 2)):
         yield pack(draw, [row for n in draw.row_lengths(k)[::-step] for row in distribution(draw, n, k)], k, style)
 
 
-def _known_fault(number: int, build: Callable[[Draw], Iterator[Call]], **options: Any) -> Case:
+def _known_fault(number: int, build: Callable[[Draw], Iterator[TopKCall]], **options: Any) -> Case:
     return Case(build.__name__, build, aliases=(f"founding_{number}_{build.__name__}",), **options)
 
 

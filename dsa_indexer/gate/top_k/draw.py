@@ -6,13 +6,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from dsa_indexer.ops.top_k.plan import Config
+from dsa_indexer.kernels.top_k.config import TopKConfig
 
 
 class Draw:
     """Builds tensors on `device` for `configs`, which share a dtype and a `max_k`."""
 
-    def __init__(self, configs: Sequence[Config], device: torch.device | str, seed: str) -> None:
+    def __init__(self, configs: Sequence[TopKConfig], device: torch.device | str, seed: str) -> None:
         self.configs = configs
         self.device = torch.device(device)
         self.dtype: torch.dtype = getattr(torch, configs[0].dtype)

@@ -8,12 +8,12 @@ import torch
 from dsa_indexer.gate.top_k.draw import Draw
 from dsa_indexer.gate.top_k.styles import PAGED, PLAIN, WINDOWED, pack, surround, tour, with_outputs
 from dsa_indexer.kernels.select.sizes import ITEMS_PER_BATCH
-from dsa_indexer.ops.top_k.call import Call
+from dsa_indexer.ops.calls import TopKCall
 
 INT32, INT64 = torch.iinfo(torch.int32), torch.iinfo(torch.int64)
 
 
-def bins_at_capacity(draw: Draw) -> Iterator[Call]:
+def bins_at_capacity(draw: Draw) -> Iterator[TopKCall]:
     """The cutoff's bin holds one score fewer than a buffer, as many, and one more: distinct ones, then equal ones."""
     for (style, k), fill in zip(tour(draw), (draw.neighbours, draw.neighbours, draw.full, draw.full), strict=True):
         rows = []
@@ -24,45 +24,45 @@ def bins_at_capacity(draw: Draw) -> Iterator[Call]:
         yield pack(draw, rows, k, style)
 
 
-def lengths_at_capacity(draw: Draw) -> Iterator[Call]:
+def lengths_at_capacity(draw: Draw) -> Iterator[TopKCall]:
     """Windows just under, at and over k, each buffer's size, and one vector for every thread."""
     sweeps = {config.threads * 16 // draw.dtype.itemsize for config in draw.configs}
     for style, k in tour(draw):
         yield pack(draw, [draw.bell(n) for n in _around([1, k, *sweeps, *draw.capacities()])], k, style)
 
 
-def untrusted_lengths(draw: Draw) -> Iterator[Call]:
+def untrusted_lengths(draw: Draw) -> Iterator[TopKCall]:
     """Every pair of wild bounds, so also starts past their ends, and int64 ones that wrap to sane ones."""
     k, cols = draw.max_k, 2 * draw.max_k + 11
     narrow = [INT32.min, -1, 0, 1, k, cols - 1, cols, cols + 1, INT32.max]
     wide = [*narrow, INT64.min, 5 - 2**32, 2**31, 2**32 + 5, INT64.max]
     for bounds in (draw.indices(narrow), draw.indices(wide, torch.int64)):
         starts, ends = torch.cartesian_prod(bounds, bounds).unbind(1)
-        call = Call(draw.bell(len(ends), cols), ends, k, starts=starts)
+        call = TopKCall(draw.bell(len(ends), cols), ends, k, starts=starts)
         yield surround(draw, call, padding=3)
         yield surround(draw, call._replace(compress_ratio=3, deterministic=True))
 
 
-def speculative_decode(draw: Draw) -> Iterator[Call]:
+def speculative_decode(draw: Draw) -> Iterator[TopKCall]:
     """Staggered and compressed lengths beside idle requests, and a length for each draft token."""
     cols = draw.longest_resident + draw.max_k + 5
     for (style, k), next_n, ratio in zip(tour(draw), (2, 3, 4, 5), (1, 4, 3, 1), strict=True):
         tokens = [INT32.min, -1, 0, 1, next_n, k * ratio + 1, 3 * k * ratio, cols * ratio + 1, INT32.max]
         seq_lens = draw.indices(tokens, style.index_dtype)
-        call = Call(draw.bell(len(tokens) * next_n, cols), seq_lens, k, next_n=next_n, compress_ratio=ratio)
+        call = TopKCall(draw.bell(len(tokens) * next_n, cols), seq_lens, k, next_n=next_n, compress_ratio=ratio)
         yield with_outputs(draw, surround(draw, call), style)
     per_token = draw.integers(-2, 2 * cols, 3, 4).T
-    call = Call(draw.bell(12, cols), per_token, draw.max_k, next_n=3, compress_ratio=2)
+    call = TopKCall(draw.bell(12, cols), per_token, draw.max_k, next_n=3, compress_ratio=2)
     yield with_outputs(draw, surround(draw, call), PAGED)
 
 
-def short_rows_in_wide_buffer(draw: Draw) -> Iterator[Call]:
+def short_rows_in_wide_buffer(draw: Draw) -> Iterator[TopKCall]:
     """What a CUDA graph sees most of the time."""
     k = draw.max_k
-    yield surround(draw, Call(draw.bell(9, 4 * draw.longest_resident), draw.integers(0, 3 * k, 9), k))
+    yield surround(draw, TopKCall(draw.bell(9, 4 * draw.longest_resident), draw.integers(0, 3 * k, 9), k))
 
 
-def uneven_rows(draw: Draw) -> Iterator[Call]:
+def uneven_rows(draw: Draw) -> Iterator[TopKCall]:
     """So many rows that a cluster takes several. None, some or all of its rows are long enough to be shared."""
     k, long = draw.max_k, draw.longest_resident + 100
     for rows, longest, percent_long in (70, 2 * long, 30), (125, 6 * long, 10), (230, 8 * long, 60):
@@ -71,45 +71,45 @@ def uneven_rows(draw: Draw) -> Iterator[Call]:
         ends[3], ends[17], ends[19], ends[-1] = longest, long, longest - 5, longest // 2 + 99
         if rows > 200:  # plateaus and a rising trend, which overflow the lists
             row = row.float().round().sort().values.to(draw.dtype)
-        yield Call(row.expand(rows, -1), ends, k, draw.integers(0, 9, rows), deterministic=rows < 200)
-    yield Call(draw.bell(longest).expand(2 * 63, -1), 3 * ends[:63], k, next_n=2, compress_ratio=3)
+        yield TopKCall(row.expand(rows, -1), ends, k, draw.integers(0, 9, rows), deterministic=rows < 200)
+    yield TopKCall(draw.bell(longest).expand(2 * 63, -1), 3 * ends[:63], k, next_n=2, compress_ratio=3)
 
 
-def brimful_rows(draw: Draw) -> Iterator[Call]:
+def brimful_rows(draw: Draw) -> Iterator[TopKCall]:
     """Calls as wide as a narrow kernel takes, or one more, with windows at every alignment that just fill it."""
     starts = draw.indices([*range(9), 0, 0, 0, 0, 0, 0, 0])
     widths = {cols + more for config in draw.configs for cols in config.widths[:-1] for more in (0, 1)}
     for cols, (style, k) in zip(sorted(widths), itertools.cycle(tour(draw)), strict=False):
         scores = draw.bell(len(starts), cols)
         scores[::2, -5:], scores[1::4] = 9.0, 1.0  # the scores that wrap around win, or tie with all others
-        call = Call(scores, None, k, starts)
+        call = TopKCall(scores, None, k, starts)
         yield with_outputs(draw, surround(draw, call, padding=1 + cols % 2, offset=1), style)
 
 
-def degenerate_shapes(draw: Draw) -> Iterator[Call]:
+def degenerate_shapes(draw: Draw) -> Iterator[TopKCall]:
     k = draw.max_k
     for rows, cols, wanted in ((3, k - 1, k), (0, 100, k), (3, 0, k), (3, 1, 1), (1, 1, k), (1, 2, 1), (2, k + 1, k)):
-        yield Call(draw.bell(rows, cols), None, wanted)
+        yield TopKCall(draw.bell(rows, cols), None, wanted)
 
 
-def unaligned_windows(draw: Draw) -> Iterator[Call]:
+def unaligned_windows(draw: Draw) -> Iterator[TopKCall]:
     """Every short window at every alignment, some shorter than the head before their first whole vector."""
     starts, lengths = torch.cartesian_prod(draw.indices(range(9)), draw.indices(range(20))).unbind(1)
     for offset in range(1, 8):
-        call = Call(draw.bell(len(starts), 27), starts + lengths, 1 + offset % 3, starts, deterministic=offset > 4)
+        call = TopKCall(draw.bell(len(starts), 27), starts + lengths, 1 + offset % 3, starts, deterministic=offset > 4)
         yield surround(draw, call, padding=5, offset=offset)
 
 
-def windows_at_a_step(draw: Draw) -> Iterator[Call]:
+def windows_at_a_step(draw: Draw) -> Iterator[TopKCall]:
     """Windows from several places in a cache line, which end at or just past what whole batches of a block can hold."""
     k, places = draw.max_k // 4, draw.indices([0, 1, 3, 4, 7, 8, 31, 33, 63])
     for threads in sorted({config.threads for config in draw.configs}):
         bounds = [batches * ITEMS_PER_BATCH * threads + over for batches in (1, 2, 3) for over in (0, 1)]
         starts, ends = torch.cartesian_prod(places, draw.indices(bounds)).unbind(1)
-        yield surround(draw, Call(draw.bell(len(ends), bounds[-1] + 63), ends, k, starts, deterministic=True))
+        yield surround(draw, TopKCall(draw.bell(len(ends), bounds[-1] + 63), ends, k, starts, deterministic=True))
 
 
-def table_bounds(draw: Draw) -> Iterator[Call]:
+def table_bounds(draw: Draw) -> Iterator[TopKCall]:
     """Windows whose first or last position lies just inside or outside the page table."""
     k, start = draw.max_k, 5
     for page_size, index_dtype in ((64, torch.int32), (1, torch.int32), (48, torch.int32), (64, torch.int64)):
@@ -119,42 +119,42 @@ def table_bounds(draw: Draw) -> Iterator[Call]:
         scores, offsets = draw.full(12 * (k + 9), 1.0).view(12, -1), draw.indices(firsts) - start
         scores[:, start + 1] = 0.0  # the one to drop, so that both ends win
         table = draw.integers(0, 2**20, 12, covered // page_size).to(index_dtype)
-        call = Call(scores, start + lengths, k, torch.full_like(lengths, start), deterministic=True)
+        call = TopKCall(scores, start + lengths, k, torch.full_like(lengths, start), deterministic=True)
         yield call._replace(offsets=offsets, page_table=table, page_size=page_size)
 
 
-def odd_strides(draw: Draw) -> Iterator[Call]:
+def odd_strides(draw: Draw) -> Iterator[TopKCall]:
     """Whole rows of an odd width that are padded, repeated, overlapping, or not contiguous at all."""
     k, cols = draw.max_k, (draw.longest_resident + draw.max_k + 2) | 1
-    yield surround(draw, Call(draw.bell(9, cols), None, k), padding=6, offset=3)
-    yield Call(draw.bell(cols).expand(3, cols), None, k, deterministic=True)
-    yield Call(draw.bell(cols + 8).unfold(0, cols, 1), None, k)
-    yield Call(draw.bell(2 * k + 1, 3).T, None, k)
+    yield surround(draw, TopKCall(draw.bell(9, cols), None, k), padding=6, offset=3)
+    yield TopKCall(draw.bell(cols).expand(3, cols), None, k, deterministic=True)
+    yield TopKCall(draw.bell(cols + 8).unfold(0, cols, 1), None, k)
+    yield TopKCall(draw.bell(2 * k + 1, 3).T, None, k)
 
 
-def stale_state(draw: Draw) -> Iterator[Call]:
+def stale_state(draw: Draw) -> Iterator[TopKCall]:
     """More rows than can be in flight, so each block meets long, short, tied and crowded ones in turn."""
     rows, k, part = 1500, draw.max_k, draw.longest_resident // 3 + draw.max_k
     row = torch.cat([draw.full(part, -9.0), draw.shuffled(draw.neighbours(part, -7.0)), draw.bell(part)])
     ends = draw.integers(0, 4 * part, rows)
     starts = (ends - draw.integers(0, 3 * k, rows)) * draw.integers(0, 2, rows)
-    yield Call(row.expand(rows, -1), ends, k, starts, deterministic=True)
+    yield TopKCall(row.expand(rows, -1), ends, k, starts, deterministic=True)
 
 
-def long_rows(draw: Draw) -> Iterator[Call]:
+def long_rows(draw: Draw) -> Iterator[TopKCall]:
     k = draw.max_k
     for n, style in itertools.product((70_001, 2**20 + 3), (PLAIN, WINDOWED)):
         rows = [draw.bell(n), draw.bell(n).relu(), draw.shuffled(draw.neighbours(n, 1.0)), draw.full(n, 0.0)]
         yield pack(draw, rows, k, style)
 
 
-def runs_of_equal_scores(draw: Draw) -> Iterator[Call]:
+def runs_of_equal_scores(draw: Draw) -> Iterator[TopKCall]:
     """A chunk of the sample tells no more than one score would, so guesses fail. A miscompiled retry died on this."""
     rows, cols = 16, 2**17
     scores = draw.bell(rows, cols // 32).repeat_interleave(32, dim=1)
-    yield Call(scores, None, min(2048, draw.max_k))
+    yield TopKCall(scores, None, min(2048, draw.max_k))
     for _ in range(3):  # other lengths give other samples
-        yield Call(scores, draw.integers(cols - 1000, cols, rows), min(2048, draw.max_k))
+        yield TopKCall(scores, draw.integers(cols - 1000, cols, rows), min(2048, draw.max_k))
 
 
 def _around(sizes: list[int]) -> list[int]:

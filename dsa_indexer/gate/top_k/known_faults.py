@@ -7,25 +7,25 @@ import torch
 
 from dsa_indexer.gate.top_k.draw import Draw
 from dsa_indexer.gate.top_k.styles import PLAIN, WINDOWED, pack, surround
-from dsa_indexer.ops.top_k.call import Call
+from dsa_indexer.ops.calls import TopKCall
 
 
-def padding_lanes(draw: Draw) -> Iterator[Call]:
+def padding_lanes(draw: Draw) -> Iterator[TopKCall]:
     """Lanes past a row's end, filled with -inf, became candidates in rows with fewer than k finite scores."""
     masked = torch.ones(633, 768, dtype=torch.bool, device=draw.device).triu(1)
     scores = draw.bell(633, 768).masked_fill(masked, -torch.inf)
-    yield surround(draw, Call(scores, draw.indices([633] * 633), min(512, draw.max_k)))
+    yield surround(draw, TopKCall(scores, draw.indices([633] * 633), min(512, draw.max_k)))
 
 
-def fp16_overflow(draw: Draw) -> Iterator[Call]:
+def fp16_overflow(draw: Draw) -> Iterator[TopKCall]:
     """The same through the fp16 key, which turns every score below -65504 into -inf."""
     sunk = draw.integers(0, 4310, 862, 4310) < 2240
     scores = draw.bell(862, 4310, mean=-1e6, scale=1e5).where(sunk, draw.bell(862, 4310))
-    yield surround(draw, Call(scores, draw.integers(4300, 4311, 862), min(2048, draw.max_k)))
-    yield Call(scores, None, min(2048, draw.max_k), deterministic=True)
+    yield surround(draw, TopKCall(scores, draw.integers(4300, 4311, 862), min(2048, draw.max_k)))
+    yield TopKCall(scores, None, min(2048, draw.max_k), deterministic=True)
 
 
-def nothing_found(draw: Draw) -> Iterator[Call]:
+def nothing_found(draw: Draw) -> Iterator[TopKCall]:
     """A search that ran out of scores, or met only NaN, stored through its "not found" index."""
     k = draw.max_k
     short, *_, long = draw.row_lengths(k)
@@ -37,7 +37,7 @@ def nothing_found(draw: Draw) -> Iterator[Call]:
     yield pack(draw, [draw.bell(short), draw.bell(long)], k, WINDOWED)  # a normal call must work afterwards
 
 
-def packed_batch(draw: Draw) -> Iterator[Call]:
+def packed_batch(draw: Draw) -> Iterator[TopKCall]:
     """A reference sized its per-request array by the packed batch of 1, and failed at random."""
     k = min(128, draw.max_k)
     for repeat in range(30):
@@ -45,13 +45,13 @@ def packed_batch(draw: Draw) -> Iterator[Call]:
         firsts = [0, *itertools.accumulate(lengths)]
         starts = [first for first, length in zip(firsts, lengths, strict=False) for _ in range(length)]
         tokens = len(starts)
-        call = Call(draw.bell(tokens, tokens), draw.indices(range(1, tokens + 1)), k, starts=draw.indices(starts))
+        call = TopKCall(draw.bell(tokens, tokens), draw.indices(range(1, tokens + 1)), k, starts=draw.indices(starts))
         yield surround(draw, call._replace(deterministic=repeat % 2 == 1))
 
 
-def wrapped_grid(draw: Draw) -> Iterator[Call]:
+def wrapped_grid(draw: Draw) -> Iterator[TopKCall]:
     """A grid's size wrapped, so the last rows were never written."""
     rows, cols, k = 2**16 + 9, 24, 5
     lengths = draw.integers(0, k + 1, rows)
     lengths[::499] = lengths[-12:] = cols
-    yield surround(draw, Call(draw.bell(rows, cols), lengths, k))
+    yield surround(draw, TopKCall(draw.bell(rows, cols), lengths, k))

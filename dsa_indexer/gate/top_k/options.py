@@ -9,17 +9,17 @@ from dsa_indexer.gate.hostile import INT64, scattered, wild_windows
 from dsa_indexer.gate.top_k import sweep
 from dsa_indexer.gate.top_k.draw import Draw
 from dsa_indexer.gate.top_k.styles import PAGED, PLAIN, WINDOWED, pack, surround, tour, with_outputs
-from dsa_indexer.ops.top_k import reference
-from dsa_indexer.ops.top_k.call import Call
+from dsa_indexer.ops.calls import TopKCall
+from dsa_indexer.ops.top_k.reference import top_k_windows
 
 _INDEX_DTYPES = (torch.int32, torch.int64)
 
 
-def option_requests(draw: Draw) -> Iterator[Call]:
+def option_requests(draw: Draw) -> Iterator[TopKCall]:
     """Requests that name no row, by request and by row, with both ways of paging; then a table with no rows."""
     k, cols = draw.max_k, draw.longest_resident + draw.max_k + 5
     lengths = draw.indices([cols, 3, k + 2, 2 * k, cols - 9])[:, None]
-    call = surround(draw, Call(draw.bell(15, cols), lengths, k, next_n=3))
+    call = surround(draw, TopKCall(draw.bell(15, cols), lengths, k, next_n=3))
     for style, dtype in zip((PLAIN._replace(page_size=64), PAGED), _INDEX_DTYPES, strict=True):
         paged = with_outputs(draw, call, style)
         assert paged.page_table is not None
@@ -29,21 +29,21 @@ def option_requests(draw: Draw) -> Iterator[Call]:
     yield call._replace(page_table=draw.integers(0, 9, 0, 4), page_size=64, requests=draw.indices([0, -1, 1, 0, 0]))
 
 
-def option_relative(draw: Draw) -> Iterator[Call]:
+def option_relative(draw: Draw) -> Iterator[TopKCall]:
     """Wild starts and lengths, with offsets that wrap once the start is taken off; then staggered lengths."""
     k, cols = draw.max_k, 2 * draw.max_k + 11
     for dtype in _INDEX_DTYPES:
         starts, lengths = wild_windows(cols, dtype, draw.device)
-        call = Call(draw.bell(len(starts), cols), lengths, k, starts)
+        call = TopKCall(draw.bell(len(starts), cols), lengths, k, starts)
         for relative, style in ("both", PLAIN._replace(page_size=64)), ("lengths", WINDOWED), ("indices", PLAIN):
             yield with_outputs(draw, surround(draw, call._replace(relative=relative), padding=3), style)
     offsets = draw.indices([INT64.min, INT64.max, -1, 0, 1, 2**32], torch.int64)
     starts = draw.indices([7, 1, 40, k, 0, 3])
-    call = Call(draw.bell(6, cols), draw.indices([2 * cols, 3 * k + 1]), k, starts, 3, 3, relative="both")
+    call = TopKCall(draw.bell(6, cols), draw.indices([2 * cols, 3 * k + 1]), k, starts, 3, 3, relative="both")
     yield with_outputs(draw, surround(draw, call), PAGED)._replace(offsets=offsets)
 
 
-def option_masked(draw: Draw) -> Iterator[Call]:
+def option_masked(draw: Draw) -> Iterator[TopKCall]:
     """Windows of every path with no, one, half, all but one and all of their winners masked, in any slots."""
     for style, k in tour(draw):
         lengths = 0, 1, k - 1, k, k + 1, 2 * k + 3, draw.longest_resident + k + 9
@@ -51,7 +51,7 @@ def option_masked(draw: Draw) -> Iterator[Call]:
         yield pack(draw, rows, k, style)._replace(drop_masked=True)
 
 
-def option_mix(draw: Draw) -> Iterator[Call]:
+def option_mix(draw: Draw) -> Iterator[TopKCall]:
     """Random calls with random options, and some with none, which an extended binary must serve as well."""
     for number, call in enumerate(sweep.random_calls(draw)):
         if number % 5 == 4:
@@ -59,7 +59,7 @@ def option_mix(draw: Draw) -> Iterator[Call]:
             continue
         call = call._replace(drop_masked=draw.random.random() < 0.5, relative=draw.random.choice((None, "indices")))
         if draw.random.random() < 0.5:
-            start, end = reference.windows(call)
+            start, end = top_k_windows(call)
             relative = "both" if call.relative else "lengths"
             call = call._replace(seq_lens=(end - start) * call.compress_ratio, relative=relative)
         if call.page_table is not None:

@@ -10,11 +10,11 @@ from dsa_indexer.gate.launches import bare_outputs, describe, judge_variants, mo
 from dsa_indexer.gate.suite import Suite
 from dsa_indexer.gate.top_k.cases import CASES, DTYPES, EXTENDED_CASES, Case
 from dsa_indexer.gate.top_k.draw import Draw
+from dsa_indexer.kernels.top_k.config import TopKConfig
+from dsa_indexer.ops.calls import TopKCall
 from dsa_indexer.ops.results import AnyResult, TopKResult
-from dsa_indexer.ops.top_k import dispatch, launch, plan
-from dsa_indexer.ops.top_k.call import Call
-from dsa_indexer.ops.top_k.operator import TOP_K
-from dsa_indexer.ops.top_k.plan import Config
+from dsa_indexer.ops.top_k.api import TOP_K, dispatch_top_k
+from dsa_indexer.ops.top_k.launch import MAX_K, bucket, launch_top_k, shrunken_top_k, top_k_variants
 
 _SPARING_SCORES = 2**17
 
@@ -30,17 +30,19 @@ class Family(NamedTuple):
         return f"{self.dtype}-k{self.max_k}{'x' * self.extended}"
 
     def serves(self, k: int) -> bool:
-        return plan.bucket(k) == self.max_k
+        return bucket(k) == self.max_k
 
-    def configs(self, arch: str, like: str | None = None) -> list[Config]:
+    def configs(self, arch: str, like: str | None = None) -> list[TopKConfig]:
         """Each variant as it ships, and shrunken so that small rows take its rare paths."""
-        variants = [replace(each, extended=self.extended) for each in plan.variants(self.dtype, self.max_k, arch, like)]
-        return list(dict.fromkeys([*variants, *map(plan.shrunken, variants)]))
+        variants = [
+            replace(each, extended=self.extended) for each in top_k_variants(self.dtype, self.max_k, arch, like)
+        ]
+        return list(dict.fromkeys([*variants, *map(shrunken_top_k, variants)]))
 
 
-def families(dtypes: Iterable[str] = DTYPES, ks: Iterable[int] = range(1, plan.MAX_K + 1)) -> list[Family]:
+def families(dtypes: Iterable[str] = DTYPES, ks: Iterable[int] = range(1, MAX_K + 1)) -> list[Family]:
     """Those that serve these dtypes and values of k."""
-    buckets = sorted(set(map(plan.bucket, ks)))
+    buckets = sorted(set(map(bucket, ks)))
     return [Family(dtype, max_k) for dtype in dtypes for max_k in buckets]
 
 
@@ -53,7 +55,7 @@ def cases(family: Family) -> list[Case]:
     return [case for case in (EXTENDED_CASES if family.extended else CASES) if family.dtype in case.dtypes]
 
 
-def run_case(case: Case, configs: Sequence[Config], device: str) -> list[str]:
+def run_case(case: Case, configs: Sequence[TopKConfig], device: str) -> list[str]:
     """The first fault of each config on each call."""
     draw = Draw(configs, device, seed=case.name)
     return [
@@ -63,42 +65,42 @@ def run_case(case: Case, configs: Sequence[Config], device: str) -> list[str]:
     ]
 
 
-def launch_case(case: Case, configs: Sequence[Config], device: str, sparingly: bool = False) -> None:
+def launch_case(case: Case, configs: Sequence[TopKConfig], device: str, sparingly: bool = False) -> None:
     """The part of a case that a sanitizer watches: its first calls, sized for the shrunken configs.
 
     The inputs are built on the host, or most of the time would go to torch's kernels. `sparingly` is for a tool whose
     time grows with every score.
     """
-    draw = Draw(list(map(plan.shrunken, configs)), "cpu", seed=case.name)
+    draw = Draw(list(map(shrunken_top_k, configs)), "cpu", seed=case.name)
     for on_host in itertools.islice(case.build(draw), case.sanitized_calls):
         call = moved(on_host, device)
         result = bare_outputs(TOP_K, call, configs[0].extended)
         for config in _affordable(configs, call.scores.numel(), draw.random) if sparingly else configs:
             # A shrunken cluster gets three blocks for a row, unless it has so many that it gives each block one.
-            few_blocks = sparingly and config == plan.shrunken(config) and len(call.scores) < 64
+            few_blocks = sparingly and config == shrunken_top_k(config) and len(call.scores) < 64
             sms = 4 * len(call.scores) if few_blocks else None
             _launch(call, result if draw.random.random() < 0.5 else TopKResult(result.indices), config, sms)
         result.indices.cpu()  # waits, and raises if a launch has died
 
 
-def run_call(call: Call, configs: Sequence[Config], chance: random.Random, repeats: int = 1) -> Iterator[str]:
+def run_call(call: TopKCall, configs: Sequence[TopKConfig], chance: random.Random, repeats: int = 1) -> Iterator[str]:
     """The first fault of each config. `chance` decides which launches also write the optional outputs."""
     for config, fault in judge_variants(TOP_K, call, configs, chance, repeats, configs[0].extended):
-        yield f"{config.label}{' (shrunken)' if config == plan.shrunken(config) else ''}: {fault}"
+        yield f"{config.label}{' (shrunken)' if config == shrunken_top_k(config) else ''}: {fault}"
 
 
-def _affordable(configs: Sequence[Config], scores: int, chance: random.Random) -> Sequence[Config]:
+def _affordable(configs: Sequence[TopKConfig], scores: int, chance: random.Random) -> Sequence[TopKConfig]:
     """The larger a call, the fewer variants take it. The largest go to the first, the one of highest occupancy."""
     if scores > 2 * _SPARING_SCORES:
         return configs[:1]
     return chance.sample(configs, min(len(configs), max(1, _SPARING_SCORES // max(scores, 1))))
 
 
-def _launch(call: Call, result: AnyResult, config: Config, sms: int | None) -> None:
+def _launch(call: TopKCall, result: AnyResult, config: TopKConfig, sms: int | None) -> None:
     if call.scores.is_cuda:
-        launch.launch(call, result, config, sms)
+        launch_top_k(call, result, config, sms)
     else:
-        dispatch.run(call, result)
+        dispatch_top_k(call, result)
 
 
 _ALL_EXTENDED = [family._replace(extended=True) for family in families()]

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from dsa_indexer.gate.top_k.draw import Draw
-from dsa_indexer.ops.top_k import reference
-from dsa_indexer.ops.top_k.call import Call
+from dsa_indexer.ops.calls import TopKCall
+from dsa_indexer.ops.top_k.reference import top_k_windows
 
 
 class Style(NamedTuple):
@@ -35,7 +35,7 @@ def tour(draw: Draw) -> list[tuple[Style, int]]:
     return list(zip((PLAIN, WINDOWED, PAGED, RAGGED), ks, strict=True))
 
 
-def pack(draw: Draw, rows: Sequence[Tensor], k: int, style: Style) -> Call:
+def pack(draw: Draw, rows: Sequence[Tensor], k: int, style: Style) -> TopKCall:
     """A call whose windows hold `rows`, with garbage all around them."""
     starts = [draw.random.randrange(41) if style.windows else 0 for _ in rows]
     ends = [start + len(row) for start, row in zip(starts, rows, strict=True)]
@@ -43,13 +43,13 @@ def pack(draw: Draw, rows: Sequence[Tensor], k: int, style: Style) -> Call:
     for index, (row, start, end) in enumerate(zip(rows, starts, ends, strict=True)):
         scores[index, start:end] = row
     tokens = [end * style.compress_ratio + draw.random.randrange(style.compress_ratio) for end in ends]
-    call = Call(scores, _indices(draw.indices(tokens), style), k, compress_ratio=style.compress_ratio)
+    call = TopKCall(scores, _indices(draw.indices(tokens), style), k, compress_ratio=style.compress_ratio)
     if style.windows:
         call = call._replace(starts=_indices(draw.indices(starts), style))
     return with_outputs(draw, call, style)
 
 
-def with_outputs(draw: Draw, call: Call, style: Style) -> Call:
+def with_outputs(draw: Draw, call: TopKCall, style: Style) -> TopKCall:
     """`call` with the style's order, ties, offsets and page table."""
     rows, cols = call.scores.shape
     call = call._replace(deterministic=style.deterministic, ties=style.ties)
@@ -61,10 +61,10 @@ def with_outputs(draw: Draw, call: Call, style: Style) -> Call:
     return call
 
 
-def surround(draw: Draw, call: Call, *, padding: int = 0, offset: int = 0) -> Call:
+def surround(draw: Draw, call: TopKCall, *, padding: int = 0, offset: int = 0) -> TopKCall:
     """`call` with its windows copied into a slice of a garbage-filled buffer."""
     rows, cols = call.scores.shape
-    start, end = reference.windows(call)
+    start, end = top_k_windows(call)
     column = torch.arange(cols, device=draw.device)
     scores = draw.garbage(rows, cols, cols + padding, offset)
     scores.copy_(call.scores.where((column >= start[:, None]) & (column < end[:, None]), scores))

@@ -8,15 +8,15 @@ import torch
 from dsa_indexer.gate.top_k.distributions import DISTRIBUTIONS
 from dsa_indexer.gate.top_k.draw import Draw
 from dsa_indexer.gate.top_k.styles import Style, pack
-from dsa_indexer.ops.top_k.call import Call
+from dsa_indexer.ops.calls import TopKCall
 
 
-def random_calls(draw: Draw) -> Iterator[Call]:
+def random_calls(draw: Draw) -> Iterator[TopKCall]:
     for _ in range(10):
         yield _random_call(draw)
 
 
-def _random_call(draw: Draw) -> Call:
+def _random_call(draw: Draw) -> TopKCall:
     """Sizes are uniform in their logarithm, and each row has its own length and kind of scores."""
     chance = draw.random
     k = chance.choice([draw.max_k, chance.randint(1, draw.max_k), _log_uniform(draw, 1, draw.max_k)])

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from dsa_indexer.integrations.scorable import why_not_scored
 from dsa_indexer.ops.index.api import index
-from dsa_indexer.ops.index.chunks import MAX_COLS
-from dsa_indexer.ops.indexer.api import score
+from dsa_indexer.ops.index.launch import MAX_INDEX_COLS
+from dsa_indexer.ops.score.api import score
 from dsa_indexer.ops.top_k.api import top_k
-from dsa_indexer.ops.top_k.plan import MAX_K
+from dsa_indexer.ops.top_k.launch import MAX_K
 
 Selected = tuple[Tensor, Tensor, Tensor | None]  # [batch, seq, k] indices, [batch, seq] counts, and any scores
 
@@ -150,8 +150,8 @@ def _sequences(queries: Tensor, keys: Tensor, weights: Tensor, k: int) -> list[t
         raise NotCovered(reason)
     if not 1 <= k <= MAX_K:
         raise NotCovered(f"top_k selects 1 to {MAX_K} keys, not {k}")
-    if not 1 <= keys.shape[1] <= MAX_COLS:
-        raise NotCovered(f"index takes 1 to {MAX_COLS} keys, not {keys.shape[1]}")
+    if not 1 <= keys.shape[1] <= MAX_INDEX_COLS:
+        raise NotCovered(f"index takes 1 to {MAX_INDEX_COLS} keys, not {keys.shape[1]}")
     return list(zip(queries.detach(), keys.detach().contiguous(), weights.detach(), strict=True))
 
 

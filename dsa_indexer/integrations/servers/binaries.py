@@ -10,10 +10,11 @@ import torch
 
 from dsa_indexer.integrations.servers import coverage
 from dsa_indexer.jit import cache
-from dsa_indexer.kernels.indexer.config import DIMS, FP8, MAX_HEADS
-from dsa_indexer.ops.index import fused_plan
-from dsa_indexer.ops.indexer import plan as score_plan
-from dsa_indexer.ops.top_k import plan
+from dsa_indexer.kernels.score.config import DIMS, FP8, MAX_HEADS
+from dsa_indexer.kernels.top_k.config import ITEM_BYTES
+from dsa_indexer.ops.index.launch import fused_variants
+from dsa_indexer.ops.score.launch import layout_of, score_variants
+from dsa_indexer.ops.top_k.launch import MAX_K, top_k_variants
 
 
 @functools.cache
@@ -28,22 +29,22 @@ def load_model(k: int, heads: int, dim: int, has_fp8_keys: bool) -> None:
         if has_fp8_keys and heads <= MAX_HEADS and dim in DIMS:
             for page_size in (None, coverage.FAST_PAGE_SIZE):
                 load_scorers(heads, dim, page_size, device)
-            if 1 <= k <= plan.MAX_K:
-                for config in fused_plan.variants(score_plan.variants(FP8, dim, heads, "packed", "sm_90a"), k):
+            if 1 <= k <= MAX_K:
+                for config in fused_variants(score_variants(FP8, dim, heads, "packed", "sm_90a"), k):
                     cache.load(config)
 
 
 @functools.cache
 def load_selectors(k: int, dtype: torch.dtype, device: torch.device) -> None:
     arch, name = coverage.arch_of(device), str(dtype).removeprefix("torch.")
-    if arch and name in plan.ITEM_BYTES and 1 <= k <= plan.MAX_K:
-        _load(plan.variants(name, k, arch))
+    if arch and name in ITEM_BYTES and 1 <= k <= MAX_K:
+        _load(top_k_variants(name, k, arch))
 
 
 @functools.cache
 def load_scorers(heads: int, dim: int, page_size: int | None, device: torch.device) -> None:
     if arch := coverage.arch_of(device):
-        _load(score_plan.variants(FP8, dim, heads, score_plan.layout_of(page_size), arch))
+        _load(score_variants(FP8, dim, heads, layout_of(page_size), arch))
 
 
 def _load(configs: Iterable[Any]) -> None:

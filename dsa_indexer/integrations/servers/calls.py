@@ -13,8 +13,8 @@ from dsa_indexer import index, top_k
 from dsa_indexer.compat import deep_gemm
 from dsa_indexer.integrations.servers import binaries, coverage
 from dsa_indexer.integrations.servers.pending import PendingScores, computed
-from dsa_indexer.ops.indexer.call import Call
-from dsa_indexer.ops.indexer.validation import require_aligned, validate
+from dsa_indexer.ops.calls import ScoreCall
+from dsa_indexer.ops.score.api import require_aligned_keys, validate_score
 
 Scores = Tensor | PendingScores
 
@@ -32,7 +32,7 @@ def score_packed(
     """DeepGEMM's `fp8_mqa_logits`, not cleaned. With a `compressed_width`, each window begins at column 0."""
     coverage.require_faster_scoring(queries.device)
     keys, scales = kv
-    call = Call(queries, keys, weights, None, scales, starts=starts if compressed_width else None)
+    call = ScoreCall(queries, keys, weights, None, scales, starts=starts if compressed_width else None)
     compute = functools.partial(deep_gemm.fp8_mqa_logits, queries, kv, weights, starts, ends, False, compressed_width)
     return _now_or_later(call, compressed_width or keys.shape[0], compute, may_wait)
 
@@ -51,7 +51,7 @@ def score_paged(
     """DeepGEMM's `fp8_paged_mqa_logits`, not cleaned."""
     coverage.require_faster_scoring(queries.device, cache.shape[1], deterministic)
     keys, scales = deep_gemm.split_cache(cache, queries.shape[-1], queries.device)
-    call = Call(queries.flatten(0, 1), keys, weights, lengths, scales, table, next_n=queries.shape[1])
+    call = ScoreCall(queries.flatten(0, 1), keys, weights, lengths, scales, table, next_n=queries.shape[1])
     compute = functools.partial(deep_gemm.fp8_paged_mqa_logits, queries, cache, weights, lengths, table, None, width)
     return _now_or_later(call, width, compute, may_wait)
 
@@ -74,10 +74,10 @@ def select(
     return top_k(computed(scores), lengths, k, starts=starts, next_n=next_n, relative=relative, **options).indices
 
 
-def _now_or_later(call: Call, width: int, compute: Callable[[], Tensor], may_wait: bool) -> Scores:
+def _now_or_later(call: ScoreCall, width: int, compute: Callable[[], Tensor], may_wait: bool) -> Scores:
     """Any refusal comes now, while the server can still score for itself."""
-    rows, cols = validate(call)
-    require_aligned(call.keys)
+    rows, cols = validate_score(call)
+    require_aligned_keys(call.keys)
     _, heads, dim = call.queries.shape
     binaries.load_scorers(heads, dim, None if call.key_table is None else call.keys.shape[1], call.queries.device)
     waits = may_wait and coverage.index_is_fastest(rows, cols, packed=call.key_table is None)

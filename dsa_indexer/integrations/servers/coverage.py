@@ -4,9 +4,8 @@ import functools
 
 import torch
 
-from dsa_indexer.ops.index import fused_plan
-from dsa_indexer.ops.index.chunks import MAX_COLS as SCORES_PER_CHUNK
-from dsa_indexer.ops.target import target_of
+from dsa_indexer.ops.device import target_of
+from dsa_indexer.ops.index.launch import MAX_INDEX_COLS, fusing_pays
 
 FAST_PAGE_SIZE = 64
 _KEYS_PER_ROW = 32
@@ -18,8 +17,8 @@ def index_is_fastest(rows: int, cols: int, packed: bool) -> bool:
     Beyond one chunk it leads on long windows only. A table's width says nothing of those, but few rows on many packed
     keys do.
     """
-    long_windows = packed and fused_plan.pays(cols, item_bytes=1) and cols >= _KEYS_PER_ROW * rows
-    return rows * cols <= SCORES_PER_CHUNK or long_windows
+    long_windows = packed and fusing_pays(cols, item_bytes=1) and cols >= _KEYS_PER_ROW * rows
+    return rows * cols <= MAX_INDEX_COLS or long_windows
 
 
 def require_faster_scoring(device: torch.device, page_size: int | None = None, deterministic: bool = False) -> None:

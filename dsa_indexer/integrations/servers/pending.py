@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from dsa_indexer.compat.deep_gemm import padded
-from dsa_indexer.ops.indexer.call import Call
+from dsa_indexer.ops.calls import ScoreCall
 
 
 class PendingScores:
@@ -20,7 +20,7 @@ class PendingScores:
 
     dtype = torch.float32
 
-    def __init__(self, call: Call, width: int, compute: Callable[[], Tensor]) -> None:
+    def __init__(self, call: ScoreCall, width: int, compute: Callable[[], Tensor]) -> None:
         """With `call.starts`, each row's window begins at column 0."""
         self.call, self._compute = call, compute
         self.shape, self.device = torch.Size((call.queries.shape[0], width)), call.queries.device

@@ -8,8 +8,8 @@ from torch import nn
 
 from dsa_indexer.integrations.transformers.indexers import find_indexers, slots_of
 from dsa_indexer.integrations.transformers.watching import WatchedForward
-from dsa_indexer.ops.checks import require_int
-from dsa_indexer.ops.top_k.plan import MAX_K
+from dsa_indexer.ops.arguments import require_int
+from dsa_indexer.ops.top_k.launch import MAX_K
 
 __all__ = ["patch", "unpatch"]
 

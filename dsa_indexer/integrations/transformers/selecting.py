@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from dsa_indexer.ops.indexer.api import score
 from dsa_indexer.ops.results import TopKResult
+from dsa_indexer.ops.score.api import score
 from dsa_indexer.ops.top_k.api import top_k
 
 PART_SCORES = 2**26  # 256 MiB

@@ -14,10 +14,10 @@ from dsa_indexer.kernels.primitives.group import Group, GroupStorage
 from dsa_indexer.kernels.primitives.memory import VECTOR_BYTES, Array, checked_size, dynamic_shared, vector_aligned
 from dsa_indexer.kernels.primitives.warp import LANES
 from dsa_indexer.kernels.select.context import Context, selector_storage
-from dsa_indexer.kernels.top_k.config import MAX_TEAM_SIZE, PATHS, Config
+from dsa_indexer.kernels.top_k.config import MAX_TEAM_SIZE, PATHS, TopKConfig
 
 
-def _storage(config: Config) -> Any:
+def _storage(config: TopKConfig) -> Any:
     @cute.struct
     class Storage:
         arena: vector_aligned(Uint8, config.arena_bytes)
@@ -56,7 +56,7 @@ class Shared:
 class Block:
     """The blocks that share a row are a team: a cluster, or one block alone. That of cluster rank 0 leads it."""
 
-    config: Config
+    config: TopKConfig
     format: Format
     selector: Context
     shared: Shared
@@ -67,7 +67,7 @@ class Block:
     spill_index: Int32  # the spill buffers lie by cluster rank, and then by team
 
     @staticmethod
-    def current(config: Config) -> "Block":
+    def current(config: TopKConfig) -> "Block":
         storage = dynamic_shared(_storage(config), clustered=config.clustered)
         has_sm90 = config.limits.has_sm90_instructions
         group = Group.of(config.threads, Int32(cute.arch.thread_idx()[0]), 0, storage.group)

@@ -18,7 +18,7 @@ PATHS = ("first_guess", "further_guess", "overflow", "spill", "shared", "stale_w
 
 
 @dataclass(frozen=True)
-class Config:
+class TopKConfig:
     """Any config that can be built is exact on any shape; they differ in speed alone."""
 
     entry: ClassVar[str] = "dsa_indexer.kernels.top_k.entry"
@@ -26,6 +26,7 @@ class Config:
         "kernels/*.py",
         "kernels/primitives/*.py",
         "kernels/select/*.py",
+        "kernels/output/*.py",
         "kernels/top_k/*.py",
     )
 

@@ -5,20 +5,20 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Int32, Int64
 
+from dsa_indexer.kernels.output.winners import SLOTS_PER_VECTOR
 from dsa_indexer.kernels.primitives.memory import VECTOR_BYTES
 from dsa_indexer.kernels.primitives.tables import Requests, make_divisor, make_table, placeholders
 from dsa_indexer.kernels.primitives.windows import make_windows
 from dsa_indexer.kernels.top_k import kernel
 from dsa_indexer.kernels.top_k.arguments import Inputs, Options, Outputs, Paging
-from dsa_indexer.kernels.top_k.config import Config
-from dsa_indexer.kernels.top_k.winners import SLOTS_PER_VECTOR
+from dsa_indexer.kernels.top_k.config import TopKConfig
 
 _DTYPES = {"float32": cutlass.Float32, "bfloat16": cutlass.BFloat16, "float16": cutlass.Float16}
 
 
 @cute.jit
 def launch(
-    config: cutlass.Constexpr[Config],
+    config: cutlass.Constexpr[TopKConfig],
     stream: CUstream,
     scores: cute.Tensor,
     teams: Int32, team_size: Int32, one_wave: Int32, scratch: Int64,
@@ -66,7 +66,13 @@ def launch(
 
 
 def _run(
-    config: Config, max_cols: int, stream: CUstream, teams: Int32, team_size: Int32, inputs: Inputs, outputs: Outputs
+    config: TopKConfig,
+    max_cols: int,
+    stream: CUstream,
+    teams: Int32,
+    team_size: Int32,
+    inputs: Inputs,
+    outputs: Outputs,
 ) -> None:
     kernel.top_k(config, max_cols, inputs, outputs).launch(
         grid=[team_size, teams, 1] if config.clustered else [teams, 1, 1],
@@ -116,7 +122,7 @@ def make_outputs(
     )
 
 
-def example_arguments(config: Config) -> tuple:
+def example_arguments(config: TopKConfig) -> tuple:
     """Stand-ins for what follows `stream`, from which the compiler takes the types."""
     shape, strides = (cute.sym_int64(), cute.sym_int64()), (cute.sym_int64(), cute.sym_int64())
     scores = cute.runtime.make_fake_tensor(_DTYPES[config.dtype], shape, strides, assumed_align=config.item_bytes)

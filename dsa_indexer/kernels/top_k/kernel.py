@@ -6,22 +6,23 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Int32
 
+from dsa_indexer.kernels.output import output
+from dsa_indexer.kernels.output.winners import Winners
 from dsa_indexer.kernels.select import histogram, ordering, selector
 from dsa_indexer.kernels.select.candidates import Candidates
-from dsa_indexer.kernels.top_k import opening, output, overflow, probe, resident, sharing, sieve, team
+from dsa_indexer.kernels.top_k import opening, overflow, probe, resident, sharing, sieve, team
 from dsa_indexer.kernels.top_k.arguments import Inputs, Outputs
 from dsa_indexer.kernels.top_k.block import Block
-from dsa_indexer.kernels.top_k.config import MAX_SKEW, Config
+from dsa_indexer.kernels.top_k.config import MAX_SKEW, TopKConfig
 from dsa_indexer.kernels.top_k.row import Row
 from dsa_indexer.kernels.top_k.sample import Sample
 from dsa_indexer.kernels.top_k.stream import Stream
 from dsa_indexer.kernels.top_k.threshold import Threshold
-from dsa_indexer.kernels.top_k.winners import Winners
 
 
 @cute.kernel
 def top_k(
-    config: cutlass.Constexpr[Config], max_cols: cutlass.Constexpr[int], inputs: Inputs, outputs: Outputs
+    config: cutlass.Constexpr[TopKConfig], max_cols: cutlass.Constexpr[int], inputs: Inputs, outputs: Outputs
 ) -> None:
     """It has only the code that rows of `max_cols` can reach: see `Config.widths`."""
     block = Block.current(config)

@@ -4,14 +4,31 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from dsa_indexer.ops.dispatch import fixes_order, is_watched, refuse_gradients
-from dsa_indexer.ops.index import dispatch
-from dsa_indexer.ops.index.call import Call
-from dsa_indexer.ops.index.launcher import Launcher, prepare
-from dsa_indexer.ops.index.validation import validate
-from dsa_indexer.ops.indexer.repeats import Repeats
-from dsa_indexer.ops.results import TopKOutputs, TopKResult, new_result, validate_written
-from dsa_indexer.ops.selection_ops import as_result
+from dsa_indexer.ops.arguments import ArgumentValueError
+from dsa_indexer.ops.calls import IndexCall, count_requests, scoring_of
+from dsa_indexer.ops.dispatch import (
+    OPTIONS,
+    as_result,
+    define_ops,
+    fixes_order,
+    is_watched,
+    recorders,
+    refuse_gradients,
+)
+from dsa_indexer.ops.index.launch import MAX_INDEX_COLS, IndexVariant, Launcher, describe_index, launch_index, prepare
+from dsa_indexer.ops.index.reference import find_index_fault, index_reference
+from dsa_indexer.ops.operator import Operator, selection_outputs
+from dsa_indexer.ops.results import (
+    AnyResult,
+    TopKOutputs,
+    TopKResult,
+    new_result,
+    require_aligned_workspace,
+    validate_written,
+)
+from dsa_indexer.ops.score.api import require_aligned_keys, validate_score
+from dsa_indexer.ops.score.repeats import Repeats
+from dsa_indexer.ops.top_k.api import validate_choice
 
 _repeats: Repeats[Launcher] = Repeats()
 
@@ -65,13 +82,13 @@ def index(
         deterministic = fixes_order(deterministic)
     elif deterministic is not None:
         deterministic = bool(deterministic)
-    call = Call(
+    call = IndexCall(
         queries, keys, weights, seq_lens, k, key_scales, key_table, starts, next_n, compress_ratio,
         deterministic, ties, offsets, page_table, page_size, requests, relative, drop_masked,
     )  # fmt: skip
     buffers = out, out_values, out_counts, out_columns
     read, given = (*call, bool(return_values)), (*buffers, workspace)
-    shape, launcher = (not watched and _repeats.recall(read, given)) or ((validate(call)[0], k), None)
+    shape, launcher = (not watched and _repeats.recall(read, given)) or ((validate_index(call)[0], k), None)
     if launcher:
         written = [each for each in given if each is not None]
     else:
@@ -91,8 +108,71 @@ def index(
     if launcher:
         launcher.run(call, outputs, workspace)
     else:
-        dispatch.run_now(call, outputs, workspace)
+        run_index(call, outputs, workspace)
         if launcher := prepare(call, outputs, workspace):
             _repeats.remember(read, given, shape, launcher)
     increment_version(written)  # so that a backward pass that saved the old contents raises
     return result
+
+
+def validate_index(call: IndexCall) -> tuple[int, int]:
+    """Raise TypeError or ValueError, naming the argument, unless `call` is within the contract.
+
+    Returns the rows and columns of its scores, which are slow to read again.
+    """
+    rows, cols = validate_score(scoring_of(call))
+    if cols > MAX_INDEX_COLS:
+        raise ArgumentValueError(
+            f"{'keys' if call.key_table is None else 'key_table'} may give a row at most {MAX_INDEX_COLS} columns, "
+            f"which fill the scratch, got {cols}: pass only the keys in use, or call score and then top_k"
+        )
+    if call.requests is not None and call.key_table is None and call.page_table is None:
+        raise ArgumentValueError("requests needs key_table or page_table too, got None for both")
+    validate_choice(call, rows, count_requests(call, rows), call.queries.device)
+    return rows, cols
+
+
+def run_index(call: IndexCall, result: AnyResult, workspace: Tensor | None = None) -> None:
+    """Fill the buffers of `result` behind torch's back. `call.deterministic` is taken as it is."""
+    require_aligned_keys(call.keys)
+    if workspace is not None:
+        require_aligned_workspace(workspace)
+    for recorder in recorders[-1:]:  # a copy, since another thread may just be leaving its block
+        recorder.record(call, TopKOutputs(*result))
+    queries = call.queries
+    if queries.is_cuda or queries.is_cpu:
+        launch_index(call, result, workspace)
+    elif not queries.is_meta:
+        raise ArgumentValueError(f"queries must be on a CUDA device or the CPU, got {queries.device}")
+
+
+def _validated_slots(call: IndexCall) -> tuple[tuple[int, int], torch.dtype]:
+    return (validate_index(call)[0], call.k), torch.float32
+
+
+_INPUTS = (
+    "Tensor queries, Tensor keys, Tensor? weights, Tensor? seq_lens, SymInt k, Tensor? key_scales, Tensor? key_table, "
+    "Tensor? starts, SymInt next_n, SymInt compress_ratio, bool? deterministic, str ties, Tensor? offsets, "
+    f"Tensor? page_table, SymInt? page_size, {OPTIONS}"
+)
+define_ops("dsa_indexer::index", "dsa_indexer::index.into", _INPUTS, IndexCall, _validated_slots, run_index)
+
+
+def _run(call: IndexCall, result: AnyResult, variant: IndexVariant | None) -> None:
+    if variant:
+        launch_index(call, result, variant=variant)
+    else:
+        run_index(call, result)
+
+
+INDEX = Operator(
+    call_type=IndexCall,
+    result_type=TopKOutputs,
+    outputs=lambda call: selection_outputs(len(call.queries), call.k, torch.float32),
+    row_inputs=("queries", "weights", "seq_lens", "key_table", "starts", "offsets", "page_table", "requests"),
+    validate=validate_index,
+    run=_run,
+    describe=describe_index,
+    reference=index_reference,
+    find_fault=find_index_fault,
+)

@@ -4,7 +4,7 @@ import torch
 
 from dsa_indexer.capture.layout import aligned_bytes
 from dsa_indexer.capture.recording import Recording
-from dsa_indexer.ops.index.call import Call
+from dsa_indexer.ops.calls import IndexCall
 
 _HEADS, _DIM, _PAGE_SIZE, _PAGES_PER_REQUEST = 64, 128, 64, 128
 _LENGTHS = (8192, 6000, 4100, 3000)
@@ -17,7 +17,7 @@ def example() -> Recording:
     pages, key_bytes = rows * _PAGES_PER_REQUEST, _PAGE_SIZE * _DIM
     cache = aligned_bytes(pages * (key_bytes + 4 * _PAGE_SIZE), torch.device("cpu")).view(pages, -1)
     keys = cache[:, :key_bytes].unflatten(1, (_PAGE_SIZE, _DIM)).view(fp8)
-    call = Call(
+    call = IndexCall(
         queries=torch.randn(rows, _HEADS, _DIM, generator=chance).to(fp8),
         keys=keys.copy_(torch.randn(keys.shape, generator=chance)),
         weights=torch.randn(rows, _HEADS, generator=chance),

@@ -2,10 +2,8 @@
 
 from torch.nn.functional import pad
 
-from dsa_indexer.ops.index.call import Call, scoring_of
-from dsa_indexer.ops.index.verify import scored, take_rows
-from dsa_indexer.ops.indexer.call import shape_of
-from dsa_indexer.ops.top_k.call import Call as Selection
+from dsa_indexer.ops.calls import IndexCall, TopKCall, scoring_of, shape_of
+from dsa_indexer.ops.index.reference import scored, take_rows
 from dsa_indexer.ops.windows import bounds
 from dsa_indexer.replay.findings import most, no_table_row, rows_with
 from dsa_indexer.replay.score import explain as scoring
@@ -16,11 +14,11 @@ _MAX_SCORED = 2**20  # a few seconds of a CPU
 _MAX_HELD = 2**24
 
 
-def summarize(call: Call) -> str:
+def summarize(call: IndexCall) -> str:
     return f"k {call.k}, {scoring.summarize(call)}"
 
 
-def explain(call: Call) -> list[Finding]:
+def explain(call: IndexCall) -> list[Finding]:
     """Ties need the scores. In a large call they are counted in the last rows, which are a prefill's longest."""
     rows, cols = shape_of(scoring_of(call))
     if rows == 0:
@@ -39,5 +37,5 @@ def explain(call: Call) -> list[Finding]:
     return [finding for finding in findings if finding]
 
 
-def selection_from(call: Call, row: int) -> tuple[Selection, int]:
+def selection_from(call: IndexCall, row: int) -> tuple[TopKCall, int]:
     return scored(take_rows(call, slice(row, row + 1))), row

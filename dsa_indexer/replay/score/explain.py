@@ -5,9 +5,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from dsa_indexer.capture import pages
-from dsa_indexer.ops.indexer.call import Call, shape_of
+from dsa_indexer.ops.calls import ScoreCall, shape_of
 from dsa_indexer.ops.operator import AnyCall
-from dsa_indexer.ops.requests import table_rows
+from dsa_indexer.ops.paging import table_rows
 from dsa_indexer.ops.windows import bounds
 from dsa_indexer.replay.findings import clamped, dtype_and_shape, most, no_table_row, options, placement, rows_with
 from dsa_indexer.replay.verdict import Finding
@@ -24,7 +24,7 @@ def summarize(call: AnyCall) -> str:
     return ", ".join([f"queries {dtype_and_shape(call.queries)}", keys + used, placement(call.keys), *options(call)])
 
 
-def explain(call: Call) -> list[Finding]:
+def explain(call: ScoreCall) -> list[Finding]:
     rows, cols = shape_of(call)
     if rows == 0:
         return []
@@ -60,7 +60,7 @@ def _not_finite(vectors: Tensor) -> Tensor:
     return torch.cat([~chunk.float().isfinite().all(-1) for chunk in vectors.split(step)])
 
 
-def _count_in_windows(call: Call, named: Tensor, marked: Tensor, start: Tensor, end: Tensor) -> Tensor:
+def _count_in_windows(call: ScoreCall, named: Tensor, marked: Tensor, start: Tensor, end: Tensor) -> Tensor:
     """How many keys of each row's window are `marked`, which has a flag for each key of the `named` pages."""
     edges = torch.stack([start, end])
     if call.key_table is None:

@@ -4,12 +4,12 @@ import functools
 import struct
 
 from dsa_indexer.harness.guarded import POISON
-from dsa_indexer.ops.indexer.operator import SCORE, run_variant
-from dsa_indexer.ops.indexer.verify import find_fault
+from dsa_indexer.ops.score.api import SCORE, run_score_variant
+from dsa_indexer.ops.score.reference import find_score_fault
 
 (_UNWRITTEN,) = struct.unpack("f", bytes([POISON] * 4))
 
 SCORE_INTO = SCORE._replace(
-    run=lambda call, result, config: run_variant(call, result.scores, False, config),
-    find_fault=functools.partial(find_fault, outside=_UNWRITTEN),
+    run=lambda call, result, config: run_score_variant(call, result.scores, False, config),
+    find_fault=functools.partial(find_score_fault, outside=_UNWRITTEN),
 )

@@ -10,17 +10,17 @@ from torch import Tensor
 from dsa_indexer.capture.layout import ALIGNMENT, Layout, rebuild, surroundings
 from dsa_indexer.capture.recording import Recording
 from dsa_indexer.harness.errors import BadInput, refusing
-from dsa_indexer.ops.checks import INDEX_DTYPES, INT32_MAX
+from dsa_indexer.ops.arguments import INDEX_DTYPES, INT32_MAX
+from dsa_indexer.ops.calls import TopKCall
 from dsa_indexer.ops.operator import map_tensors
-from dsa_indexer.ops.top_k.call import Call
-from dsa_indexer.ops.top_k.validation import SCORE_DTYPES, validate
+from dsa_indexer.ops.top_k.api import SCORE_DTYPES, validate_top_k
 from dsa_indexer.ops.windows import RELATIVE_LENGTHS
 from dsa_indexer.replay.containers import Entries
 from dsa_indexer.replay.settings import Hints
 from dsa_indexer.replay.top_k.bounds import might_be_bound
 
 _END_NAMES = ("cu_seqlen_ke", "row_ends")  # vLLM's, which leave no doubt that they are ends
-_NAMES = {argument: (argument,) for argument in Call._fields} | {
+_NAMES = {argument: (argument,) for argument in TopKCall._fields} | {
     "scores": ("scores", "score", "logits", "input_values", "input"),
     "seq_lens": ("seq_lens", "lengths", "context_lens", *_END_NAMES),
     "k": ("top_k", "topk", "k"),
@@ -46,7 +46,7 @@ def to_recording(entries: Entries, hints: Hints) -> Recording:
     return Recording.with_dense_outputs(call, hints.return_values)._replace(ignored=ignored)
 
 
-def _to_call(entries: Entries, names: dict[str, str], hints: Hints) -> Call:
+def _to_call(entries: Entries, names: dict[str, str], hints: Hints) -> TopKCall:
     found = {argument: entries[name] for argument, name in names.items()}
     if overruled := [argument for argument in hints.supplied if argument in found]:
         _log.warning("the file has its own %s: flags only supply what it lacks", " and ".join(overruled))
@@ -58,7 +58,7 @@ def _to_call(entries: Entries, names: dict[str, str], hints: Hints) -> Call:
             raise BadInput(f"{argument} is a sparse, nested or meta tensor, which has no data that a kernel can read")
     call = _typed(arguments, hints)
     with refusing():
-        validate(call)
+        validate_top_k(call)
     ambiguous = call.starts is not None and call.seq_lens is not None and call.relative not in RELATIVE_LENGTHS
     if ambiguous and _lengths_are(names, hints) == "counts":
         call = call._replace(seq_lens=_ends(call))
@@ -110,7 +110,7 @@ def _listed(entries: Entries) -> str:
     return str([*entries][:12])
 
 
-def _typed(arguments: dict[str, Any], hints: Hints) -> Call:
+def _typed(arguments: dict[str, Any], hints: Hints) -> TopKCall:
     """Files hold numbers as tensors, vectors as lists, and one length for all rows."""
     scores = _scores(arguments["scores"], hints)
     typed: dict[str, Any] = {"seq_lens": None, **arguments, "scores": scores}
@@ -128,7 +128,7 @@ def _typed(arguments: dict[str, Any], hints: Hints) -> Call:
     lengths = typed["seq_lens"]
     if lengths is not None and "next_n" not in typed and 0 < lengths.numel() < rows and rows % lengths.numel() == 0:
         raise BadInput(f"it has {lengths.numel()} lengths for {rows} rows: give --next-n {rows // lengths.numel()}")
-    return Call(**typed)
+    return TopKCall(**typed)
 
 
 def _scores(scores: Any, hints: Hints) -> Tensor:
@@ -164,7 +164,7 @@ def _lengths_are(names: dict[str, str], hints: Hints) -> str:
     return hints.lengths_are or "ends"
 
 
-def _ends(call: Call) -> Tensor:
+def _ends(call: TopKCall) -> Tensor:
     assert call.seq_lens is not None and call.starts is not None
     if call.next_n != 1 or call.compress_ratio != 1:
         raise BadInput("lengths that count from starts cannot go with next_n or compress_ratio")

@@ -5,9 +5,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dsa_indexer.ops.top_k import reference
-from dsa_indexer.ops.top_k.call import Call
-from dsa_indexer.ops.top_k.verify import tie_keys
+from dsa_indexer.ops.calls import TopKCall
+from dsa_indexer.ops.top_k.reference import (
+    column_chunks,
+    order_keys,
+    row_chunks,
+    tie_keys,
+    top_k_reference,
+    top_k_windows,
+)
 from dsa_indexer.replay.findings import clamped, dtype_and_shape, most, no_table_row, options, placement, rows_with
 from dsa_indexer.replay.verdict import Finding
 
@@ -24,14 +30,14 @@ class Census(NamedTuple):
     in_cutoff_bin: Tensor
 
 
-def summarize(call: Call) -> str:
+def summarize(call: TopKCall) -> str:
     return ", ".join([dtype_and_shape(call.scores), f"k {call.k}", placement(call.scores), *options(call)])
 
 
-def explain(call: Call) -> list[Finding]:
+def explain(call: TopKCall) -> list[Finding]:
     if len(call.scores) == 0:
         return []
-    start, end = reference.windows(call)
+    start, end = top_k_windows(call)
     census = take_census(call)
     short = end - start < call.k
     findings = [
@@ -49,21 +55,21 @@ def explain(call: Call) -> list[Finding]:
 
 def coarse_bins(scores: Tensor) -> Tensor:
     """The first radix pass of the usual public kernels, such as cuDNN's for fp32: 256 bins, by the top byte of fp16."""
-    return reference.order_keys(scores.half()) >> 8
+    return order_keys(scores.half()) >> 8
 
 
-def take_census(call: Call) -> Census:
-    return Census(*torch.cat([_count(part) for _, part in reference.row_chunks(call)], 1))
+def take_census(call: TopKCall) -> Census:
+    return Census(*torch.cat([_count(part) for _, part in row_chunks(call)], 1))
 
 
-def _count(call: Call) -> Tensor:
+def _count(call: TopKCall) -> Tensor:
     """Census's fields, stacked."""
-    start, end = reference.windows(call)
-    best = reference.top_k(call).values
+    start, end = top_k_windows(call)
+    best = top_k_reference(call).values
     assert best is not None
-    cutoff = best.gather(1, reference.order_keys(best).argmin(1, keepdim=True))
+    cutoff = best.gather(1, order_keys(best).argmin(1, keepdim=True))
     counts = torch.zeros(6, len(best), dtype=torch.int64)
-    for column, scores in reference.column_chunks(call.scores):
+    for column, scores in column_chunks(call.scores):
         inside, finite, keys = (column >= start[:, None]) & (column < end[:, None]), scores.isfinite(), tie_keys(scores)
         traits = [finite, scores.isnan(), finite & (scores.float().abs() > _FP16_MAX)]
         traits += [keys == tie_keys(cutoff), coarse_bins(scores) == coarse_bins(cutoff), keys >= tie_keys(cutoff)]

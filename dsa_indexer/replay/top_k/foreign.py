@@ -14,10 +14,10 @@ from dsa_indexer.capture.recording import Recording
 from dsa_indexer.child import one_line
 from dsa_indexer.harness.errors import BadInput
 from dsa_indexer.harness.guarded import Guard, GuardedAllocations
-from dsa_indexer.ops.checks import INDEX_DTYPES
+from dsa_indexer.ops.arguments import INDEX_DTYPES
+from dsa_indexer.ops.calls import TopKCall
 from dsa_indexer.ops.results import AnyResult, TopKResult
-from dsa_indexer.ops.top_k import reference
-from dsa_indexer.ops.top_k.call import Call
+from dsa_indexer.ops.top_k.reference import top_k_windows
 from dsa_indexer.ops.windows import RELATIVE_LENGTHS
 
 
@@ -80,12 +80,12 @@ def _signature(tensor: Tensor) -> str:
     return f"{tensor.dtype} {list(tensor.shape)} on {tensor.device}"
 
 
-def _in_cudnn_terms(call: Call) -> Call:
+def _in_cudnn_terms(call: TopKCall) -> TopKCall:
     """The same selection, written as plain columns. Lengths that cuDNN can take stay as they are, bad ones too."""
     call = call._replace(offsets=None, page_table=None, page_size=None, requests=None, drop_masked=False)
     lengths = call.seq_lens
     if lengths is None or lengths.dim() != 1 or call.compress_ratio != 1 or call.relative in RELATIVE_LENGTHS:
-        call = call._replace(seq_lens=reference.windows(call)[1], next_n=1, compress_ratio=1)
+        call = call._replace(seq_lens=top_k_windows(call)[1], next_n=1, compress_ratio=1)
     return call._replace(seq_lens=_int32(call.seq_lens), starts=_int32(call.starts), relative=None)
 
 

@@ -8,23 +8,23 @@ from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from dsa_indexer.ops.top_k import reference
-from dsa_indexer.ops.top_k.call import Call
+from dsa_indexer.ops.calls import TopKCall
+from dsa_indexer.ops.top_k.reference import order_keys, top_k_windows
 from dsa_indexer.replay.top_k.explain import coarse_bins
 
 FORMATS = tuple(FigureCanvasBase.get_supported_filetypes())
 
 
-def plot_row(call: Call, row: int, path: Path, first_row: int = 0) -> None:
+def plot_row(call: TopKCall, row: int, path: Path, first_row: int = 0) -> None:
     draw_row(call, row, first_row).savefig(path, dpi=150)
 
 
-def draw_row(call: Call, row: int, first_row: int = 0) -> Figure:
+def draw_row(call: TopKCall, row: int, first_row: int = 0) -> Figure:
     """`call` may hold only the rows from `first_row` on."""
     place = row - first_row
-    start, end = (int(bound[place]) for bound in reference.windows(call))
+    start, end = (int(bound[place]) for bound in top_k_windows(call))
     scores, columns = call.scores[place, start:end].float(), torch.arange(start, end)
-    best = reference.order_keys(scores).argsort(descending=True, stable=True)[: call.k]
+    best = order_keys(scores).argsort(descending=True, stable=True)[: call.k]
     chosen = torch.zeros_like(scores, dtype=torch.bool).index_fill_(0, best, True)
 
     figure = Figure(figsize=(10, 4.5), layout="constrained")

@@ -11,10 +11,8 @@ from typing import Any
 from torch import Tensor
 
 import dsa_indexer
-from dsa_indexer.ops.index import chunks
-from dsa_indexer.ops.index.call import Call
-from dsa_indexer.ops.index.fused import config_for
-from dsa_indexer.ops.indexer.call import shape_of
+from dsa_indexer.ops.calls import IndexCall, shape_of
+from dsa_indexer.ops.index.launch import IndexVariant, fused_config_for, launch_index
 from dsa_indexer.ops.results import TopKResult
 
 from .. import kernels as selectors
@@ -34,10 +32,10 @@ def ours(inputs: Inputs, out: Tensor, deterministic: bool = False) -> Launchers:
 
 def fused(inputs: Inputs, out: Tensor) -> Launchers:
     """The fused kernels, also where `index` would not choose them. The CPU has only the reference."""
-    call = Call(**inputs.call()._asdict(), k=out.shape[1], offsets=_offsets(inputs))
-    variant = chunks.Variant(fused=config_for(call) if out.is_cuda else None)
+    call = IndexCall(**inputs.call()._asdict(), k=out.shape[1], offsets=_offsets(inputs))
+    variant = IndexVariant(fused=fused_config_for(call) if out.is_cuda else None)
     return (
-        [functools.partial(chunks.run, call, TopKResult(out), variant=variant)] if variant.fused or out.is_cpu else []
+        [functools.partial(launch_index, call, TopKResult(out), variant=variant)] if variant.fused or out.is_cpu else []
     )
 
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from dsa_indexer.jit.config import Config
-from dsa_indexer.ops.index import fused_plan
-from dsa_indexer.ops.indexer import plan as score_plan
-from dsa_indexer.ops.top_k import plan as top_k_plan
+from dsa_indexer.ops.index.launch import fused_variants
+from dsa_indexer.ops.score.launch import layout_of, score_variants
+from dsa_indexer.ops.top_k.launch import top_k_variants
 
 from .. import clocks
 from ..results import NO_KERNEL, Row, Time
@@ -24,10 +24,10 @@ _UNWRITTEN = -7
 def configs(task: Task, arch: str) -> Iterator[Config]:
     """Every variant, since a chunk may take another than the whole call would."""
     case = task.case
-    scorers = score_plan.variants(case.dtype, case.dim, case.heads, score_plan.layout_of(case.page_size), arch)
+    scorers = score_variants(case.dtype, case.dim, case.heads, layout_of(case.page_size), arch)
     yield from scorers
-    yield from top_k_plan.variants("float32", case.k, arch)
-    yield from fused_plan.variants(scorers, case.k)
+    yield from top_k_variants("float32", case.k, arch)
+    yield from fused_variants(scorers, case.k)
 
 
 def prepare(tasks: list[Task]) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from dsa_indexer.gate.index.sampling import sampled
 from dsa_indexer.gate.top_k.patterns import PATTERNS
-from dsa_indexer.ops.indexer.call import Call
+from dsa_indexer.ops.calls import ScoreCall
 
 from ..suites import K
 from .suites import FP8, Case
@@ -30,14 +30,14 @@ class Inputs(NamedTuple):
     cache: Tensor | None = None  # bytes: a page holds its keys, then their scales
     table: Tensor | None = None
 
-    def call(self) -> Call:
+    def call(self) -> ScoreCall:
         case, scaled = self.case, self.case.dtype == FP8
         if self.cache is None:
             scales, ends = self.scales if scaled else None, self.starts + self.windows
-            return Call(self.queries, self.keys, self.weights, ends, scales, starts=self.starts)
+            return ScoreCall(self.queries, self.keys, self.weights, ends, scales, starts=self.starts)
         keys, scales = _split_pages(case, self.cache, self.keys)
         scales = scales if scaled else None
-        return Call(self.queries, keys, self.weights, self.lengths, scales, self.table, next_n=case.tokens)
+        return ScoreCall(self.queries, keys, self.weights, self.lengths, scales, self.table, next_n=case.tokens)
 
     def next_layer(self) -> "Inputs":
         """The same numbers at other addresses, so that they are not in L2."""

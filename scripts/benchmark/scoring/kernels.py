@@ -5,10 +5,10 @@ import functools
 from torch import Tensor
 
 import dsa_indexer
-from dsa_indexer.kernels.indexer.config import Config
-from dsa_indexer.ops.indexer import launch, plan
-from dsa_indexer.ops.indexer.call import shape_of
-from dsa_indexer.ops.target import target_of
+from dsa_indexer.kernels.score.config import ScoreConfig
+from dsa_indexer.ops.calls import shape_of
+from dsa_indexer.ops.device import target_of
+from dsa_indexer.ops.score.launch import choose_score, launch_score, layout_of, score_variants
 
 from ..kernels import list_peers
 from .inputs import Inputs
@@ -29,7 +29,7 @@ def imitating(kernel: str, inputs: Inputs) -> Way:
     config = config_of(inputs.case, kernel, target_of(out.device).arch)
 
     def run() -> Tensor:
-        launch.launch(call, out, config=config)
+        launch_score(call, out, config=config)
         return out
 
     return Way(run, from_start=inputs.cache is not None)
@@ -50,9 +50,9 @@ def describe_peers() -> str:
     return list_peers("Scoring peers", ["deepgemm", "cudnn"], find_peers())
 
 
-def config_of(case: Case, kernel: str, arch: str) -> Config:
+def config_of(case: Case, kernel: str, arch: str) -> ScoreConfig:
     """The binary that one of `OURS` needs."""
-    model = case.dtype, case.dim, case.heads, plan.layout_of(case.page_size)
+    model = case.dtype, case.dim, case.heads, layout_of(case.page_size)
     if kernel in LIKES:
-        return plan.variants(*model, arch, LIKES[kernel])[-1]
-    return plan.choose(*model, case.tokens if case.page_size else case.rows, arch)
+        return score_variants(*model, arch, LIKES[kernel])[-1]
+    return choose_score(*model, case.tokens if case.page_size else case.rows, arch)

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from dsa_indexer.kernels.indexer.config import DIMS, FP8, ITEM_BYTES
+from dsa_indexer.kernels.score.config import DIMS, FP8, KEY_ITEM_BYTES
 
 from ..suites import PEERS, K, Suite
 
@@ -106,7 +106,7 @@ SUITES = {
     "score-scaling": Suite(_TEN_TIMES, ("ours", PEERS)),
     "score-mma-sync": Suite([_PREFILL, _train(8 * K, 8 * K, 64), _DECODE, decode(64, 2, 64 * K, 64)], ("ours", *LIKES)),
     "score-error": Suite(
-        [Case("error", 1, 64, 16 * K, 64, dtype=dtype, dim=dim) for dtype in ITEM_BYTES for dim in DIMS],
+        [Case("error", 1, 64, 16 * K, 64, dtype=dtype, dim=dim) for dtype in KEY_ITEM_BYTES for dim in DIMS],
         ("ours", PEERS),
         clock="error",
     ),

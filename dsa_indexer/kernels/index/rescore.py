@@ -1,0 +1,157 @@
+"""The fourth kernel, which nearly always has nothing to do: it mends the lists that got too few scores, or too many.
+
+One block scores such a row again, with no threshold. Whenever the list is full it keeps the best k, and goes on.
+"""
+
+# mypy: disable-error-code="valid-type"
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Float32, Int32, Int64, Uint8, Uint32
+
+from dsa_indexer.kernels.index.config import RESCORE_THREADS, IndexConfig
+from dsa_indexer.kernels.index.lists import Lists, candidates, count, fetch_pool
+from dsa_indexer.kernels.primitives import ptx, warp
+from dsa_indexer.kernels.primitives.group import Group, GroupStorage
+from dsa_indexer.kernels.primitives.memory import VECTOR_BYTES, Array, vector_aligned
+from dsa_indexer.kernels.primitives.windows import window
+from dsa_indexer.kernels.score import kernel
+from dsa_indexer.kernels.score.arguments import Inputs
+from dsa_indexer.kernels.score.block import Block, uniform
+from dsa_indexer.kernels.score.schedule import Item, State
+from dsa_indexer.kernels.score.scorer import Consume, OwnRow
+from dsa_indexer.kernels.score.tma import KeyMap
+from dsa_indexer.kernels.select import histogram, selector
+from dsa_indexer.kernels.select.context import Context, selector_storage
+
+_BARRIER = 15  # the scorer's are the lowest
+
+
+def storage_of(config: IndexConfig) -> Any:
+    """It follows the scorer's."""
+
+    @cute.struct
+    class Storage:
+        candidates: vector_aligned(Int64, RESCORE_THREADS)  # the least that a pool may have here
+        winners: vector_aligned(Int64, config.max_k)
+        selector: selector_storage(RESCORE_THREADS)
+        group: GroupStorage
+
+    return Storage
+
+
+@dataclass(frozen=True)
+class _Keeper:
+    """The threads that score, as the selector's group."""
+
+    context: Context
+    candidates: Array
+    winners: Array
+
+    @staticmethod
+    def of(config: IndexConfig, block: Block) -> "_Keeper":
+        address = block.shared.arena.at(block.config.shared_bytes).address
+        storage = storage_of(config)(
+            cute.make_ptr(Uint8, address, cutlass.AddressSpace.smem, assumed_align=VECTOR_BYTES)
+        )
+        context = Context.of(Group.of(RESCORE_THREADS, block.thread, _BARRIER, storage.group), storage.selector)
+        return _Keeper(context, Array.of(storage.candidates), Array.of(storage.winners))
+
+
+class _Piece(NamedTuple):
+    """The columns `[first, last)` of a row whose window begins at `start`. Its list has `kept` candidates so far."""
+
+    row: Int32
+    start: Int32
+    first: Int32
+    last: Int32
+    kept: Int32
+
+
+@dataclass(frozen=True)
+class _Current:
+    """The piece that is being scored, in registers that the schedule writes and the consumer reads."""
+
+    words: cute.Tensor
+
+    def set(self, piece: _Piece) -> None:
+        for i, word in enumerate(piece):
+            self.words[i] = word
+
+    def get(self) -> _Piece:
+        return _Piece(*(self.words[i] for i in range(len(_Piece._fields))))
+
+
+@cute.kernel
+def rescore(config: cutlass.Constexpr[IndexConfig], inputs: Inputs, key_map: KeyMap | None, lists: Lists) -> None:
+    """The grid has a block for every 32 rows at least. Each of a block's warps checks all of its rows."""
+    block = Block.current(config.rescorer)
+    first_row, blocks = Int32(cute.arch.block_idx()[0]), Int32(cute.arch.grid_dim()[0])
+    kernel.set_up(block, inputs, key_map)
+    cute.arch.griddepcontrol_launch_dependents()
+    failed = uniform(warp.ballot(_has_failed(config, inputs, lists, first_row + block.lane * blocks)))
+    if failed != 0:
+        cute.arch.sync_threads()  # the ring is set up, and every warp has read the counts
+        current = _Current(cute.make_rmem_tensor(len(_Piece._fields), Int32))
+        pieces = partial(_each_piece, config, inputs, lists, failed, current)
+        keep_best = partial(_keep_best, config, _Keeper.of(config, block), lists, current)
+        kernel.score_share(block, inputs, key_map, partial(_append, lists, current), keep_best, pieces)
+
+
+@cute.jit
+def _has_failed(config: cutlass.Constexpr[IndexConfig], inputs: Inputs, lists: Lists, row: Int32) -> Boolean:
+    failed = Boolean(False)
+    if row < lists.rows:
+        (start, end), passed = window(inputs.windows, row), count(lists, row).load()
+        too_few = (end - start >= inputs.min_length) & (passed < cutlass.min(end - start, lists.k))
+        failed = too_few | (passed > config.capacity)
+    return failed
+
+
+@cute.jit
+def _each_piece(
+    config: cutlass.Constexpr[IndexConfig], inputs: Inputs, lists: Lists, failed: Int32, current: _Current,
+    visit: Callable[[Item, State], State], state: State,
+) -> None:  # fmt: skip
+    """The `Schedule` of the failed rows. Their windows are longer than k, since all of a shorter one passes."""
+    while failed != 0:
+        lane = ptx.top_bit(failed)
+        row = Int32(cute.arch.block_idx()[0]) + lane * Int32(cute.arch.grid_dim()[0])
+        request, (start, end) = ptx.divide(row, inputs.tiling.rows_per_request), window(inputs.windows, row)
+        first, end, kept = uniform(start), uniform(end), Int32(0)
+        while first < end:
+            last = cutlass.min(first + config.rescore_capacity - kept, end)
+            current.set(_Piece(row, start, first, last, kept))
+            state = visit(Item(*map(uniform, (request, row, first & -config.scorer.tile_keys, last))), state)
+            first, kept = last, lists.k
+        failed ^= 1 << lane
+
+
+def _append(lists: Lists, current: _Current, row: OwnRow) -> Consume:
+    wanted_row, start, first, last, kept = current.get()
+    by_column = candidates(lists, wanted_row).at(kept - first)
+    length = ptx.choose(row.live & (row.index == wanted_row), last - first, 0)
+
+    def store(tile_column: Int32, offset: int, score: Float32) -> None:
+        column = tile_column + row.first_key + offset
+        by_column.store_words(column, [score, column - start], when=Uint32(column - first) < Uint32(length))
+
+    return store
+
+
+@cute.jit
+def _keep_best(config: cutlass.Constexpr[IndexConfig], keeper: _Keeper, lists: Lists, current: _Current) -> None:
+    group, (row, _, first, last, kept) = keeper.context.group, current.get()
+    histogram.clear(keeper.context)
+    group.sync()  # the piece is in the list
+    size = kept + last - first
+    pool = fetch_pool(group, lists, row, size, config.rescore_capacity, keeper.candidates, RESCORE_THREADS)
+    selector.keep_best(keeper.context, pool, lists.k, keeper.winners)
+    if group.thread < lists.k:  # the pool's first positions are a copy
+        candidates(lists, row).store(group.thread, keeper.candidates.load(group.thread))
+    count(lists, row).store(0, lists.k, when=group.thread == 0)

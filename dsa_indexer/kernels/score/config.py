@@ -1,0 +1,151 @@
+"""Everything that a binary of the scorer depends on, and the preconditions on its sizes. No DSL in here."""
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from dsa_indexer.kernels.archs import ARCHS, DRIVER_SHARED_BYTES, Limits
+from dsa_indexer.kernels.select.sizes import require
+
+FP8 = "float8_e4m3fn"
+KEY_ITEM_BYTES = {FP8: 1, "bfloat16": 2, "float16": 2}
+DIMS = (64, 128, 256)
+MAX_HEADS = 64
+MMA_KEYS = 64  # the M of a warpgroup's product
+WARPGROUP_WARPS = 4
+WARPGROUP_THREADS = 128
+QUAD = 4  # consecutive lanes that hold the products of the same keys
+MAX_CHAIN = 32  # heads that are summed one after the other: see heads.py
+
+Layout = Literal["packed", "paged", "small_pages"]  # small pages have fewer keys than a tile
+Mma = Literal["wgmma", "mma_sync", "mma_sync_widened"]  # the last turns FP8 into fp16 first
+
+
+@dataclass(frozen=True)
+class ScoreConfig:
+    """Configs of one dtype, dim, heads, arch and mma give a score the same bits."""
+
+    entry: ClassVar[str] = "dsa_indexer.kernels.score.entry"
+    sources: ClassVar[tuple[str, ...]] = (
+        "kernels/*.py",
+        "kernels/primitives/*.py",
+        "kernels/select/*.py",
+        "kernels/score/*.py",
+    )
+
+    dtype: str
+    dim: int
+    heads: int  # rounded up to a power of two
+    arch: str
+    layout: Layout
+    mma: Mma
+    width: int  # vectors in a query tile, which is the N of a warpgroup's product
+    tile_keys: int
+    warpgroups: int  # that score. One more loads the keys.
+    max_stages: int
+    max_items: int  # row tiles that one grid of blocks shares out
+    arena_bytes: int  # shared memory for key tiles and query tiles
+    like: str | None = None  # another arch, whose limits and instructions it keeps to, so that `arch` can test them
+    extended: bool = False  # whether it takes `requests` and `relative`
+    sparsity: int = 1  # it scores one key in so many: see sampling.py
+
+    def __post_init__(self) -> None:
+        width, heads, stages = self.width, self.heads, self.max_stages
+        require(self.dim in DIMS, f"a dim of {self.dim}: a vector must fill whole swizzle patterns")
+        require(heads & (heads - 1) == 0 and 0 < heads <= MAX_HEADS, f"{heads} heads: rows must divide a query tile")
+        require(width in (16, 32, 64, 128) and width >= heads, f"a width of {width}: it must hold whole rows")
+        require(
+            min(heads, MAX_CHAIN) <= 2 * width // QUAD,
+            f"a width of {width} for {heads} heads: a chain of heads may span two lanes at most",
+        )
+        require(self.tile_keys in (64, 128), f"tiles of {self.tile_keys} keys: columns are divided by a shift")
+        require(self.tile_keys == MMA_KEYS or not self.paged, "a paged tile of over 64 keys: it might cross a page")
+        require(self.warpgroups in (2, 4), f"{self.warpgroups} warpgroups: query tiles must divide them")
+        require(stages % self.warpgroups == 0, f"{stages} stages: each must always meet the same warps")
+        require(stages <= self.warps, f"{stages} stages: each has a warp that sets its barriers up")
+        require(self.max_items <= self.threads, f"{self.max_items} items: each has a thread that measures it")
+        require(self.stages(1) > 0, f"an arena of {self.arena_bytes} bytes: each warpgroup needs a stage")
+        require(self.arena_bytes % 1024 == 0, f"an arena of {self.arena_bytes} bytes: tiles start on 1,024")
+        require(
+            self.shared_bytes + DRIVER_SHARED_BYTES <= self.limits.shared_per_sm,
+            f"a block of {self.shared_bytes} bytes: an SM has {self.limits.shared_per_sm}",
+        )
+
+    def __str__(self) -> str:
+        return self.label  # profilers show it in the kernel's name
+
+    @property
+    def label(self) -> str:
+        arch = f"{self.arch}-like-{self.like}" if self.like else self.arch
+        return f"score-{self.dtype}-h{self.heads}-d{self.dim}-{arch}-{self.layout}{self.width}{'x' * self.extended}"
+
+    @property
+    def warm_flags(self) -> str:
+        page_size = {"packed": "", "paged": f" --page-size {MMA_KEYS}", "small_pages": " --page-size 1"}[self.layout]
+        return f"--heads {self.heads} --dim {self.dim} --key-dtype {self.dtype}{page_size}"
+
+    @property
+    def limits(self) -> Limits:
+        return ARCHS[self.like or self.arch]
+
+    @property
+    def paged(self) -> bool:
+        return self.layout != "packed"
+
+    @property
+    def uses_tma(self) -> bool:
+        return self.mma == "wgmma" and self.layout != "small_pages" and self.sparsity == 1
+
+    @property
+    def warps(self) -> int:
+        return (self.warpgroups + 1) * WARPGROUP_WARPS
+
+    @property
+    def threads(self) -> int:
+        return (self.warpgroups + 1) * WARPGROUP_THREADS
+
+    @property
+    def key_bytes(self) -> int:
+        return self.dim * KEY_ITEM_BYTES[self.dtype]
+
+    @property
+    def key_tile_bytes(self) -> int:
+        return self.tile_keys * self.key_bytes
+
+    @property
+    def query_tile_bytes(self) -> int:
+        return query_tile_bytes(self.key_bytes, self.width, self.mma)
+
+    @property
+    def query_tile_rows(self) -> int:
+        return self.width // self.heads
+
+    @property
+    def lane_rows(self) -> int:
+        """The rows that a lane scores: see heads.py."""
+        return max(1, self.query_tile_rows // QUAD)
+
+    @property
+    def lane_keys(self) -> int:
+        """The keys of a tile that a lane scores for each of them."""
+        return self.tile_keys // MMA_KEYS * (1 if self.heads > MAX_CHAIN else 2)
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.arena_bytes + fixed_bytes(
+            self.max_stages, self.tile_keys, self.warpgroups * self.width, self.max_items
+        )
+
+    def stages(self, query_tiles: int) -> int:
+        """The key tiles that the arena holds beside so many query tiles, as many for each warpgroup."""
+        fitting = (self.arena_bytes - query_tiles * self.query_tile_bytes) // self.key_tile_bytes
+        return min(self.max_stages, fitting // self.warpgroups * self.warpgroups)
+
+
+def query_tile_bytes(key_bytes: int, width: int, mma: Mma) -> int:
+    return width * key_bytes * (2 if mma == "mma_sync_widened" else 1)
+
+
+def fixed_bytes(stages: int, tile_keys: int, weights: int, items: int) -> int:
+    """The shared memory beside the arena. block.py checks it against its struct."""
+    key_info, barriers, warp_sums, item_count = 8 * tile_keys * stages, 2 * 8 * stages, 4 * 32, 16
+    return key_info + barriers + 4 * weights + 16 * items + warp_sums + item_count

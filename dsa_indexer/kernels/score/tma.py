@@ -1,0 +1,62 @@
+"""Copies a tile of keys with one instruction for each slab. Keys past the tensor's bounds arrive as zeros."""
+
+from typing import Any, NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Int32, Int64
+from cutlass.cute.nvgpu import cpasync, warpgroup
+
+from dsa_indexer.kernels.primitives import ptx
+from dsa_indexer.kernels.primitives.memory import LINE_BYTES, VECTOR_BYTES, Array
+from dsa_indexer.kernels.score.arguments import Keys
+from dsa_indexer.kernels.score.config import FP8, KEY_ITEM_BYTES, ScoreConfig
+from dsa_indexer.kernels.score.swizzle import PATTERN_BYTES, Tile
+
+# What `createpolicy` gives for a whole access, as the constants that CUTLASS passes to TMA.
+EVICT_NORMAL, EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000
+
+_DTYPES = {FP8: cutlass.Float8E4M3FN, "bfloat16": cutlass.BFloat16, "float16": cutlass.Float16}
+
+
+class KeyMap(NamedTuple):
+    """The keys as TMA sees them: [keys per page, dim, pages]."""
+
+    atom: Any
+    tensor: Any
+
+
+def map_keys(config: ScoreConfig, keys: Keys, page_size: Int32) -> KeyMap:
+    """Runs in the host function."""
+    vectors, item_bytes = keys.vectors, KEY_ITEM_BYTES[config.dtype]
+    pointer = cute.make_ptr(
+        _DTYPES[config.dtype], vectors.address, cutlass.AddressSpace.gmem, assumed_align=VECTOR_BYTES
+    )
+    shape = (page_size, config.dim, cutlass.max(keys.pages, 1))  # a map may not be empty
+    strides = (vectors.column_stride // item_bytes, 1, vectors.row_stride // item_bytes)
+    tensor = cute.make_tensor(pointer, cute.make_layout(shape, stride=strides))
+    box = (config.tile_keys, config.dim)
+    return KeyMap(*cpasync.make_tiled_tma_atom(cpasync.CopyBulkTensorTileG2SOp(), tensor, _tile_layout(config), box))
+
+
+def fetch(
+    config: ScoreConfig, key_map: KeyMap, page: Int32, key: Int32, target: Tile, barrier: Array, policy: Int64
+) -> None:
+    """Start copying the tile that begins at a `key` of a `page`. A whole warp calls it, with the same arguments."""
+    dtype, layout, shared = _DTYPES[config.dtype], _tile_layout(config), cutlass.AddressSpace.smem
+    pointer = cute.make_ptr(dtype, target.address, shared, assumed_align=PATTERN_BYTES)
+    tile = cute.make_tensor(cute.recast_ptr(pointer, layout.inner, dtype), layout.outer)
+    box = cute.local_tile(key_map.tensor, (config.tile_keys, config.dim), (ptx.divide(key, config.tile_keys), 0, page))
+    tile, box = cpasync.tma_partition(
+        key_map.atom, 0, cute.make_layout(1), cute.group_modes(tile, 0, 2), cute.group_modes(box, 0, 2)
+    )
+    barrier_pointer = cute.make_ptr(Int64, barrier.address, shared, assumed_align=8)
+    cute.copy(key_map.atom, box, tile, tma_bar_ptr=barrier_pointer, cache_policy=policy)
+
+
+def _tile_layout(config: ScoreConfig) -> Any:
+    """`swizzle.Tile`, in CuTe's terms."""
+    kinds = warpgroup.SmemLayoutAtomKind
+    kind = kinds.K_SW128 if config.key_bytes >= LINE_BYTES else kinds.K_SW64
+    atom = warpgroup.make_smem_layout_atom(kind, _DTYPES[config.dtype])
+    return cute.tile_to_shape(atom, (config.tile_keys, config.dim), order=(0, 1))

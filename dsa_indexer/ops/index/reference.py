@@ -1,0 +1,65 @@
+"""Judges a result of `index` with no tolerance: by top_k's checker, on the scores that `score` gives on that device."""
+
+from collections.abc import Iterator
+
+import torch
+
+from dsa_indexer.kernels.score.config import ScoreConfig
+from dsa_indexer.ops.calls import IndexCall, TopKCall, scoring_of, selection_of, shape_of
+from dsa_indexer.ops.operator import Fault
+from dsa_indexer.ops.results import AnyResult, TopKOutputs, new_result, rows_of
+from dsa_indexer.ops.score.launch import launch_score
+from dsa_indexer.ops.score.reference import write_windows
+from dsa_indexer.ops.top_k.reference import fill_reference, find_top_k_fault
+from dsa_indexer.ops.windows import bounds, with_bounds
+
+_PART_SCORES = 2**26
+
+
+def index_reference(call: IndexCall) -> TopKOutputs:
+    """The one answer that `deterministic=True` allows, with all its outputs."""
+    new = new_result(call.queries, (len(call.queries), call.k), torch.float32, True, True)
+    result = TopKOutputs(*new, torch.empty_like(new.indices))
+    for rows, selection in selections(call):
+        fill_reference(selection, rows_of(result, rows))
+    return result
+
+
+def find_index_fault(call: IndexCall, result: AnyResult, expected: AnyResult | None = None) -> Fault | None:
+    """The first wrong row of `result`, or None. `expected` is `reference(call)`, if already at hand."""
+    for rows, selection in selections(call):
+        if fault := find_top_k_fault(selection, rows_of(result, rows), expected and rows_of(expected, rows)):
+            return fault._replace(row=rows.start + fault.row)
+    return None
+
+
+def selections(call: IndexCall) -> Iterator[tuple[slice, TopKCall]]:
+    """The calls of `top_k` that `call` stands for, with the place of their rows: one, unless its scores are many."""
+    rows, cols = shape_of(scoring_of(call))
+    tables = (table.shape[1] for table in (call.key_table, call.page_table) if table is not None)
+    step = max(1, _PART_SCORES // max(1, cols, *tables))
+    for first in range(0, max(rows, 1), step):
+        part = slice(first, min(first + step, rows))
+        yield part, scored(call if rows <= step else take_rows(call, part))
+
+
+def scored(call: IndexCall, config: ScoreConfig | None = None) -> TopKCall:
+    """With all its scores, from that variant of the scorer or the planned one, and -inf around the windows."""
+    scoring = scoring_of(call)
+    scores = call.queries.new_full(shape_of(scoring), -torch.inf, dtype=torch.float32)
+    if scores.is_cuda:
+        launch_score(scoring, scores, config=config)
+    else:
+        write_windows(scoring, scores)
+    return selection_of(call, scores)
+
+
+def take_rows(call: IndexCall, part: slice) -> IndexCall:
+    """Some rows as a call of their own, in which each has its own window and tables. It shares no code with `index`."""
+    (rows, cols), device = shape_of(scoring_of(call)), call.queries.device
+    start, end = bounds(call, rows, cols, device)
+    row = torch.arange(part.start, part.stop, device=device)
+    tables = ("key_table", "page_table") if call.requests is None else ("requests",)
+    by_row = {name: getattr(call, name) for name in ("weights", "offsets", *tables)}
+    taken = {name: tensor[row // (rows // len(tensor))] for name, tensor in by_row.items() if tensor is not None}
+    return with_bounds(call, start[part], end[part])._replace(queries=call.queries[part], **taken)
