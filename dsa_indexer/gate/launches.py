@@ -14,21 +14,19 @@ from dsa_indexer.ops.operator import AnyCall, Operator, device_of, map_tensors
 
 def judge_variants(
     operator: Operator, call: AnyCall, configs: Sequence[Any], chance: random.Random, repeats: int = 1,
-    extended: bool = False,
 ) -> Iterator[tuple[Any, str]]:  # fmt: skip
     """Each config that fails, with its first fault. Launches write to poisoned buffers between guard bands.
 
     Args:
         chance: Decides which launches also write the optional outputs.
         repeats: Launches of each config, for faults that strike only now and then.
-        extended: Whether the configs are, and so can write the plain columns.
     """
     operator.validate(call)
     expected = operator.reference(call)
     for config in configs:
         for _ in range(repeats):
             guard = Guard(call, operator)
-            result = guard.outputs(**{name: chance.random() < 0.5 for name in _fields(operator, extended)[1:]})
+            result = guard.outputs(**{name: chance.random() < 0.5 for name in operator.result_type._fields[1:]})
             operator.run(call, result, config)
             if fault := guard.find_damage() or operator.find_fault(call, result, expected):
                 yield config, str(fault)
@@ -50,9 +48,9 @@ def moved(call: AnyCall, device: str) -> AnyCall:
     return map_tensors(call, move)
 
 
-def bare_outputs(operator: Operator, call: AnyCall, extended: bool = False) -> Any:
+def bare_outputs(operator: Operator, call: AnyCall) -> Any:
     """A result of exactly the right size, since guard bands would hide a stray store from memcheck."""
-    outputs = list(operator.outputs(call).values())[: len(_fields(operator, extended))]
+    outputs = operator.outputs(call).values()
     return operator.result_type(*(torch.empty(shape, dtype=dtype, device=device_of(call)) for shape, dtype in outputs))
 
 
@@ -74,7 +72,3 @@ def describe(call: AnyCall) -> str:
         for name, value in call._asdict().items()
         if isinstance(value, Tensor) or value != call._field_defaults.get(name)
     )
-
-
-def _fields(operator: Operator, extended: bool) -> list[str]:
-    return [name for name in operator.result_type._fields if extended or name != "columns"]

@@ -40,12 +40,9 @@ class Guard:
         self._inputs = {name: (tensor, _fingerprint(tensor).clone()) for name, tensor in watched.items()}
 
     def outputs(self, **wanted: bool) -> Any:
-        """A result of contiguous buffers, but for the fields that are switched off, as in `values=False`.
-
-        `columns` must be switched on, since it takes a call to an extended binary.
-        """
+        """A result of contiguous buffers, but for the fields that are switched off, as in `values=False`."""
         fields = zip(self._outputs, self._operator.result_type._fields, strict=True)
-        names = [name for name, field in fields if wanted.get(field, field != "columns")]
+        names = [name for name, field in fields if wanted.get(field, True)]
         return self.outputs_like({name: Layout.dense(self._outputs[name].shape) for name in names})
 
     def outputs_like(self, layouts: dict[str, Layout]) -> Any:

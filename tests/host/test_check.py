@@ -69,7 +69,7 @@ def test_operators_are_chosen_and_each_is_sanitized(hopper, monkeypatch):
     assert Counter((job.operator, job.tool) for job in hopper) == {("other", None): 2, ("other", "memcheck"): 1}
     hopper.clear()
     assert cli.main(["check", "--quick", "--operator", "top_k", "score", "other"]) == 0
-    assert Counter(job.operator for job in hopper) == {"top_k": 8, "score": 8, "other": 1}
+    assert Counter(job.operator for job in hopper) == {"top_k": 4, "score": 4, "other": 1}
 
 
 def test_filters_and_sanitizers_choose_the_jobs(hopper):

@@ -7,14 +7,14 @@ import pytest
 import torch
 
 from dsa_indexer import top_k
-from dsa_indexer.gate.top_k.cases import CASES, EXTENDED_CASES
+from dsa_indexer.gate.top_k.cases import CASES
 from dsa_indexer.gate.top_k.draw import Draw
 from dsa_indexer.gate.top_k.runner import describe, families, run_case
 from dsa_indexer.ops.top_k import api as dispatch
 from dsa_indexer.ops.top_k.api import dispatch_top_k
 from dsa_indexer.ops.top_k.launch import shrunken_top_k, top_k_variants
 
-BY_NAME = {case.name: case for case in CASES + EXTENDED_CASES}
+BY_NAME = {case.name: case for case in CASES}
 
 
 def small_configs(dtype):
@@ -158,7 +158,7 @@ def swaps_plain_columns(call, result, run):
     ],
 )
 def test_a_kernel_with_a_wrong_option_fails(name, kernel, monkeypatch):
-    configs, run = [dataclasses.replace(config, extended=True) for config in small_configs("float32")], dispatch_top_k
+    configs, run = small_configs("float32"), dispatch_top_k
     assert run_case(BY_NAME[name], configs, "cpu") == []
     monkeypatch.setattr(dispatch, "run", lambda call, result: kernel(call, result, run))
     assert run_case(BY_NAME[name], configs, "cpu")

@@ -18,17 +18,16 @@ from dsa_indexer.ops.top_k.reference import fill_reference
 
 FAMILY = runner.SAMPLE[-1]
 CASES, CONFIGS = {case.name: case for case in runner.cases(FAMILY)}, FAMILY.configs("sm_90a")
-OPTION_CASES = {case.name: case for case in runner.cases(runner.EXTENDED[-1])}
 
 
 def faults_of(name):
     """Since the CPU runs no variant, two of top_k's will do."""
-    family, case = (runner.EXTENDED[-1], OPTION_CASES[name]) if name in OPTION_CASES else (FAMILY, CASES[name])
+    family, case = FAMILY, CASES[name]
     kinds = [[each for each in family.configs("sm_90a") if type(each) is kind] for kind in (ScoreConfig, TopKConfig)]
     return runner.run_case(case, kinds[0] + kinds[1][:2], "cpu", small=True)
 
 
-@pytest.mark.parametrize("name", CASES | OPTION_CASES)
+@pytest.mark.parametrize("name", CASES)
 def test_the_reference_passes(name):
     assert faults_of(name) == []
 

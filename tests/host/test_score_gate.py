@@ -15,7 +15,7 @@ from dsa_indexer.ops.score.api import SCORE, run_score
 from dsa_indexer.ops.score.reference import expected_scores, find_score_fault
 from dsa_indexer.ops.windows import bounds
 
-BY_NAME = {case.name: case for case in cases.CASES + cases.EXTENDED_CASES}
+BY_NAME = {case.name: case for case in cases.CASES}
 
 
 @pytest.fixture(autouse=True)

@@ -156,8 +156,6 @@ CASES = (
     Case("requests_across_chunks", requests_across_chunks, sanitized_calls=2),
     Case("stale_schedule", stale_schedule, judging.replay_graphs),
     Case("creeping_memory", creeping_memory, judging.watch_memory),
-)
-EXTENDED_CASES = (
     Case("option_chunks", option_chunks, sanitized_calls=2),
     Case("option_masked", option_masked, sanitized_calls=2),
 )

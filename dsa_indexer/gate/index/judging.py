@@ -32,7 +32,7 @@ def variants(draw: Draw, call: IndexCall) -> list[IndexVariant]:
     scorers = configs_for(scoring_of(call), draw.configs)
     forced = [IndexVariant(*pair) for pair in zip(itertools.cycle(scorers), draw.selectors, strict=False)]
     forced += [IndexVariant(scorers[0], fused=each) for each in draw.fused if each.scorer.layout == scorers[0].layout]
-    as_shipped = not draw.configs[0].like and not draw.configs[0].extended  # the plan may pair the two forms
+    as_shipped = not draw.configs[0].like
     planned = as_shipped and bucket(call.k) == draw.scores.max_k
     return [IndexVariant(), *forced] if planned else forced
 
@@ -106,7 +106,7 @@ def watch_memory(draw: Draw, calls: Iterable[IndexCall]) -> Iterator[str]:
 
 def _guarded(draw: Draw, guard: Guard, nbytes: int) -> tuple[TopKOutputs, Tensor]:
     """Outputs by chance, and a workspace of NaN, which would win wherever a score was read but not written."""
-    optional = ("values", "counts", "columns") if draw.selectors[0].extended else ("values", "counts")
+    optional = ("values", "counts", "columns")
     result = guard.outputs(**{name: draw.random.random() < 0.5 for name in optional})
     layout = Layout((nbytes,), (1,), draw.random.choice((0, 16)))
     return result, guard.allocate("workspace", layout, torch.uint8).fill_(STALE)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dsa_indexer.gate.index.cases import CASES, EXTENDED_CASES, Case
+from dsa_indexer.gate.index.cases import CASES, Case
 from dsa_indexer.gate.index.draw import Draw
 from dsa_indexer.gate.index.judging import variants, workspace_bytes
 from dsa_indexer.gate.launches import bare_outputs, moved
@@ -28,28 +28,26 @@ class Family(NamedTuple):
     dim: int
     heads: int
     max_k: int
-    extended: bool = False
 
     def __str__(self) -> str:
-        return f"index-{self.dtype}-h{self.heads}-d{self.dim}-k{self.max_k}{'x' * self.extended}"
+        return f"index-{self.dtype}-h{self.heads}-d{self.dim}-k{self.max_k}"
 
     def serves(self, k: int) -> bool:
         return top_k.Family("float32", self.max_k).serves(k)
 
     def configs(self, arch: str, like: str | None = None) -> list[Any]:
-        scorers = score.Family(self.dtype, self.dim, self.heads, self.extended).configs(arch, like)
-        selectors = top_k.Family("float32", self.max_k, self.extended).configs(arch, like)
+        scorers = score.Family(self.dtype, self.dim, self.heads).configs(arch, like)
+        selectors = top_k.Family("float32", self.max_k).configs(arch, like)
         fused = fused_variants(scorers, self.max_k)
         return [*scorers, *selectors, *fused, *map(shrunken_fused, fused)]
 
 
 SAMPLE = (Family(FP8, 128, 64, 2048), Family("float16", 64, 4, 512))
 FAMILIES = (*SAMPLE, Family(FP8, 128, 32, 512), Family("bfloat16", 256, 48, 2048))
-EXTENDED = tuple(family._replace(extended=True) for family in SAMPLE)
 
 
 def cases(family: Family) -> list[Case]:
-    return [case._replace(heads=family.heads) for case in (EXTENDED_CASES if family.extended else CASES)]
+    return [case._replace(heads=family.heads) for case in CASES]
 
 
 def run_case(case: Case, configs: Sequence[Any], device: str, small: bool = False) -> list[str]:
@@ -67,7 +65,7 @@ def launch_case(case: Case, configs: Sequence[Any], device: str, sparingly: bool
     calls = int(case.name in _RACING) if sparingly else case.sanitized_calls
     for on_host in itertools.islice(case.build(draw), calls):
         call = moved(on_host, device)
-        result, own = bare_outputs(INDEX, call, draw.selectors[0].extended), variants(draw, call)
+        result, own = bare_outputs(INDEX, call), variants(draw, call)
         chunked, fused = [each for each in own if not each.fused], [each for each in own if each.fused]
         launches = [
             [(some[0], TopKResult(result.indices)), (some[-1], result)] if some else [] for some in (chunked, fused)
@@ -79,4 +77,4 @@ def launch_case(case: Case, configs: Sequence[Any], device: str, sparingly: bool
 
 
 _ALL_KERNELS = "cutlass_"  # as the DSL names them
-SUITE = Suite(_ALL_KERNELS, (*FAMILIES, *EXTENDED), (*SAMPLE, *EXTENDED), cases, run_case, launch_case)
+SUITE = Suite(_ALL_KERNELS, FAMILIES, SAMPLE, cases, run_case, launch_case)

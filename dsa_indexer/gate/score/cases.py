@@ -58,5 +58,6 @@ CASES = (
     Case(large.creeping_memory, judging.watch_memory, large=True),
     Case(large.far_keys, large=True),
     Case(large.far_rows, large=True),
+    Case(options.option_requests, sanitized_trials=6),
+    Case(options.option_relative),
 )
-EXTENDED_CASES = (Case(options.option_requests, sanitized_trials=6), Case(options.option_relative))

@@ -1,4 +1,4 @@
-"""Trials with the options that only an extended binary takes."""
+"""Trials with `requests` and `relative`."""
 
 from collections.abc import Iterator
 

@@ -2,13 +2,12 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple, get_args
 
 import torch
 
 from dsa_indexer.gate.launches import moved
-from dsa_indexer.gate.score.cases import CASES, EXTENDED_CASES, Case
+from dsa_indexer.gate.score.cases import CASES, Case
 from dsa_indexer.gate.score.draw import Draw
 from dsa_indexer.gate.score.judging import configs_for
 from dsa_indexer.gate.suite import Suite
@@ -26,10 +25,9 @@ class Family(NamedTuple):
     dtype: str
     dim: int
     heads: int
-    extended: bool = False
 
     def __str__(self) -> str:
-        return f"score-{self.dtype}-h{self.heads}-d{self.dim}{'x' * self.extended}"
+        return f"score-{self.dtype}-h{self.heads}-d{self.dim}"
 
     def serves(self, k: int) -> bool:
         return True
@@ -37,7 +35,7 @@ class Family(NamedTuple):
     def configs(self, arch: str, like: str | None = None) -> list[ScoreConfig]:
         like = None if like == arch else like
         variants = (score_variants(self.dtype, self.dim, self.heads, layout, arch, like) for layout in get_args(Layout))
-        return [replace(config, extended=self.extended) for config in itertools.chain(*variants)]
+        return list(itertools.chain(*variants))
 
 
 # The two most served models, the block of two scoring warpgroups with padded heads, and several rows in a lane.
@@ -51,14 +49,13 @@ FAMILIES = (
 EVERY_FAMILY = [
     Family(dtype, dim, 1 << bits) for dtype in KEY_ITEM_BYTES for dim in DIMS for bits in range(MAX_HEADS.bit_length())
 ]
-EXTENDED = tuple(family._replace(extended=True) for family in SAMPLE)
 _WITH_LARGE_CASES = (SAMPLE[0], SAMPLE[-1])
 
 
 def cases(family: Family) -> list[Case]:
     return [
         case._replace(heads=family.heads)
-        for case in (EXTENDED_CASES if family.extended else CASES)
+        for case in CASES
         if family.dtype in case.dtypes and (not case.large or family in _WITH_LARGE_CASES)
     ]
 
@@ -96,5 +93,4 @@ def launch_case(case: Case, configs: Sequence[ScoreConfig], device: str, sparing
         torch.cuda.empty_cache()
 
 
-_OTHERS = [family._replace(extended=flag) for flag in (False, True) for family in EVERY_FAMILY]
-SUITE = Suite("cutlass_score", (*FAMILIES, *EXTENDED), (*SAMPLE, *EXTENDED), cases, run_case, launch_case, _OTHERS)
+SUITE = Suite("cutlass_score", FAMILIES, SAMPLE, cases, run_case, launch_case, EVERY_FAMILY)

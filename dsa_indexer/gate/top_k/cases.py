@@ -57,8 +57,6 @@ CASES = (
     Case("long_rows", geometry.long_rows),
     Case("runs_of_equal_scores", geometry.runs_of_equal_scores, dtypes=("bfloat16",), repeats=25, sanitized_calls=1),
     Case("random_calls", sweep.random_calls),
-)
-EXTENDED_CASES = (
     Case("option_requests", options.option_requests, sanitized_calls=5),
     Case("option_relative", options.option_relative, sanitized_calls=4),
     Case("option_masked", options.option_masked, sanitized_calls=4),

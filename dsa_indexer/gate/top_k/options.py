@@ -1,4 +1,4 @@
-"""Calls with the options that only an extended binary takes."""
+"""Calls with `requests`, `relative` and `drop_masked`."""
 
 from collections.abc import Iterator
 
@@ -52,7 +52,7 @@ def option_masked(draw: Draw) -> Iterator[TopKCall]:
 
 
 def option_mix(draw: Draw) -> Iterator[TopKCall]:
-    """Random calls with random options, and some with none, which an extended binary must serve as well."""
+    """Random calls with random options, and some with none."""
     for number, call in enumerate(sweep.random_calls(draw)):
         if number % 5 == 4:
             yield call

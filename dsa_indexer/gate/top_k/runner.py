@@ -3,12 +3,11 @@
 import itertools
 import random
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from dsa_indexer.gate.launches import bare_outputs, describe, judge_variants, moved
 from dsa_indexer.gate.suite import Suite
-from dsa_indexer.gate.top_k.cases import CASES, DTYPES, EXTENDED_CASES, Case
+from dsa_indexer.gate.top_k.cases import CASES, DTYPES, Case
 from dsa_indexer.gate.top_k.draw import Draw
 from dsa_indexer.kernels.top_k.config import TopKConfig
 from dsa_indexer.ops.calls import TopKCall
@@ -24,19 +23,16 @@ class Family(NamedTuple):
 
     dtype: str
     max_k: int
-    extended: bool = False
 
     def __str__(self) -> str:
-        return f"{self.dtype}-k{self.max_k}{'x' * self.extended}"
+        return f"{self.dtype}-k{self.max_k}"
 
     def serves(self, k: int) -> bool:
         return bucket(k) == self.max_k
 
     def configs(self, arch: str, like: str | None = None) -> list[TopKConfig]:
         """Each variant as it ships, and shrunken so that small rows take its rare paths."""
-        variants = [
-            replace(each, extended=self.extended) for each in top_k_variants(self.dtype, self.max_k, arch, like)
-        ]
+        variants = top_k_variants(self.dtype, self.max_k, arch, like)
         return list(dict.fromkeys([*variants, *map(shrunken_top_k, variants)]))
 
 
@@ -48,11 +44,10 @@ def families(dtypes: Iterable[str] = DTYPES, ks: Iterable[int] = range(1, MAX_K 
 
 # Every dtype and every bucket for a third of the compiles, with the known faults at their own k.
 SAMPLE = (Family("float32", 512), Family("float16", 1024), Family("float32", 2048), Family("bfloat16", 4096))
-EXTENDED = tuple(family._replace(extended=True) for family in SAMPLE)
 
 
 def cases(family: Family) -> list[Case]:
-    return [case for case in (EXTENDED_CASES if family.extended else CASES) if family.dtype in case.dtypes]
+    return [case for case in CASES if family.dtype in case.dtypes]
 
 
 def run_case(case: Case, configs: Sequence[TopKConfig], device: str) -> list[str]:
@@ -74,7 +69,7 @@ def launch_case(case: Case, configs: Sequence[TopKConfig], device: str, sparingl
     draw = Draw(list(map(shrunken_top_k, configs)), "cpu", seed=case.name)
     for on_host in itertools.islice(case.build(draw), case.sanitized_calls):
         call = moved(on_host, device)
-        result = bare_outputs(TOP_K, call, configs[0].extended)
+        result = bare_outputs(TOP_K, call)
         for config in _affordable(configs, call.scores.numel(), draw.random) if sparingly else configs:
             # A shrunken cluster gets three blocks for a row, unless it has so many that it gives each block one.
             few_blocks = sparingly and config == shrunken_top_k(config) and len(call.scores) < 64
@@ -85,7 +80,7 @@ def launch_case(case: Case, configs: Sequence[TopKConfig], device: str, sparingl
 
 def run_call(call: TopKCall, configs: Sequence[TopKConfig], chance: random.Random, repeats: int = 1) -> Iterator[str]:
     """The first fault of each config. `chance` decides which launches also write the optional outputs."""
-    for config, fault in judge_variants(TOP_K, call, configs, chance, repeats, configs[0].extended):
+    for config, fault in judge_variants(TOP_K, call, configs, chance, repeats):
         yield f"{config.label}{' (shrunken)' if config == shrunken_top_k(config) else ''}: {fault}"
 
 
@@ -103,7 +98,4 @@ def _launch(call: TopKCall, result: AnyResult, config: TopKConfig, sms: int | No
         dispatch_top_k(call, result)
 
 
-_ALL_EXTENDED = [family._replace(extended=True) for family in families()]
-SUITE = Suite(
-    "cutlass_top_k", (*families(), *EXTENDED), (*SAMPLE, *EXTENDED), cases, run_case, launch_case, _ALL_EXTENDED
-)
+SUITE = Suite("cutlass_top_k", families(), SAMPLE, cases, run_case, launch_case)
