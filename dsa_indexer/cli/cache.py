@@ -4,7 +4,7 @@ import argparse
 import contextlib
 import itertools
 
-from dsa_indexer.gate.suites import SUITES
+from dsa_indexer.gate.cases import SUITES
 from dsa_indexer.jit import key, store
 from dsa_indexer.jit.config import Config
 from dsa_indexer.kernels.archs import ARCHS

@@ -1,7 +1,7 @@
 """Run the hard inputs through every kernel variant on this GPU.
 
 Exit codes: 0 all passed, 1 a wrong answer, a crash, a sanitizer error or the wrong GPU, 2 bad input, 3 a failure of the
-tool itself. With no GPU the cases are skipped, unless --require-arch or --sanitize is given.
+tool itself, or nothing was checked. With no GPU the cases are skipped, and only --captures gives it work.
 """
 
 import argparse
@@ -12,11 +12,10 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from dsa_indexer.child import Child, share
-from dsa_indexer.gate.jobs import Job, run_job
-from dsa_indexer.gate.outcome import Outcome, count, write_junit
-from dsa_indexer.gate.suite import Case, Family
-from dsa_indexer.gate.suites import SUITES
+from dsa_indexer.gate.cases import SUITES
+from dsa_indexer.gate.jobs import Job, run_jobs
+from dsa_indexer.gate.outcome import Outcome, count, show, write_junit
+from dsa_indexer.gate.suite import Family
 from dsa_indexer.harness.errors import TOOL_ERROR_CODE, BadInput, refusing
 from dsa_indexer.jit.ahead import job_count, warm_configs
 from dsa_indexer.kernels.archs import arch_name, check_can_imitate
@@ -49,6 +48,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     _check_arguments(args)
     outcomes = list(_check(args))
+    if count(outcomes, "skipped") == len(outcomes):
+        outcomes.append(show(Outcome("gate", "cases", "error", "nothing was checked")))
     if args.junit:
         write_junit(outcomes, args.junit)
     errors = count(outcomes, "error")
@@ -60,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _check_arguments(args: argparse.Namespace) -> None:
-    """Before the run, which takes minutes."""
+    """Refuse bad arguments before the run, which takes minutes."""
     if not 0 < args.timeout <= 1e6:
         raise BadInput(f"--timeout must be a positive number of seconds, got {args.timeout}")
     for folder in filter(None, (args.captures, args.junit and args.junit.parent)):
@@ -76,21 +77,26 @@ def _check_arguments(args: argparse.Namespace) -> None:
         for k in args.k or ():
             checked_k(k)
         job_count(args.jobs)
+    try:
+        re.compile(args.cases)
+    except re.error as error:
+        raise BadInput(f"--cases must be a regular expression, got {args.cases!r} ({error})") from error
     if not any(_choose(args, operator) for operator in args.operator):
         suites = [SUITES[operator] for operator in args.operator]
-        names = {case.name: None for suite in suites for family in suite.families for case in suite.cases(family)}
+        names = {case.name: None for suite in suites for family in suite.families for case in family.cases()}
         raise BadInput(f"no case matches these filters; the cases are {', '.join(names)}")
 
 
 def _check(args: argparse.Namespace) -> Iterator[Outcome]:
+    """Yield the outcomes of the cases, if there is a GPU for them, and then those of the captures."""
     arch, found = _find_gpu()
     if args.require_arch and arch != arch_name(args.require_arch):
-        yield _shown(Outcome.of("gpu", "arch", f"{args.require_arch} is required, and there is {found}"))
+        yield show(Outcome.of("gpu", "arch", f"{args.require_arch} is required, and there is {found}"))
         return
     tools = () if args.sanitize is None else tuple(args.sanitize or TOOLS)
     settings = Settings(kernel=args.kernel, sanitizers=tools)  # refuses sanitizers without a GPU or the toolkit
     if arch is None:
-        yield _shown(Outcome("gpu", "cases", "skipped", f"there is {found}"))
+        yield show(Outcome("gpu", "cases", "skipped", f"there is {found}"))
     else:
         like = args.as_arch and arch_name(args.as_arch)
         with refusing():
@@ -99,40 +105,35 @@ def _check(args: argparse.Namespace) -> Iterator[Outcome]:
         yield from _check_cases(args, arch, like, tools)
     if args.captures:
         for verdict in tqdm(replay([args.captures], settings), "captures", unit="input"):
-            yield _shown(_outcome_of(verdict))
+            yield show(_outcome_of(verdict))
 
 
 def _check_cases(args: argparse.Namespace, arch: str, like: str | None, tools: tuple[str, ...]) -> Iterator[Outcome]:
-    jobs, sampled = [], []
-    for operator in dict.fromkeys(args.operator):
+    """Compile the chosen families' binaries, run their cases, and then run the sanitizers on a sample of them."""
+    jobs = []
+    sampled = []
+    for operator in (name for name in SUITES if name in args.operator):
         own = [Job(family, names, arch, "cuda", None, like, operator) for family, names in _choose(args, operator)]
         jobs += own
         sampled += [job for job in own if job.family in SUITES[operator].sample] or own
     warm_configs((config for job in jobs for config in job.family.configs(arch, like)), args.jobs)
-    processes = min(job_count(args.jobs), max(1, torch.cuda.mem_get_info()[0] // _GPU_BYTES_PER_JOB))
-    yield from run_jobs(jobs, processes, args.timeout)
-    if tools:  # afterwards: a sanitizer's long kernels would make every other process wait for its turn on the GPU
-        slowest_first = sorted(tools, key=lambda tool: tool != "racecheck")
-        sanitized = [job._replace(tool=tool) for tool in slowest_first for job in sampled]
+    free_bytes, _ = torch.cuda.mem_get_info()
+    processes = min(job_count(args.jobs), max(1, free_bytes // _GPU_BYTES_PER_JOB))
+    yield from run_jobs([part for job in jobs for part in job.parts()], processes, args.timeout)
+
+    # The sanitizers come afterwards: their long kernels would make every other process wait for its turn on the GPU.
+    sanitized = []
+    for tool in sorted(dict.fromkeys(tools), key=lambda tool: tool != "racecheck"):  # the slowest first
+        own = [watched for job in sampled if (watched := job.under(tool)).cases]
+        if not own:
+            yield show(Outcome("gate", tool, "error", "it watches none of the chosen cases, so nothing was checked"))
+        sanitized += own
+    if sanitized:
         yield from run_jobs(sanitized, processes, args.timeout)
 
 
-def run_jobs(jobs: list[Job], processes: int, timeout: float) -> list[Outcome]:
-    with tqdm(desc="checking", total=sum(job.size for job in jobs), unit="case") as bar:
-
-        def follow(child: Child, job: Job) -> list[Outcome]:
-            outcomes = []
-            for outcome in run_job(child, job, timeout):
-                outcomes.append(outcome if outcome.status == "skipped" else _shown(outcome))
-                bar.set_postfix_str(f"{outcome.group} {outcome.name}", refresh=False)
-                bar.update()
-            return outcomes
-
-        return [outcome for outcomes in share(follow, jobs, processes) for outcome in outcomes]
-
-
 def _find_gpu() -> tuple[str | None, str]:
-    """The arch of the current GPU if the kernel supports it, and a description."""
+    """Return the current GPU's arch, or None if the kernels do not support it, and a description of the GPU."""
     if not torch.cuda.is_available():
         return None, "no CUDA GPU"
     try:
@@ -143,30 +144,18 @@ def _find_gpu() -> tuple[str | None, str]:
 
 
 def _choose(args: argparse.Namespace, operator: str) -> list[tuple[Family, list[str]]]:
-    """The families that the filters leave, each with the names of its cases."""
+    """List the families that the filters leave, each with the names of its cases."""
     suite = SUITES[operator]
-    return [
-        (family, names)
-        for family in (suite.sample if args.quick else suite.families)
-        if family.dtype in args.dtype and (not args.k or any(map(family.serves, args.k)))
-        if (names := [case.name for case in suite.cases(family) if _matches(args.cases, case)])
-    ]
-
-
-def _matches(pattern: str, case: Case) -> bool:
-    try:
-        return any(re.search(pattern, name) for name in (case.name, *case.aliases))
-    except re.error as error:
-        raise BadInput(f"--cases must be a regular expression, got {pattern!r} ({error})") from error
+    chosen = []
+    for family in suite.sample if args.quick else suite.families:
+        names = [case.name for case in family.cases() if re.search(args.cases, case.name)]
+        serves_k = not args.k or any(map(family.serves, args.k))
+        if names and serves_k and family.dtype in args.dtype:
+            chosen.append((family, names))
+    return chosen
 
 
 def _outcome_of(verdict: Verdict) -> Outcome:
     if verdict.status == "error":
         return Outcome("captures", str(verdict.path), "error", str(verdict))
     return Outcome.of("captures", str(verdict.path), None if verdict.status == "exact" else str(verdict))
-
-
-def _shown(outcome: Outcome) -> Outcome:
-    if outcome.status != "passed":
-        tqdm.write(str(outcome))
-    return outcome

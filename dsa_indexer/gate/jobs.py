@@ -1,20 +1,28 @@
-"""Runs a family's cases in a child process, since an illegal access kills the CUDA context that made it."""
+"""Shares the cases out among child processes, since an illegal access kills the CUDA context that made it."""
 
+import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
+from tqdm import tqdm
 
-from dsa_indexer.child import Child
-from dsa_indexer.gate.outcome import Outcome
+from dsa_indexer.child import Child, share
+from dsa_indexer.gate.cases import SUITES
+from dsa_indexer.gate.outcome import Outcome, show
+from dsa_indexer.gate.runner import run_case, sanitize_case
 from dsa_indexer.gate.suite import Family
-from dsa_indexer.gate.suites import SUITES
 from dsa_indexer.harness import sanitizer
 from dsa_indexer.harness.errors import explain_error, is_out_of_memory
 
+# Short jobs keep every process busy to the end. Not one case each, since a process must load each family's binaries.
+_CASES_PER_JOB = 12
+
 
 class Job(NamedTuple):
+    """Some cases of one family, which one process runs in turn."""
+
     family: Family
     cases: list[str]
     arch: str
@@ -23,18 +31,42 @@ class Job(NamedTuple):
     like: str | None = None  # the arch whose code path is built for `arch`
     operator: str = "top_k"
 
-    @property
-    def size(self) -> int:
-        """The number of its outcomes."""
-        return 1 if self.tool else len(self.cases)
+    def parts(self) -> list["Job"]:
+        """Deal the cases out to shorter jobs in turn, since neighbours in the list are alike in cost."""
+        count = math.ceil(len(self.cases) / _CASES_PER_JOB)
+        return [self._replace(cases=self.cases[first::count]) for first in range(count)]
+
+    def under(self, tool: str) -> "Job":
+        """Make the job in which a sanitizer's `tool` watches those of the cases that have trials for it."""
+        watched = {case.name for case in self.family.cases() if case.trials_under(tool)}
+        return self._replace(tool=tool, cases=[name for name in self.cases if name in watched])
+
+
+def run_jobs(jobs: Sequence[Job], processes: int, timeout: float) -> list[Outcome]:
+    """Run the jobs in their order, and show each failure as it comes. `timeout` is in seconds for each outcome."""
+    total = sum(1 if job.tool else len(job.cases) for job in jobs)
+    with tqdm(desc="checking", total=total, unit="case") as bar:
+
+        def follow(child: Child, job: Job) -> list[Outcome]:
+            outcomes = []
+            for outcome in run_job(child, job, timeout):
+                if outcome.status != "skipped":
+                    show(outcome)
+                outcomes.append(outcome)
+                bar.set_postfix_str(f"{outcome.group} {outcome.name}", refresh=False)
+                bar.update()
+            return outcomes
+
+        return [outcome for outcomes in share(follow, jobs, processes) for outcome in outcomes]
 
 
 def run_job(child: Child, job: Job, timeout: float) -> Iterator[Outcome]:
-    """`timeout` is in seconds for each outcome. A sanitizer starts a process of its own."""
+    """Yield an outcome for each case, or one for all under a sanitizer, which starts a process of its own."""
     group = str(job.family)
     if job.tool:
         began = time.monotonic()
-        report = sanitizer.run(job.tool, _launch_cases, job, timeout=timeout, kernels=SUITES[job.operator].kernel_name)
+        kernels = SUITES[job.operator].kernel_name
+        report = sanitizer.run(job.tool, _sanitize_cases, job, timeout=timeout, kernels=kernels)
         problem = report.problem and f"{report.problem}\n{report.log}"
         yield Outcome.of(group, job.tool, problem, time.monotonic() - began)
         return
@@ -50,15 +82,16 @@ def run_job(child: Child, job: Job, timeout: float) -> Iterator[Outcome]:
 
 def _run_case(job: Job, name: str) -> Outcome:
     torch.set_num_threads(1)  # the other cores have jobs of their own
-    began, suite = time.monotonic(), SUITES[job.operator]
-    cases = {case.name: case for case in suite.cases(job.family)}
-    faults = suite.run_case(cases[name], job.family.configs(job.arch, job.like), job.device)
+    began = time.monotonic()
+    cases = {case.name: case for case in job.family.cases()}
+    faults = run_case(job.family, cases[name], job.family.configs(job.arch, job.like), job.device)
     return Outcome.of(str(job.family), name, "\n".join(faults), time.monotonic() - began)
 
 
-def _launch_cases(job: Job) -> None:
+def _sanitize_cases(job: Job) -> None:
+    assert job.tool is not None
     torch.set_num_threads(1)
-    suite, configs = SUITES[job.operator], job.family.configs(job.arch, job.like)
-    for case in suite.cases(job.family):
-        if case.name in job.cases:
-            suite.launch_case(case, configs, job.device, job.tool == "racecheck")
+    configs = job.family.configs(job.arch, job.like)
+    cases = {case.name: case for case in job.family.cases()}
+    for name in job.cases:
+        sanitize_case(job.family, cases[name], configs, job.device, job.tool)

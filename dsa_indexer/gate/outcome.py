@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 from xml.etree import ElementTree
 
+from tqdm import tqdm
+
 from dsa_indexer.harness.errors import printable
 
 _JUNIT_TAGS = {"failed": "failure", "error": "error", "skipped": "skipped"}
@@ -12,6 +14,8 @@ _JUNIT_TOTALS = {"failed": "failures", "error": "errors", "skipped": "skipped"}
 
 
 class Outcome(NamedTuple):
+    """The result of one case, one run of a sanitizer or one capture."""
+
     group: str
     name: str
     status: Literal["passed", "failed", "skipped", "error"]  # an error is the tool's own, and no verdict on a kernel
@@ -20,10 +24,18 @@ class Outcome(NamedTuple):
 
     @staticmethod
     def of(group: str, name: str, problem: str | None, seconds: float = 0.0) -> "Outcome":
+        """Make an outcome that failed if there is a `problem`, and passed otherwise."""
         return Outcome(group, name, "failed" if problem else "passed", problem or "", seconds)
 
     def __str__(self) -> str:
         return printable(f"{self.status.upper()} {self.group} {self.name}: {self.detail}")
+
+
+def show(outcome: Outcome) -> Outcome:
+    """Print an outcome above the progress bar unless it passed, and return it."""
+    if outcome.status != "passed":
+        tqdm.write(str(outcome))
+    return outcome
 
 
 def count(outcomes: Sequence[Outcome], status: str) -> int:
@@ -31,6 +43,7 @@ def count(outcomes: Sequence[Outcome], status: str) -> int:
 
 
 def write_junit(outcomes: Sequence[Outcome], path: Path) -> None:
+    """Write the outcomes as one JUnit test suite."""
     totals = {total: str(count(outcomes, status)) for status, total in _JUNIT_TOTALS.items()}
     suite = ElementTree.Element("testsuite", totals, name="dsa-indexer", tests=str(len(outcomes)))
     for outcome in outcomes:

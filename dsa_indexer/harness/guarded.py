@@ -16,6 +16,11 @@ BAND = 2**16  # bytes on either side of a buffer: four rows of the largest outpu
 _MAX_COPIED_BYTES = 2**28
 
 
+def poison_value(dtype: torch.dtype) -> float:
+    """Return the number that an unwritten element of a guard's buffer holds."""
+    return torch.full((dtype.itemsize,), POISON, dtype=torch.uint8).view(dtype).item()
+
+
 class _Buffer(NamedTuple):
     name: str
     memory: Tensor  # bytes: a band, the tensor with its gaps, a band

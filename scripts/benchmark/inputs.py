@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from dsa_indexer.gate.top_k.distributions import DISTRIBUTIONS
-from dsa_indexer.gate.top_k.draw import Draw
-from dsa_indexer.gate.top_k.patterns import PATTERNS
+from dsa_indexer.gate.cases.top_k.distributions import DISTRIBUTIONS
+from dsa_indexer.gate.cases.top_k.draw import TopKDraw
+from dsa_indexer.gate.cases.top_k.patterns import PATTERNS
 from dsa_indexer.ops.top_k.launch import top_k_variants
 
 from .suites import Case, K
@@ -48,6 +48,6 @@ def _distribution(case: Case, device: str) -> Tensor:
     return _BY_NAME[name](draw, case.cols, case.k)[int(row)].repeat(case.rows, 1)
 
 
-def _draw(dtype: str, device: str, seed: str) -> Draw:
+def _draw(dtype: str, device: str, seed: str) -> TopKDraw:
     """A distribution takes only its dtype from the variants, so any will do."""
-    return Draw(top_k_variants(dtype, 1, "sm_90a"), device, seed)
+    return TopKDraw(top_k_variants(dtype, 1, "sm_90a"), device, seed)

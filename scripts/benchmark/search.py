@@ -4,7 +4,7 @@ import random
 import re
 from collections.abc import Iterator
 
-from dsa_indexer.gate.top_k.patterns import PATTERNS
+from dsa_indexer.gate.cases.top_k.patterns import PATTERNS
 from dsa_indexer.kernels.top_k.config import ITEM_BYTES
 from dsa_indexer.ops.top_k.launch import MAX_K
 

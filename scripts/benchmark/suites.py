@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dsa_indexer.gate.top_k.patterns import PATTERNS
+from dsa_indexer.gate.cases.top_k.patterns import PATTERNS
 
 K = 1024
 PEERS = "peers"  # stands for every peer at hand in a suite's list of kernels

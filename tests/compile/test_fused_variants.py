@@ -7,7 +7,7 @@ gate's.
 import pytest
 from compile_matrix import archs_in
 
-from dsa_indexer.gate.score.runner import FAMILIES
+from dsa_indexer.gate.cases.score.suite import FAMILIES
 from dsa_indexer.jit.ahead import warm_configs
 from dsa_indexer.kernels.score.config import FP8
 from dsa_indexer.ops.index.launch import fused_variant

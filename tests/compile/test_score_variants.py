@@ -11,7 +11,7 @@ from dataclasses import replace
 import pytest
 from compile_matrix import archs_in, assert_fits, lacks_compiler
 
-from dsa_indexer.gate.score.runner import EVERY_FAMILY, FAMILIES, SUITE
+from dsa_indexer.gate.cases.score.suite import EVERY_FAMILY, FAMILIES, SCORE_SUITE
 from dsa_indexer.jit import cache, key, store
 from dsa_indexer.jit.ahead import warm_configs
 from dsa_indexer.kernels.archs import ARCHS
@@ -70,4 +70,4 @@ def test_a_warmed_binary_loads_without_a_compile():
 def test_the_gate_points_the_sanitizers_at_this_kernel():
     code = machine_code.disassemble(store.read(key.entry_name(SAMPLE[0])))
     names = [" ".join(instruction.labels) for instruction in code if instruction.begins_a_kernel]
-    assert [SUITE.kernel_name in name for name in names] == [True]
+    assert [SCORE_SUITE.kernel_name in name for name in names] == [True]

@@ -15,7 +15,7 @@ from dataclasses import replace
 import pytest
 from compile_matrix import archs_in, assert_fits, lacks_compiler
 
-from dsa_indexer.gate.suites import SUITES
+from dsa_indexer.gate.cases import SUITES
 from dsa_indexer.jit import cache, key, store
 from dsa_indexer.jit.ahead import warm_configs
 from dsa_indexer.kernels.archs import ARCHS

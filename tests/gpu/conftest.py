@@ -4,7 +4,7 @@ import pytest
 import torch
 from stream_order import capture, hold_the_stream
 
-from dsa_indexer.gate.top_k.runner import SAMPLE
+from dsa_indexer.gate.cases.top_k.suite import SAMPLE
 from dsa_indexer.jit import cache
 from dsa_indexer.ops.top_k.launch import target_of
 

@@ -7,8 +7,8 @@ import torch
 from score_calls import packed
 
 from dsa_indexer import index
-from dsa_indexer.gate.index.sampling import sampled
-from dsa_indexer.gate.top_k.patterns import PATTERNS
+from dsa_indexer.gate.cases.index.draw import sampled
+from dsa_indexer.gate.cases.top_k.patterns import PATTERNS
 from dsa_indexer.kernels.score.config import FP8
 from dsa_indexer.ops.calls import IndexCall
 from dsa_indexer.ops.index.launch import IndexVariant, describe_index, fused_variant, launch_index, shrunken_fused

@@ -6,10 +6,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from dsa_indexer.gate.top_k.cases import CASES
-from dsa_indexer.gate.top_k.draw import Draw
-from dsa_indexer.gate.top_k.patterns import PATTERNS
-from dsa_indexer.gate.top_k.runner import Family
+from dsa_indexer.gate.cases.top_k.draw import TopKDraw
+from dsa_indexer.gate.cases.top_k.patterns import PATTERNS
+from dsa_indexer.gate.cases.top_k.suite import CASES, TopKFamily
 from dsa_indexer.kernels.top_k.config import PATHS
 from dsa_indexer.ops.calls import TopKCall
 from dsa_indexer.ops.results import TopKResult
@@ -34,7 +33,7 @@ def variant(dtype, k, arch, threads, clustered):
 def test_the_gate_takes_every_path_of_a_shrunken_variant(threads, clustered, arch):
     config, taken = shrunken_top_k(variant("float32", 512, arch, threads, clustered)), Counter()
     for case in (case for case in CASES if case.name in ("ordinary", "periodic", "long_rows")):
-        for call in case.build(Draw(Family("float32", 512).configs(arch), "cuda", case.name)):
+        for call in case.build(TopKDraw(TopKFamily("float32", 512).configs(arch), "cuda", case.name)):
             result, counts = run_counting(call, config)
             assert find_top_k_fault(call, result) is None
             taken += counts

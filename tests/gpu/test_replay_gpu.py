@@ -12,9 +12,9 @@ from server_calls import served
 import dsa_indexer
 from dsa_indexer import capture
 from dsa_indexer.capture.layout import Layout
-from dsa_indexer.gate.top_k import known_faults
-from dsa_indexer.gate.top_k.draw import Draw
-from dsa_indexer.gate.top_k.runner import families
+from dsa_indexer.gate.cases.top_k import known_faults
+from dsa_indexer.gate.cases.top_k.draw import TopKDraw
+from dsa_indexer.gate.cases.top_k.suite import TopKFamily
 
 ROOT = Path(__file__).parents[2]
 FAULTY = runpy.run_path(str(ROOT / "tests/data/faulty_kernels.py"))
@@ -92,8 +92,8 @@ def test_score_and_index_replay_from_a_few_pages_past_4_gib(tmp_path):
     ],
 )
 def test_the_known_faults_replay_100_times_clean(tmp_path, case, shape, cause):
-    (family,) = families(["float32"], [2048])
-    call = next(case(Draw(family.configs("sm_90a"), "cuda", seed="replay")))
+    family = TopKFamily("float32", 2048)
+    call = next(case(TopKDraw(family.configs("sm_90a"), "cuda", seed="replay")))
     code, (verdict,) = replay(capture.Recorder(tmp_path).save(**call._asdict()), "--repeat", 100)
     assert (code, verdict["status"], verdict["runs"]) == (0, "exact", 100)
     assert shape in verdict["input"] and cause in [finding["kind"] for finding in verdict["findings"]]

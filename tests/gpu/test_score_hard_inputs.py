@@ -5,10 +5,11 @@ import torch
 
 from dsa_indexer import score
 from dsa_indexer.capture.layout import Layout
-from dsa_indexer.gate.launches import moved
-from dsa_indexer.gate.score import geometry
-from dsa_indexer.gate.score.draw import Draw
-from dsa_indexer.gate.score.runner import SAMPLE, cases, run_case
+from dsa_indexer.gate.cases.score import geometry
+from dsa_indexer.gate.cases.score.draw import ScoreDraw
+from dsa_indexer.gate.cases.score.suite import SAMPLE
+from dsa_indexer.gate.runner import run_case
+from dsa_indexer.gate.suite import moved
 from dsa_indexer.harness.guarded import Guard
 from dsa_indexer.ops.score.api import SCORE
 from dsa_indexer.ops.score.launch import launch_score
@@ -17,9 +18,9 @@ from dsa_indexer.ops.windows import bounds
 FAMILY = SAMPLE[-1]
 
 
-@pytest.mark.parametrize("case", [case for case in cases(FAMILY) if not case.large], ids=lambda case: case.name)
+@pytest.mark.parametrize("case", [case for case in FAMILY.cases() if not case.large], ids=lambda case: case.name)
 def test_hard_input(case, arch):
-    faults = run_case(case, FAMILY.configs(arch), "cuda")
+    faults = run_case(FAMILY, case, FAMILY.configs(arch), "cuda")
     assert not faults, "\n".join(faults)
 
 
@@ -27,7 +28,7 @@ def test_hard_input(case, arch):
 @pytest.mark.parametrize("width", [67, 500])
 def test_windows_go_to_the_front_of_their_rows_and_are_cut_to_the_width(build, width, arch):
     configs, place = FAMILY.configs(arch), torch.arange(width, device="cuda")
-    for trial in build(Draw(configs, FAMILY.heads, "cuda", seed="from_start")):
+    for trial in build(ScoreDraw(configs, FAMILY.heads, "cuda", seed="from_start")):
         for form in trial.forms:
             call = moved(form.call, "cuda")
             scores, guard = score(**call._asdict()), Guard(call, SCORE)

@@ -3,8 +3,8 @@
 import torch
 from selector_kernel import CAPACITY, COLS, IN_SHARED, MAX_K, Config
 
-from dsa_indexer.gate.top_k.distributions import DISTRIBUTIONS
-from dsa_indexer.gate.top_k.draw import Draw
+from dsa_indexer.gate.cases.top_k.distributions import DISTRIBUTIONS
+from dsa_indexer.gate.cases.top_k.draw import TopKDraw
 from dsa_indexer.jit import cache
 from dsa_indexer.ops.calls import TopKCall
 from dsa_indexer.ops.top_k.launch import top_k_variants
@@ -15,7 +15,7 @@ SIZES = [(65, 64), (IN_SHARED, 300), (IN_SHARED + 1, MAX_K), (CAPACITY, 7), (CAP
 
 def hard_lists():
     """The scores of each list, in column order, and its k."""
-    draw = Draw(top_k_variants("float32", MAX_K, "sm_90a"), "cpu", "selector")
+    draw = TopKDraw(top_k_variants("float32", MAX_K, "sm_90a"), "cpu", "selector")
     lists = [(scores, k) for n, k in SIZES for make in DISTRIBUTIONS for scores in make(draw, n, k)]
     return [*lists, (draw.bell(2), 1), (draw.bell(1), 1), (draw.bell(MAX_K), MAX_K)]
 

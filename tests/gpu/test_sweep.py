@@ -1,15 +1,14 @@
 """Seeded random calls, and sizes past what 32 bits can index."""
 
-import random
-
 import pytest
 import torch
 
 from dsa_indexer import TopKResult, top_k
-from dsa_indexer.gate.top_k.cases import Case
-from dsa_indexer.gate.top_k.draw import Draw
-from dsa_indexer.gate.top_k.runner import SAMPLE, describe, run_call, run_case
-from dsa_indexer.gate.top_k.sweep import random_calls
+from dsa_indexer.gate.cases.top_k.draw import TopKDraw
+from dsa_indexer.gate.cases.top_k.options import random_calls
+from dsa_indexer.gate.cases.top_k.suite import SAMPLE
+from dsa_indexer.gate.runner import describe, run_case
+from dsa_indexer.gate.suite import Case
 from dsa_indexer.ops.calls import TopKCall
 from dsa_indexer.ops.top_k.launch import launch_top_k
 from dsa_indexer.ops.top_k.reference import find_top_k_fault
@@ -20,20 +19,20 @@ pytestmark = pytest.mark.usefixtures("all_variants")
 @pytest.mark.parametrize("seed", range(8))
 @pytest.mark.parametrize("family", SAMPLE, ids=str)
 def test_random_calls_on_every_variant(family, seed, arch):
-    faults = run_case(Case(f"{family} {seed}", random_calls), family.configs(arch), "cuda")
+    faults = run_case(family, Case(random_calls, f"{family} {seed}"), family.configs(arch), "cuda")
     assert not faults, "\n".join(faults)
 
 
 @pytest.mark.parametrize("family", SAMPLE, ids=str)
 def test_random_calls_on_the_planned_variant(family, arch):
-    for call in random_calls(Draw(family.configs(arch), "cuda", seed=str(family))):
+    for call in random_calls(TopKDraw(family.configs(arch), "cuda", seed=str(family))):
         result = top_k(**call._asdict(), return_values=True, return_counts=True)
         assert find_top_k_fault(call, result) is None, describe(call)
 
 
 def test_more_than_65535_rows_that_all_need_a_selection(arch):
     call = TopKCall(torch.randn(70_001, 100, device="cuda"), None, 33)
-    assert not list(run_call(call, SAMPLE[0].configs(arch), random.Random(0)))
+    assert run_case(SAMPLE[0], Case(lambda draw: [call]), SAMPLE[0].configs(arch), "cuda") == []
 
 
 def test_offsets_past_32_bits(arch):
@@ -60,7 +59,7 @@ def check_distant_rows(memory, config):
     indices.fill_(-7)
     values.fill_(7)
     lengths = torch.tensor([cols, 5000, cols, 700, cols], device="cuda")
-    launch_top_k(TopKCall(scores, lengths, k), TopKResult(indices, values), config)
+    launch_top_k(TopKCall(scores, lengths, k), TopKResult(indices, values), config=config)
     fault = find_top_k_fault(
         TopKCall(scores.contiguous(), lengths, k), TopKResult(indices.contiguous(), values.contiguous())
     )

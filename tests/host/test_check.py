@@ -14,13 +14,11 @@ import torch
 from dsa_indexer import __version__, capture, cli
 from dsa_indexer.child import Child, ChildDied
 from dsa_indexer.cli import check
+from dsa_indexer.gate import jobs
+from dsa_indexer.gate.cases import SUITES
+from dsa_indexer.gate.cases.top_k.suite import SAMPLE
 from dsa_indexer.gate.jobs import Job, run_job
 from dsa_indexer.gate.outcome import Outcome, write_junit
-from dsa_indexer.gate.suites import SUITES
-from dsa_indexer.gate.top_k import runner
-from dsa_indexer.gate.top_k.cases import CASES
-from dsa_indexer.gate.top_k.runner import SAMPLE, launch_case
-from dsa_indexer.ops.top_k import api as dispatch
 
 
 @pytest.fixture
@@ -31,18 +29,61 @@ def no_gpu(monkeypatch):
 @pytest.fixture
 def hopper(monkeypatch):
     """Stands in for the GPU and the compiles, and collects the jobs instead of running them."""
-    jobs = []
+    started = []
+
+    def passing(child, job, timeout):
+        started.append(job)
+        return [Outcome(str(job.family), name, "passed") for name in job.cases]
+
     monkeypatch.setattr(check, "_find_gpu", lambda: ("sm_90a", "H100 (sm_90a)"))
     monkeypatch.setattr(check, "Settings", lambda **_: None)
     monkeypatch.setattr(check, "warm_configs", lambda configs, jobs: list(configs))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (2**36, 2**36))
-    monkeypatch.setattr(check, "run_job", lambda child, job, timeout: jobs.append(job) or [])
-    return jobs
+    monkeypatch.setattr(jobs, "run_job", passing)
+    return started
 
 
-def test_no_gpu_is_a_visible_skip(no_gpu, capsys):
+def families_by(jobs, key):
+    return Counter(key for key, _ in {(key(job), job.family) for job in jobs})
+
+
+def test_no_gpu_is_an_error(no_gpu, tmp_path, capsys):
+    assert cli.main(["check", "--junit", str(tmp_path / "gate.xml")]) == 3
+    printed = capsys.readouterr().out
+    assert "SKIPPED gpu cases: there is no CUDA GPU" in printed and "nothing was checked" in printed
+    assert ElementTree.parse(tmp_path / "gate.xml").getroot().get("errors") == "1"
+
+
+def test_an_unsupported_gpu_is_an_error(monkeypatch, capsys):
+    def unsupported(device):
+        raise RuntimeError("no kernel for V100")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(check, "target_of", unsupported)
+    assert cli.main(["check"]) == 3
+    assert "no kernel for V100" in capsys.readouterr().out
+
+
+def test_without_a_gpu_only_a_capture_makes_it_pass(no_gpu, tmp_path):
+    assert cli.main(["check", "--captures", str(tmp_path)]) == 1  # an empty folder is refused
+    capture.Recorder(tmp_path).save(torch.randn(3, 50), None, 8)
+    assert cli.main(["check", "--captures", str(tmp_path)]) == 0
+
+
+def test_a_sanitizer_that_would_watch_nothing_is_an_error(hopper, capsys):
+    flags = ["--operator", "index", "--cases", "windows_around_k", "--sanitize", "memcheck", "racecheck"]
+    assert cli.main(["check", *flags]) == 3
+    assert "ERROR gate racecheck" in capsys.readouterr().out
+    assert {job.tool for job in hopper} == {None, "memcheck"}
+
+
+def test_every_family_runs_each_of_its_cases_once(hopper):
     assert cli.main(["check"]) == 0
-    assert "SKIPPED gpu cases: there is no CUDA GPU" in capsys.readouterr().out
+    families = [family for suite in SUITES.values() for family in suite.families]
+    expected = [(str(family), case.name) for family in families for case in family.cases()]
+    assert Counter((str(job.family), name) for job in hopper for name in job.cases) == dict.fromkeys(expected, 1)
+    assert len(set(expected)) == len(expected)
 
 
 def test_require_arch_fails_without_a_gpu(no_gpu, tmp_path):
@@ -54,7 +95,9 @@ def test_require_arch_fails_without_a_gpu(no_gpu, tmp_path):
 def test_require_arch_fails_on_another_gpu(hopper):
     assert cli.main(["check", "--require-arch", "sm_100"]) == 1 and not hopper
     assert cli.main(["check", "--require-arch", "sm_90"]) == 0
-    assert Counter(job.operator for job in hopper) == {name: len(suite.families) for name, suite in SUITES.items()}
+    assert families_by(hopper, lambda job: job.operator) == {
+        name: len(suite.families) for name, suite in SUITES.items()
+    }
 
 
 def test_the_version(capsys):
@@ -66,14 +109,14 @@ def test_the_version(capsys):
 def test_operators_are_chosen_and_each_is_sanitized(hopper, monkeypatch):
     monkeypatch.setitem(SUITES, "other", SUITES["top_k"]._replace(families=SAMPLE[:2], sample=SAMPLE[:1]))
     assert cli.main(["check", "--operator", "other", "--sanitize", "memcheck"]) == 0
-    assert Counter((job.operator, job.tool) for job in hopper) == {("other", None): 2, ("other", "memcheck"): 1}
+    assert families_by(hopper, lambda job: (job.operator, job.tool)) == {("other", None): 2, ("other", "memcheck"): 1}
     hopper.clear()
     assert cli.main(["check", "--quick", "--operator", "top_k", "score", "other"]) == 0
-    assert Counter(job.operator for job in hopper) == {"top_k": 4, "score": 4, "other": 1}
+    assert families_by(hopper, lambda job: job.operator) == {"top_k": 4, "score": 4, "other": 1}
 
 
 def test_filters_and_sanitizers_choose_the_jobs(hopper):
-    assert cli.main(["check", "--cases", "founding_[12]", "--k", "500", "--sanitize", "racecheck"]) == 0
+    assert cli.main(["check", "--cases", "padding_lanes|fp16_overflow", "--k", "500", "--sanitize", "racecheck"]) == 0
     assert {(str(job.family), len(job.cases), job.tool) for job in hopper} == {
         ("float32-k512", 2, "racecheck"),
         ("float32-k512", 2, None),
@@ -86,6 +129,7 @@ def test_filters_and_sanitizers_choose_the_jobs(hopper):
     [
         "--cases nothing_is_called_this",
         "--cases (",
+        "--operator score --cases padding_lanes",
         "--k 0",
         "--captures missing",
         "--sanitize",
@@ -102,11 +146,11 @@ def test_bad_arguments(arguments, no_gpu):
 
 def test_a_crash_fails_its_case_and_skips_the_rest():
     job = Job(SAMPLE[0], ["degenerate_shapes", "raises because there is no such case", "ordinary"], "sm_90a", "cpu")
-    assert [outcome.status for outcome in check.run_jobs([job], 1, timeout=300)] == ["passed", "failed", "skipped"]
+    assert [outcome.status for outcome in jobs.run_jobs([job], 1, timeout=300)] == ["passed", "failed", "skipped"]
 
 
 def test_a_hang_fails_its_case():
-    (outcome,) = check.run_jobs([Job(SAMPLE[0], ["ordinary"], "sm_90a", "cpu")], 1, timeout=1e-3)
+    (outcome,) = jobs.run_jobs([Job(SAMPLE[0], ["ordinary"], "sm_90a", "cpu")], 1, timeout=1e-3)
     assert outcome.status == "failed" and "no answer" in outcome.detail
 
 
@@ -116,7 +160,7 @@ def test_a_lack_of_memory_is_no_verdict(error, hopper, monkeypatch, capsys):
         raise error
 
     monkeypatch.setattr(Child, "call", fail)
-    monkeypatch.setattr(check, "run_job", run_job)
+    monkeypatch.setattr(jobs, "run_job", run_job)
     assert cli.main(["check", "--cases", "^ordinary", "--dtype", "float32", "--k", "1"]) == 3
     assert "0 failed, 0 skipped, 1 error" in capsys.readouterr().out
 
@@ -151,41 +195,21 @@ def test_junit_takes_any_text(tmp_path):
     assert (suite.get("errors"), suite.find("testcase/error").text) == ("1", "red é\\x00\\x1b\\uffff\nmore")
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-def test_sanitized_calls_keep_their_layout(case, monkeypatch):
-    config, seen = SAMPLE[0].configs("sm_90a")[0], []
-    monkeypatch.setattr(dispatch, "run", lambda call, result: seen.append(call))
-    launch_case(case, [config], "cpu")
-    assert min(case.sanitized_calls, 1) <= len(seen) <= case.sanitized_calls
-    if case.name == "ordinary":
-        assert seen[1].scores.stride(0) % 2 and seen[1].scores.storage_offset()
-
-
-def test_a_slow_sanitizer_sees_small_calls_on_every_variant_and_large_ones_on_one(monkeypatch):
-    configs, by_name, seen = SAMPLE[0].configs("sm_90a"), {case.name: case for case in CASES}, []
-    monkeypatch.setattr(runner, "_launch", lambda call, result, config, sms: seen.append(config))
-    (largest,) = (case for case in CASES if case.name.endswith("fp16_overflow"))
-    launch_case(largest, configs, "cpu", sparingly=True)
-    assert seen == configs[:1]
-    launch_case(by_name["unaligned_windows"], configs, "cpu", sparingly=True)
-    assert set(seen) == set(configs)
-
-
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGINT"])
 def test_a_stopped_check_leaves_no_child(name):
     program = f"""
 import os, signal, time
-from dsa_indexer import __version__, capture, cli
-from dsa_indexer.gate.suites import SUITES
+from dsa_indexer import cli
 from dsa_indexer.cli import check
-from dsa_indexer.gate.jobs import Job
+from dsa_indexer.gate import jobs
 def hang(child, job, timeout):
     child.call(os.getpid)
     child.send(os.system, "sleep 300")
     os.kill(os.getpid(), signal.{name})
     time.sleep(300)
 signal.signal(signal.SIGINT, signal.default_int_handler)
-check.run_job, check._check = hang, lambda args: check.run_jobs([Job(None, [], "", "")], 1, 300)
+jobs.run_job = hang
+check._check = lambda args: jobs.run_jobs([jobs.Job(None, [], "", "")], 1, 300)
 cli.main(["check"])
 """
     stopped = subprocess.run([sys.executable, "-c", program], stderr=subprocess.PIPE, timeout=120)

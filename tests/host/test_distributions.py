@@ -3,13 +3,12 @@
 import pytest
 import torch
 
-from dsa_indexer.gate.top_k.cases import CASES
-from dsa_indexer.gate.top_k.distributions import DISTRIBUTIONS
-from dsa_indexer.gate.top_k.draw import Draw
-from dsa_indexer.gate.top_k.patterns import PATTERNS
-from dsa_indexer.gate.top_k.runner import SAMPLE, launch_case
+from dsa_indexer.gate.cases.top_k.distributions import DISTRIBUTIONS
+from dsa_indexer.gate.cases.top_k.draw import TopKDraw
+from dsa_indexer.gate.cases.top_k.patterns import PATTERNS
+from dsa_indexer.gate.cases.top_k.suite import CASES, SAMPLE, TopKDriver
+from dsa_indexer.gate.runner import sanitize_case
 from dsa_indexer.kernels.top_k.config import ITEM_BYTES
-from dsa_indexer.ops.top_k import api as dispatch
 from dsa_indexer.ops.top_k.launch import top_k_variants
 from scripts.benchmark import inputs
 from scripts.benchmark.scoring import inputs as scoring
@@ -21,17 +20,17 @@ def test_a_sanitizer_meets_every_pattern(monkeypatch):
     marks, seen = {name: 1000.0 + number for number, name in enumerate(PATTERNS) if name != "bell"}, set()
     for name, mark in marks.items():
         monkeypatch.setitem(PATTERNS, name, lambda noise, k, mark=mark: torch.full_like(noise, mark))
-    monkeypatch.setattr(dispatch, "run", lambda call, result: seen.update(call.scores[:, 50].tolist()))
+    monkeypatch.setattr(TopKDriver, "run", lambda self, call, *_: seen.update(call.scores[:, 50].tolist()))
     for case in CASES:
         if case.name in (distribution.__name__ for distribution in DISTRIBUTIONS):
-            launch_case(case, SAMPLE[0].configs("sm_90a"), "cpu", sparingly=True)
+            sanitize_case(SAMPLE[0], case, SAMPLE[0].configs("sm_90a"), "cpu", "racecheck")
     assert [name for name, mark in marks.items() if mark not in seen] == []
 
 
 @pytest.mark.parametrize("dtype", ITEM_BYTES)
 @pytest.mark.parametrize(("n", "k"), [(2, 1), (13, 12), (1025, 7)])
 def test_every_distribution_fits_any_row_and_reaches_the_benchmark(dtype, n, k):
-    draw = Draw(top_k_variants(dtype, k, "sm_90a"), "cpu", "")
+    draw = TopKDraw(top_k_variants(dtype, k, "sm_90a"), "cpu", "")
     rows = [row for distribution in DISTRIBUTIONS for row in distribution(draw, n, k)]
     assert {(row.shape, row.dtype) for row in rows} == {((n,), draw.dtype)}
     assert len(inputs.gate_rows()) == len(rows)

@@ -7,12 +7,15 @@ import pytest
 import torch
 
 from dsa_indexer import top_k
-from dsa_indexer.gate.top_k.cases import CASES
-from dsa_indexer.gate.top_k.draw import Draw
-from dsa_indexer.gate.top_k.runner import describe, families, run_case
-from dsa_indexer.ops.top_k import api as dispatch
-from dsa_indexer.ops.top_k.api import dispatch_top_k
+from dsa_indexer.gate.cases.top_k import suite
+from dsa_indexer.gate.cases.top_k.draw import TopKDraw
+from dsa_indexer.gate.cases.top_k.suite import CASES, FAMILIES, SAMPLE, TopKFamily
+from dsa_indexer.gate.runner import describe, run_case, sanitize_case
+from dsa_indexer.gate.suite import Trial
+from dsa_indexer.kernels.top_k.config import ITEM_BYTES
+from dsa_indexer.ops.top_k.api import TOP_K
 from dsa_indexer.ops.top_k.launch import shrunken_top_k, top_k_variants
+from dsa_indexer.ops.top_k.reference import fill_reference
 
 BY_NAME = {case.name: case for case in CASES}
 
@@ -22,7 +25,18 @@ def small_configs(dtype):
 
 
 def calls_of(name, dtype="float32"):
-    return list(BY_NAME[name].build(Draw(small_configs(dtype), "cpu", name)))
+    built = BY_NAME[name].build(TopKDraw(small_configs(dtype), "cpu", name))
+    return [each.forms[0].call if isinstance(each, Trial) else each for each in built]
+
+
+def faults_of(name, dtype="float32"):
+    return run_case(TopKFamily(dtype, 64), BY_NAME[name], small_configs(dtype), "cpu")
+
+
+def launching(monkeypatch, kernel):
+    """Send every launch to `kernel(call, result, config, sms)`."""
+    monkeypatch.setattr(suite, "launch_top_k", kernel)
+    monkeypatch.setattr(suite, "TOP_K", TOP_K._replace(run=lambda *arguments: kernel(*arguments, None)))
 
 
 def naive_windows(call):
@@ -62,7 +76,7 @@ def naive_slots(call, row, columns):
 
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    [(case.name, dtype) for case in BY_NAME.values() for dtype in case.dtypes[: None if case.sanitized_calls else 1]],
+    [(case.name, dtype) for case in CASES for dtype in [*(case.dtypes or ITEM_BYTES)][: None if case.sanitized else 1]],
 )
 def test_reference_agrees_with_a_naive_sort(name, dtype):
     calls = calls_of(name, dtype)
@@ -78,9 +92,9 @@ def test_reference_agrees_with_a_naive_sort(name, dtype):
 
 
 def test_rows_reach_both_paths_of_every_variant():
-    for family in families():
+    for family in FAMILIES:
         configs = family.configs("sm_90a")
-        lengths = Draw(configs, "cpu", "").row_lengths(family.max_k)
+        lengths = TopKDraw(configs, "cpu", "").row_lengths(family.max_k)
         for config in configs:
             assert max(lengths) > config.resident_capacity
             assert config.resident_capacity - 3 <= family.max_k or min(lengths) <= config.resident_capacity
@@ -98,7 +112,7 @@ def test_cases_are_seeded():
 
 
 def test_a_right_kernel_passes():
-    assert run_case(BY_NAME["speculative_decode"], small_configs("bfloat16"), "cpu") == []
+    assert faults_of("speculative_decode", "bfloat16") == []
 
 
 def ignores_lengths(call, result, run):
@@ -120,10 +134,9 @@ def prefers_the_wrong_ties(call, result, run):
 
 @pytest.mark.parametrize("kernel", [ignores_lengths, writes_nothing, stores_before_the_output, prefers_the_wrong_ties])
 def test_a_wrong_kernel_fails(kernel, monkeypatch):
-    configs, run = small_configs("float32"), dispatch_top_k
-    monkeypatch.setattr(dispatch, "run", lambda call, result: kernel(call, result, run))
-    faults = run_case(BY_NAME["zero_plateau"], configs, "cpu")
-    assert faults and all(configs[0].label in fault for fault in faults)
+    launching(monkeypatch, lambda call, result, *_: kernel(call, result, fill_reference))
+    faults = faults_of("zero_plateau")
+    assert faults and all(small_configs("float32")[0].label in fault for fault in faults)
 
 
 def ignores(**neutral):
@@ -158,7 +171,30 @@ def swaps_plain_columns(call, result, run):
     ],
 )
 def test_a_kernel_with_a_wrong_option_fails(name, kernel, monkeypatch):
-    configs, run = small_configs("float32"), dispatch_top_k
-    assert run_case(BY_NAME[name], configs, "cpu") == []
-    monkeypatch.setattr(dispatch, "run", lambda call, result: kernel(call, result, run))
-    assert run_case(BY_NAME[name], configs, "cpu")
+    assert faults_of(name) == []
+    launching(monkeypatch, lambda call, result, *_: kernel(call, result, fill_reference))
+    assert faults_of(name)
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case.sanitized], ids=lambda case: case.name)
+def test_sanitized_calls_keep_their_layout_and_have_exact_outputs(case, monkeypatch):
+    seen = []
+    launching(monkeypatch, lambda call, result, *_: seen.append((call, result)))
+    sanitize_case(SAMPLE[0], case, SAMPLE[0].configs("sm_90a")[:1], "cpu", "memcheck")
+    assert 1 <= len(seen) <= case.sanitized
+    if case.name == "ordinary":
+        call, result = seen[1]
+        assert call.scores.stride(0) % 2 and call.scores.storage_offset()
+        assert result.indices.untyped_storage().nbytes() == result.indices.nbytes
+
+
+def test_racecheck_sees_small_calls_on_every_variant_and_large_ones_on_one(monkeypatch):
+    configs = SAMPLE[0].configs("sm_90a")
+    seen = []
+    launching(monkeypatch, lambda call, result, config, sms: seen.append((config, sms)))
+    sanitize_case(SAMPLE[0], BY_NAME["fp16_overflow"], configs, "cpu", "racecheck")
+    assert seen == [(configs[0], None)]
+    seen.clear()
+    sanitize_case(SAMPLE[0], BY_NAME["degenerate_shapes"], configs, "cpu", "racecheck")
+    assert {config for config, _ in seen} == set(configs)
+    assert {config for config, sms in seen if sms} == set(map(shrunken_top_k, configs))

@@ -5,8 +5,9 @@ import functools
 import pytest
 import torch
 
-from dsa_indexer.gate.index import judging, runner
-from dsa_indexer.gate.suites import SUITES
+from dsa_indexer.gate import runner
+from dsa_indexer.gate.cases import SUITES
+from dsa_indexer.gate.cases.index import suite
 from dsa_indexer.kernels.index.config import IndexConfig
 from dsa_indexer.kernels.score.config import ScoreConfig
 from dsa_indexer.kernels.top_k.config import TopKConfig
@@ -14,17 +15,18 @@ from dsa_indexer.ops.calls import scoring_of, selection_of
 from dsa_indexer.ops.index import launch as chunks
 from dsa_indexer.ops.index.launch import _run_chunk, _take, plan_of
 from dsa_indexer.ops.score.reference import write_windows
-from dsa_indexer.ops.top_k.reference import fill_reference
+from dsa_indexer.ops.top_k.reference import fill_reference, top_k_windows
 
-FAMILY = runner.SAMPLE[-1]
-CASES, CONFIGS = {case.name: case for case in runner.cases(FAMILY)}, FAMILY.configs("sm_90a")
+FAMILY = suite.SAMPLE[-1]
+CASES = {case.name: case for case in FAMILY.cases()}
+CONFIGS = FAMILY.configs("sm_90a")
 
 
 def faults_of(name):
     """Since the CPU runs no variant, two of top_k's will do."""
-    family, case = FAMILY, CASES[name]
-    kinds = [[each for each in family.configs("sm_90a") if type(each) is kind] for kind in (ScoreConfig, TopKConfig)]
-    return runner.run_case(case, kinds[0] + kinds[1][:2], "cpu", small=True)
+    scorers = [config for config in CONFIGS if type(config) is ScoreConfig]
+    selectors = [config for config in CONFIGS if type(config) is TopKConfig]
+    return runner.run_case(FAMILY, CASES[name], scorers + selectors[:2], "cpu", small=True)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -36,7 +38,7 @@ def test_it_adds_only_the_fused_binaries_to_the_other_samples():
     def binaries(*names):
         return {each for name in names for family in SUITES[name].sample for each in family.configs("sm_90a")}
 
-    needed = {each for family in runner.SUITE.families for each in family.configs("sm_90a")}
+    needed = {each for family in suite.FAMILIES for each in family.configs("sm_90a")}
     assert {type(each) for each in needed - binaries("top_k", "score")} == {IndexConfig}
 
 
@@ -55,7 +57,7 @@ def scoring_from(least):
 
     def run_chunk(call, result, scores, *_):
         before, selection = scores.clone(), selection_of(call, scores)
-        start, end = judging.reference.windows(selection)
+        start, end = top_k_windows(selection)
         skipped = end - start < least(call.k)
         write_windows(scoring_of(call), scores)[skipped] = before[skipped]
         fill_reference(selection, result)
@@ -86,10 +88,10 @@ def test_a_planted_fault_is_caught(case, name, faulty, monkeypatch):
 
 
 def test_lengths_that_are_fixed_at_capture_are_caught(monkeypatch):
-    def frozen(step, on_gpu):
+    def frozen(step, device):
         return functools.partial(step.func, step.args[0]._replace(seq_lens=step.args[0].seq_lens + 0), *step.args[1:])
 
-    monkeypatch.setattr(judging, "captured", frozen)
+    monkeypatch.setattr(runner, "_capture", frozen)
     assert faults_of("stale_schedule")[0].startswith("replay 1 ")
 
 
@@ -98,14 +100,15 @@ def test_memory_that_creeps_is_caught(monkeypatch):
     assert "from (0, 1) to (0, 63)" in faults_of("creeping_memory")[0]
 
 
-@pytest.mark.parametrize(("sparingly", "launches", "fused"), [(False, 32, 16), (True, 2, 2)])
-def test_the_sanitizers_watch_few_launches(sparingly, launches, fused, monkeypatch):
+@pytest.mark.parametrize(("tool", "launches", "fused"), [("memcheck", 48, 24), ("racecheck", 4, 4)])
+def test_the_sanitizers_watch_few_launches(tool, launches, fused, monkeypatch):
     plans = []
 
     def plan_only(call, result, workspace, variant):
         plans.append(plan_of(call, workspace.nbytes, variant))  # raises if the workspace is too small
 
-    monkeypatch.setattr(chunks, "run", plan_only)
+    monkeypatch.setattr(suite, "launch_index", plan_only)
     for case in CASES.values():
-        runner.launch_case(case, CONFIGS, "cpu", sparingly)
+        if case.trials_under(tool):
+            runner.sanitize_case(FAMILY, case, CONFIGS, "cpu", tool)
     assert (len(plans), sum(bool(each.fused) for each in plans)) == (launches, fused)

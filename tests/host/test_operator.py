@@ -1,11 +1,12 @@
-"""The gate's launches know an operator by its record alone. This one doubles a matrix, and its configs are faults."""
+"""The runner knows an operator by its record and driver alone. This one doubles a matrix; its configs are faults."""
 
-import random
 from typing import NamedTuple
 
+import pytest
 import torch
 
-from dsa_indexer.gate.launches import bare_outputs, describe, judge_variants, moved
+from dsa_indexer.gate.runner import describe, run_case, sanitize_case
+from dsa_indexer.gate.suite import Case, Driver, Launch, moved
 from dsa_indexer.ops.operator import Fault, Operator, Output
 
 
@@ -47,13 +48,63 @@ DOUBLE = Operator(
 )
 
 
+class Doubler(Driver):
+    operator = DOUBLE
+
+    def launches(self, trial, form):
+        return [Launch(config, self.some_outputs(form)) for config in self.draw]
+
+    def sanitized_launches(self, number, trial, sparingly):
+        return [(form, launch) for form in trial.forms for launch in self.launches(trial, form)]
+
+    def run(self, call, result, workspace, launch):
+        DOUBLE.run(call, result, launch.variant)
+
+    def expect(self, trial, form):
+        return DOUBLE.reference(form.call)
+
+    def find_fault(self, call, result, expected, launch):
+        return DOUBLE.find_fault(call, result, expected)
+
+    def label(self, launch):
+        return launch.variant
+
+
+class Doublers:
+    def driver(self, case, configs, device, small):
+        return Doubler(case, configs, device)
+
+
+def one_call(draw):
+    yield Call(torch.randn(3, 5))
+
+
 def test_variants_are_judged_by_tolerance_and_guard_bands():
-    call, configs = Call(torch.randn(3, 5)), ["wrong", "sound", "rounds otherwise", "overruns", "sound too"]
-    faults = {"wrong": "row 2: out of tolerance", "overruns": "a store landed 0 bytes past the end of out"}
-    assert dict(judge_variants(DOUBLE, call, configs, random.Random(0))) == faults
+    configs = ["wrong", "sound", "rounds otherwise", "overruns", "wrong", "sound too"]
+    assert run_case(Doublers(), Case(one_call), configs, "cpu") == [
+        "trial 0 (matrix [3, 5]) on wrong: row 2: out of tolerance",
+        "trial 0 (matrix [3, 5]) on overruns: a store landed 0 bytes past the end of out",
+    ]
 
 
-def test_a_call_is_laid_bare_for_a_sanitizer_and_described():
+def test_a_sanitizer_gets_outputs_with_no_room_to_overrun():
+    sanitize_case(Doublers(), Case(one_call), ["sound"], "cpu", "memcheck")
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        sanitize_case(Doublers(), Case(one_call), ["overruns"], "cpu", "memcheck")
+
+
+@pytest.mark.parametrize("method", ["launches", "graphs", "memory"])
+@pytest.mark.parametrize(
+    ("build", "configs", "missing"), [(one_call, [], "launch"), (lambda _: [], ["sound"], "trial")]
+)
+def test_a_case_that_runs_nothing_does_not_pass(method, build, configs, missing):
+    case = Case(build, method=method)
+    with pytest.raises(RuntimeError, match=f"no {missing}"):
+        run_case(Doublers(), case, configs, "cpu")
+    with pytest.raises(RuntimeError, match=f"no {missing}"):
+        sanitize_case(Doublers(), case, configs, "cpu", "memcheck")
+
+
+def test_a_call_keeps_its_layout_and_is_described():
     call = moved(Call(torch.randn(3, 9)[:, 1:6], factor=3.0), "cpu")
     assert call.matrix.stride() == (9, 1) and describe(call) == "matrix [3, 5], factor=3.0"
-    assert bare_outputs(DOUBLE, call).products.untyped_storage().nbytes() == 3 * 5 * 4

@@ -25,7 +25,7 @@ COMMAND_LINES = [
     "replay --top-k 4 --seq-lens 9 --starts a.npy --next-n 2 --compress-ratio 4 --lengths-are ends --max-gb 0.5",
     "replay -k 4 --lengths-are counts --key seq_lens=ke --key k=arg_2 --dtype bfloat16 --return-values",
     "check",
-    "check --require-arch sm_100 --sanitize --captures crashes --junit gate.xml --cases founding --quick",
+    "check --require-arch sm_100 --sanitize --captures crashes --junit gate.xml --cases padding_lanes --quick",
     "check --sanitize memcheck racecheck synccheck --dtype float32 bfloat16 float16 --k 5 2048 --jobs 2 --timeout 1.5",
     "warm --k 512 2048 --k 7 --dtype float32 bfloat16 float16 --arch sm_90a sm_100a sm_103a sm_120a --jobs 2",
     "cache",

@@ -5,30 +5,35 @@ import functools
 import pytest
 import torch
 
-from dsa_indexer.gate.score import cases, judging, large, runner
-from dsa_indexer.gate.score.draw import Draw
-from dsa_indexer.gate.score.runner import FAMILIES, SAMPLE, Family
+from dsa_indexer.gate import runner
+from dsa_indexer.gate.cases.score import large, suite
+from dsa_indexer.gate.cases.score.draw import ScoreDraw
+from dsa_indexer.gate.cases.score.suite import CASES, FAMILIES, SAMPLE, ScoreFamily
 from dsa_indexer.kernels.score.config import DIMS, FP8, KEY_ITEM_BYTES
 from dsa_indexer.ops.calls import ScoreResult, shape_of
-from dsa_indexer.ops.score import api as operator
-from dsa_indexer.ops.score.api import SCORE, run_score
-from dsa_indexer.ops.score.reference import expected_scores, find_score_fault
+from dsa_indexer.ops.score.api import SCORE
+from dsa_indexer.ops.score.reference import expected_scores, find_score_fault, write_windows
 from dsa_indexer.ops.windows import bounds
 
-BY_NAME = {case.name: case for case in cases.CASES}
+BY_NAME = {case.name: case for case in CASES}
+
+
+def run_score(call, out, masks, config=None, sms=None):
+    """The reference, in the kernel's place."""
+    return write_windows(call, out.fill_(-torch.inf) if masks else out)
 
 
 @pytest.fixture(autouse=True)
-def small(monkeypatch):
-    monkeypatch.setattr(runner, "Draw", lambda *arguments, seed, small=True: Draw(*arguments, seed, small))
+def on_the_cpu(monkeypatch):
+    monkeypatch.setattr(suite, "launch_score", run_score)
     monkeypatch.setattr(large, "FAR_ROW_STRIDE", 1001)
     monkeypatch.setattr(large, "FAR_PAGE_STRIDE", 2**14)
 
 
 def faults_of(name):
     case = BY_NAME[name]
-    family = Family(case.dtypes[0], 64, 6)
-    return runner.run_case(case._replace(heads=family.heads), family.configs("sm_90a"), "cpu")
+    family = ScoreFamily(FP8 if case.suits(FP8) else "bfloat16", 64, 6)
+    return runner.run_case(family, case, family.configs("sm_90a"), "cpu", small=True)
 
 
 @pytest.mark.parametrize("name", BY_NAME)
@@ -46,11 +51,11 @@ def test_the_families_cover_every_dtype_dim_and_shape_of_block():
         return {(each.width, each.warpgroups) for family in families for each in family.configs("sm_90a")}
 
     assert shapes(FAMILIES) >= {(width, 4) for width in (16, 32, 64, 128)} | {(64, 2), (128, 2)}
-    assert {case.name for family in runner.SUITE.sample for case in runner.cases(family)} == set(BY_NAME)
+    assert {case.name for family in SAMPLE for case in family.cases()} == set(BY_NAME)
 
 
 def on_inputs(change):
-    return lambda call, out, masks, *_: run_score(change(call), out, masks)
+    return lambda call, out, masks, **_: run_score(change(call), out, masks)
 
 
 def on_scores(change):
@@ -83,11 +88,11 @@ def store_past_the_end(out, *_):
     out.as_strided((1,), (1,), out.storage_offset() + (len(out) - 1) * out.stride(0) + out.shape[1]).zero_()
 
 
-def always_masks(call, out, *_):
+def always_masks(call, out, **_):
     run_score(call, out, True)
 
 
-def never_masks(call, out, *_):
+def never_masks(call, out, **_):
     run_score(call, out, False)
 
 
@@ -135,29 +140,29 @@ PLANTED = {
 
 @pytest.mark.parametrize(("name", "kernel", "words"), PLANTED.values(), ids=PLANTED)
 def test_a_planted_fault_is_caught(name, kernel, words, monkeypatch):
-    monkeypatch.setattr(operator, "run_variant", kernel)
+    monkeypatch.setattr(suite, "launch_score", kernel)
     faults = faults_of(name)
     assert faults and words in faults[0]
 
 
 def test_a_schedule_that_is_fixed_at_capture_is_caught(monkeypatch):
-    def frozen(step, on_gpu):
+    def frozen(step, device):
         call, *rest = step.args
         return functools.partial(step.func, call._replace(seq_lens=call.seq_lens.clone()), *rest)
 
-    monkeypatch.setattr(judging, "captured", frozen)
+    monkeypatch.setattr(runner, "_capture", frozen)
     faults = faults_of("stale_schedule")
     assert faults and faults[0].startswith("replay 1 ")
 
 
 def test_memory_that_creeps_is_caught(monkeypatch):
     monkeypatch.setattr(torch.cuda, "memory_reserved", functools.partial(next, iter(range(10**6))))
-    assert "grew from (0, 0) to (0, 63)" in faults_of("creeping_memory")[0]
+    assert "from (0, 1) to (0, 63)" in faults_of("creeping_memory")[0]
 
 
 @pytest.mark.parametrize(("dtype", "bound"), [(FP8, 1e-3), ("bfloat16", 1e-4)])
 def test_the_contracts_bound_is_a_share_of_the_rows_largest_score(dtype, bound):
-    call = Draw(Family(dtype, 64, 4).configs("sm_90a"), 4, "cpu", "bound").call([200, 190], 200, normal=True)
+    call = ScoreDraw(ScoreFamily(dtype, 64, 4).configs("sm_90a"), 4, "cpu", "bound").call([200, 190], 200, normal=True)
     result, expected = ScoreResult(torch.empty(2, 200)), expected_scores(call, "contract")
     SCORE.run(call, result, None)
     error = bound * result.scores[1, :190].abs().max()
@@ -170,11 +175,11 @@ def test_the_contracts_bound_is_a_share_of_the_rows_largest_score(dtype, bound):
 @pytest.mark.parametrize("family", [SAMPLE[0], SAMPLE[-1]], ids=str)
 def test_racecheck_sees_every_case_and_variant_but_few_tiles(family, monkeypatch):
     configs, seen = family.configs("sm_90a"), []
-    monkeypatch.setattr(operator, "run_variant", lambda call, out, masks, *rest: seen.append((call, *rest)))
-    for case in runner.cases(family):
+    monkeypatch.setattr(suite, "launch_score", lambda call, out, masks, config, sms: seen.append((call, config, sms)))
+    for case in family.cases():
         before = len(seen)
-        runner.launch_case(case, configs, "cpu", sparingly=True)
-        assert len(seen) - before == (len(configs) + 1 if case.races else 1)
+        runner.sanitize_case(family, case, configs, "cpu", "racecheck")
+        assert len(seen) - before == (len(configs) + 1 if case.name == "ring_laps" else 1)
     assert {config for _, config, _ in seen} == set(configs) and max(sms for *_, sms in seen) <= 2
     for call, config, _ in seen:
         start, end = bounds(call, *shape_of(call), torch.device("cpu"))

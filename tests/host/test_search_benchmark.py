@@ -8,7 +8,7 @@ import types
 import pytest
 import torch
 
-from dsa_indexer.gate.top_k.patterns import PATTERNS
+from dsa_indexer.gate.cases.top_k.patterns import PATTERNS
 from dsa_indexer.ops.device import Target
 from dsa_indexer.ops.top_k.launch import bucket
 from scripts.benchmark import clocks, command, inputs, measure, search, workers

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dsa_indexer.gate.index.sampling import sampled
-from dsa_indexer.gate.top_k.patterns import PATTERNS
+from dsa_indexer.gate.cases.index.draw import sampled
+from dsa_indexer.gate.cases.top_k.patterns import PATTERNS
 from dsa_indexer.ops.calls import ScoreCall
 
 from ..suites import K

@@ -1,38 +1,26 @@
 """The list of hard inputs. `dsa-indexer check` and the tests both run this one."""
 
-import functools
 import itertools
 import random
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from dsa_indexer.gate.hostile import scattered
-from dsa_indexer.gate.index import judging
-from dsa_indexer.gate.index.draw import Draw
-from dsa_indexer.gate.index.sampling import sampled
-from dsa_indexer.gate.launches import moved
-from dsa_indexer.gate.score import geometry, large, layouts, values
-from dsa_indexer.gate.score.trials import Trial, in_each_layout, packed, paged
-from dsa_indexer.gate.top_k.distributions import DISTRIBUTIONS, Distribution
-from dsa_indexer.gate.top_k.styles import PAGED, PLAIN, WINDOWED, tour
+from dsa_indexer.gate.cases.hostile import scattered
+from dsa_indexer.gate.cases.index.draw import IndexDraw, sampled
+from dsa_indexer.gate.cases.score import large, values
+from dsa_indexer.gate.cases.score.draw import in_each_layout, packed, paged
+from dsa_indexer.gate.cases.top_k.distributions import Distribution
+from dsa_indexer.gate.cases.top_k.draw import PAGED, PLAIN, WINDOWED, tour
+from dsa_indexer.gate.suite import Trial, moved
 from dsa_indexer.ops.calls import IndexCall, ScoreCall
 
 _SMALL_K = 23  # below the lengths of score's cases
 
 
-class Case(NamedTuple):
-    name: str  # also the seed
-    build: Callable[[Draw], Iterator[IndexCall]]
-    judge: judging.Judge = judging.launch_each
-    sanitized_calls: int = 0  # how many of its calls run under a sanitizer
-    heads: int = 0  # the family's, which its configs have rounded up
-    aliases: tuple[str, ...] = ()
-
-
-def through_scales(distribution: Distribution, draw: Draw) -> Iterator[IndexCall]:
+def through_scales(distribution: Distribution, draw: IndexDraw) -> Iterator[IndexCall]:
     """Rows that top_k holds in shared memory, and rows that it streams, packed and paged."""
     for (style, k), page_size in zip(draw.random.sample(tour(draw.scores), 2), (None, 64), strict=True):
         lengths = k + k // 4 + 3, max(draw.scores.longest_resident, 2 * k) + 37
@@ -40,7 +28,7 @@ def through_scales(distribution: Distribution, draw: Draw) -> Iterator[IndexCall
         yield draw.selecting(paged(draw, call, page_size) if page_size else call, k, style)
 
 
-def misleading_threshold(draw: Draw) -> Iterator[IndexCall]:
+def misleading_threshold(draw: IndexDraw) -> Iterator[IndexCall]:
     """Equal keys, every key better than the last, and a packed batch whose first request dwarfs the others."""
     k, n = draw.scores.max_k, 2 * draw.scores.longest_resident + 5
     yield draw.selecting(_giving(draw, [torch.ones(n), torch.arange(float(n))]), k)
@@ -51,7 +39,7 @@ def misleading_threshold(draw: Draw) -> Iterator[IndexCall]:
     yield draw.selecting(call, k)
 
 
-def against_the_sample(draw: Draw) -> Iterator[IndexCall]:
+def against_the_sample(draw: IndexDraw) -> Iterator[IndexCall]:
     """Rows that are high in just the columns that the fused kernels sample, or low, and so are scored again."""
     k = draw.scores.max_k
     n = 2 * k + (1024 if draw.small else 8192)
@@ -60,14 +48,14 @@ def against_the_sample(draw: Draw) -> Iterator[IndexCall]:
     yield from (draw.selecting(each, k) for each in (call, paged(draw, call, 64), paged(draw, call, 8)))
 
 
-def windows_around_k(draw: Draw) -> Iterator[IndexCall]:
+def windows_around_k(draw: IndexDraw) -> Iterator[IndexCall]:
     """A window of at most k is not scored unless values are wanted. Such rows share a tile with those that are."""
     k = draw.scores.max_k
     call = draw.call([k + 12], k + 12, normal=True, next_n=21, starts=[row % 3 for row in range(21)])
     yield from (draw.selecting(form.call, k) for form in in_each_layout(draw, call).forms)
 
 
-def requests_across_chunks(draw: Draw) -> Iterator[IndexCall]:
+def requests_across_chunks(draw: IndexDraw) -> Iterator[IndexCall]:
     """A paged prefill, with each kind of lengths, and with its two tables by request and by row."""
     tokens, lengths = 37, torch.tensor([300, 30, 2**31 - 1])
     staggered = draw.call(lengths, 256, normal=True, next_n=tokens, compress_ratio=2)
@@ -80,7 +68,7 @@ def requests_across_chunks(draw: Draw) -> Iterator[IndexCall]:
     yield draw.selecting(packed(staggered), _SMALL_K)
 
 
-def option_chunks(draw: Draw) -> Iterator[IndexCall]:
+def option_chunks(draw: IndexDraw) -> Iterator[IndexCall]:
     """Those calls, with lengths and indices that count from a start, and requests that name rows of both tables."""
     for number, call in enumerate(requests_across_chunks(draw)):
         rows, lengths = len(call.queries), call.seq_lens
@@ -96,7 +84,7 @@ def option_chunks(draw: Draw) -> Iterator[IndexCall]:
         yield call._replace(seq_lens=lengths, starts=starts, relative="both", drop_masked=number % 2 == 1, **named)
 
 
-def option_masked(draw: Draw) -> Iterator[IndexCall]:
+def option_masked(draw: IndexDraw) -> Iterator[IndexCall]:
     """Windows around k over missing pages. Even the short ones must be scored, to know what to drop."""
     k = draw.scores.max_k
     call = draw.call([k + 12], k + 12, normal=True, next_n=21, starts=[row % 3 for row in range(21)])
@@ -107,19 +95,19 @@ def option_masked(draw: Draw) -> Iterator[IndexCall]:
         yield draw.selecting(holey, k, style)._replace(drop_masked=True)
 
 
-def as_scored(build: Callable[[Draw], Iterator[Trial]], draw: Draw) -> Iterator[IndexCall]:
+def as_scored(build: Callable[[IndexDraw], Iterator[Trial]], draw: IndexDraw) -> Iterator[IndexCall]:
     """One form of each trial of a case of `score`."""
     for trial in build(draw):
         yield draw.selecting(draw.random.choice(trial.forms).call, _SMALL_K)
 
 
-def stale_schedule(draw: Draw) -> Iterator[IndexCall]:
+def stale_schedule(draw: IndexDraw) -> Iterator[IndexCall]:
     """The same shapes every time, with other lengths and new tables."""
     for trial in large.stale_schedule(draw):
         yield draw.selecting(trial.forms[1].call, draw.scores.max_k, PAGED._replace(strided_indices=False))
 
 
-def creeping_memory(draw: Draw) -> Iterator[IndexCall]:
+def creeping_memory(draw: IndexDraw) -> Iterator[IndexCall]:
     """A prefill that grows in 64 steps, to a million keys."""
     rows, step = (4, 64) if draw.small else (128, 2**14)
     call = moved(draw.call([step], step, normal=True, next_n=rows), draw.device)
@@ -130,32 +118,8 @@ def creeping_memory(draw: Draw) -> Iterator[IndexCall]:
         yield IndexCall(**grown._asdict(), k=draw.scores.max_k)
 
 
-def _giving(draw: Draw, rows: list[Tensor]) -> ScoreCall:
+def _giving(draw: IndexDraw, rows: list[Tensor]) -> ScoreCall:
     """A packed batch whose windows score as `rows`."""
     ends = torch.tensor([len(row) for row in rows]).cumsum(0)
     call = values.giving(draw, torch.cat(rows), len(rows))
     return call._replace(seq_lens=draw.indices(ends), starts=draw.indices([0, *ends[:-1]]))
-
-
-_OF_SCORE = (
-    values.nan_inputs,
-    geometry.draft_tokens,
-    geometry.no_work,
-    geometry.untrusted_lengths,
-    layouts.missing_pages,
-    layouts.index_strides,
-    layouts.query_strides,
-    layouts.absent_factors,
-)
-CASES = (
-    *(Case(scores.__name__, functools.partial(through_scales, scores)) for scores in DISTRIBUTIONS),
-    *(Case(build.__name__, functools.partial(as_scored, build), judging.launch_three) for build in _OF_SCORE),
-    Case("misleading_threshold", misleading_threshold, sanitized_calls=1),
-    Case("against_the_sample", against_the_sample, sanitized_calls=3),
-    Case("windows_around_k", windows_around_k, sanitized_calls=2),
-    Case("requests_across_chunks", requests_across_chunks, sanitized_calls=2),
-    Case("stale_schedule", stale_schedule, judging.replay_graphs),
-    Case("creeping_memory", creeping_memory, judging.watch_memory),
-    Case("option_chunks", option_chunks, sanitized_calls=2),
-    Case("option_masked", option_masked, sanitized_calls=2),
-)

@@ -5,18 +5,18 @@ from collections.abc import Iterator
 
 import torch
 
-from dsa_indexer.gate.score.draw import Draw
-from dsa_indexer.gate.score.trials import Form, Trial, alike, in_each_layout, packed, paged, relaid
+from dsa_indexer.gate.cases.score.draw import ScoreDraw, alike, in_each_layout, packed, paged, relaid
+from dsa_indexer.gate.suite import Form, Trial
 from dsa_indexer.ops.calls import ScoreCall
 
 
-def odd_widths(draw: Draw) -> Iterator[Trial]:
+def odd_widths(draw: ScoreDraw) -> Iterator[Trial]:
     """A store that is rounded up to a tile would land in the next row, or past the last."""
     for cols in (257, 300, 513, 1, 64, 127):
         yield in_each_layout(draw, draw.call([[cols] * 3], cols))
 
 
-def draft_tokens(draw: Draw) -> Iterator[Trial]:
+def draft_tokens(draw: ScoreDraw) -> Iterator[Trial]:
     """Odd counts take the ratio too. The drafts' ends straddle a tile's edge, and some are negative."""
     for next_n in (3, 5, 7, 1, 2, 4, 6, 8):
         ratio = 4 if next_n in (5, 8) else 1
@@ -33,7 +33,7 @@ def draft_tokens(draw: Draw) -> Iterator[Trial]:
         yield alike(calls, "magnitudes")
 
 
-def no_work(draw: Draw) -> Iterator[Trial]:
+def no_work(draw: ScoreDraw) -> Iterator[Trial]:
     """No tile at all, then fewer tiles than SMs, then no rows and no columns."""
     for batch, length, ratio in ((33, 0, 1), (8192, 1, 4), (31, 1, 4), (32, 0, 1)):
         call = _with_rows(draw, torch.full((batch,), length), 64)._replace(compress_ratio=ratio)
@@ -42,7 +42,7 @@ def no_work(draw: Draw) -> Iterator[Trial]:
         yield in_each_layout(draw, draw.call(lengths, cols))
 
 
-def causal_edges(draw: Draw) -> Iterator[Trial]:
+def causal_edges(draw: ScoreDraw) -> Iterator[Trial]:
     """The rows of one tile end, and then start, on both sides of a key tile's edge. Each count has other teams."""
     for rows in dict.fromkeys((draw.row_tile + 1, draw.row_tile // 2, max(draw.row_tile // 4, 1), 3 * draw.row_tile)):
         edge = 129 - (rows + 1) // 2 + torch.arange(rows)
@@ -50,7 +50,7 @@ def causal_edges(draw: Draw) -> Iterator[Trial]:
         yield in_each_layout(draw, draw.call(edge[None] + 128, 400, starts=edge))
 
 
-def two_requests_in_a_tile(draw: Draw) -> Iterator[Trial]:
+def two_requests_in_a_tile(draw: ScoreDraw) -> Iterator[Trial]:
     """Packed requests with keys of their own, and a gap between them. Then a table with a row for each draft."""
     firsts = torch.tensor([0, 333, 131])
     for rows in (3, draw.row_tile + 1):
@@ -62,7 +62,7 @@ def two_requests_in_a_tile(draw: Draw) -> Iterator[Trial]:
     yield alike([paged(draw, by_row, size)._replace(seq_lens=call.seq_lens, next_n=3) for size in (64, 8)])
 
 
-def lone_row(draw: Draw) -> Iterator[Trial]:
+def lone_row(draw: ScoreDraw) -> Iterator[Trial]:
     """A dimension of size 1 may have any stride."""
 
     def with_any_strides(call: ScoreCall) -> ScoreCall:
@@ -74,7 +74,7 @@ def lone_row(draw: Draw) -> Iterator[Trial]:
     yield trial._replace(forms=[form._replace(out_stride=3) for form in trial.forms])
 
 
-def untrusted_lengths(draw: Draw) -> Iterator[Trial]:
+def untrusted_lengths(draw: ScoreDraw) -> Iterator[Trial]:
     """Negative, huge and crossed bounds, also those that look sound once cut to 32 bits."""
     narrow = [-(2**31), -1, 0, 70, 201, 2**31 - 1]
     wide = [-(2**63), -(2**32) + 70, 2**31, 2**32 + 70, 2**63 - 1]
@@ -86,7 +86,7 @@ def untrusted_lengths(draw: Draw) -> Iterator[Trial]:
     yield in_each_layout(draw, draw.call([256] * 4, 256)._replace(seq_lens=None, next_n=2))
 
 
-def ring_laps(draw: Draw) -> Iterator[Trial]:
+def ring_laps(draw: ScoreDraw) -> Iterator[Trial]:
     """One block laps its ring, with work items whose tiles are no multiple of a team or of the loaders."""
     lap = max(config.max_stages * config.tile_keys for config in draw.configs)
     for rows in (1, draw.row_tile, max(draw.row_tile // 2, 1)):
@@ -95,7 +95,7 @@ def ring_laps(draw: Draw) -> Iterator[Trial]:
         yield in_each_layout(draw, draw.call(lengths, max(ends), normal=True), "magnitudes")._replace(few_sms=1)
 
 
-def many_waves(draw: Draw) -> Iterator[Trial]:
+def many_waves(draw: ScoreDraw) -> Iterator[Trial]:
     """More row tiles than a wave lists, few of them live. Then one block whose list is just full."""
     listed = max(config.max_items for config in draw.configs)
     lengths = torch.zeros(2 * listed + 5, draw.row_tile, dtype=torch.int64)
@@ -107,7 +107,7 @@ def many_waves(draw: Draw) -> Iterator[Trial]:
     yield in_each_layout(draw, full, page_sizes=(64, 4))._replace(few_sms=1)
 
 
-def batch_invariance(draw: Draw) -> Iterator[Trial]:
+def batch_invariance(draw: ScoreDraw) -> Iterator[Trial]:
     """One query alone, in a prefill, and in a decode batch, with its keys at other columns each time."""
     cols = 200
     alone, forms = draw.call([cols], cols, normal=True), list[Form]()
@@ -123,7 +123,7 @@ def batch_invariance(draw: Draw) -> Iterator[Trial]:
     yield Trial(forms, "magnitudes")
 
 
-def _with_rows(draw: Draw, lengths: torch.Tensor, cols: int) -> ScoreCall:
+def _with_rows(draw: ScoreDraw, lengths: torch.Tensor, cols: int) -> ScoreCall:
     """For very many rows. Each row's heads begin one vector after those of the row before, which saves memory."""
     rows, dim = lengths.numel(), draw.dim
     queries = draw.vectors(rows + draw.heads).as_strided((rows, draw.heads, dim), (dim, dim, 1))

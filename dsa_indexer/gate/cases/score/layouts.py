@@ -5,14 +5,27 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from dsa_indexer.gate.score.draw import Draw
-from dsa_indexer.gate.score.trials import TABLE_PADDINGS, Form, Trial, alike, in_each_layout, packed, paged, relaid
+from dsa_indexer.gate.cases.hostile import scattered, wild_windows
+from dsa_indexer.gate.cases.score.draw import TABLE_PADDINGS, ScoreDraw, alike, in_each_layout, packed, paged, relaid
+from dsa_indexer.gate.suite import Form, Trial
 from dsa_indexer.ops.calls import ScoreCall
 from dsa_indexer.ops.score.api import PAGE_SIZES
 from dsa_indexer.ops.score.launch import KEY_ALIGNMENT
 
 
-def cache_layout(draw: Draw) -> Iterator[Trial]:
+def option_requests(draw: ScoreDraw) -> Iterator[Trial]:
+    """Requests that name no row, by request and by row; a table with no rows; then the bits of the packed keys."""
+    call = draw.call([300, 1, 64, 190, 257, 300], 300, next_n=5)
+    for page_size, dtype in (64, torch.int64), (16, torch.int32):
+        own = paged(draw, call, page_size)
+        assert own.key_table is not None
+        for table in own.key_table, own.key_table.repeat_interleave(5, 0):
+            yield Trial([Form(_named(draw, own._replace(key_table=table), dtype, wild=0.4))])
+        yield Trial([Form(own._replace(key_table=own.key_table[:0], requests=torch.zeros(6, dtype=dtype)))])
+    yield alike([packed(call), *(_named(draw, paged(draw, call, size), torch.int32, wild=0) for size in (128, 4))])
+
+
+def cache_layout(draw: ScoreDraw) -> Iterator[Trial]:
     """A server's pages back to back, padded, and among those of other layers. Then keys and scales apart."""
     call = draw.call([[130, 131], [200, 64]], 200)
     yield alike([paged(draw, call, size, gap) for size in (64, 16) for gap in (0, 48, 3 * 64 * (draw.dim + 4))])
@@ -26,18 +39,18 @@ def cache_layout(draw: Draw) -> Iterator[Trial]:
     yield alike([apart(paged(draw, call, size)) for size in (128, 4)])
 
 
-def page_sizes(draw: Draw) -> Iterator[Trial]:
+def page_sizes(draw: ScoreDraw) -> Iterator[Trial]:
     """The tables have no spare column."""
     yield in_each_layout(draw, draw.call([[512, 511], [257, 1]], 512, normal=True), "magnitudes", PAGE_SIZES)
 
 
-def stale_pages(draw: Draw) -> Iterator[Trial]:
+def stale_pages(draw: ScoreDraw) -> Iterator[Trial]:
     """Windows that begin and end within a page, or at its edge. Every paged call has such stale bytes around it."""
     call = draw.call([1, 63, 64, 65, 200], 256, starts=[0, 17, 0, 64, 129])
     yield alike([paged(draw, call, size, padding=padding) for size in (64, 16) for padding in TABLE_PADDINGS])
 
 
-def missing_pages(draw: Draw) -> Iterator[Trial]:
+def missing_pages(draw: ScoreDraw) -> Iterator[Trial]:
     """Entries inside the windows that name no page, of which the int64 ones would if they were cut to 32 bits."""
 
     def with_holes(size: int, dtype: torch.dtype) -> ScoreCall:
@@ -52,7 +65,7 @@ def missing_pages(draw: Draw) -> Iterator[Trial]:
         yield _unrelated([with_holes(size, dtype) for size in (64, 8)])
 
 
-def degenerate_caches(draw: Draw) -> Iterator[Trial]:
+def degenerate_caches(draw: ScoreDraw) -> Iterator[Trial]:
     """No page at all, one page, and pages that all lie at the same address."""
 
     def of_pages(size: int, pages: int) -> ScoreCall:
@@ -65,7 +78,7 @@ def degenerate_caches(draw: Draw) -> Iterator[Trial]:
         yield _unrelated([of_pages(size, pages) for size in (64, 16)])
 
 
-def alignment(draw: Draw) -> Iterator[Trial]:
+def alignment(draw: ScoreDraw) -> Iterator[Trial]:
     """Packed keys and scales that are sliced from a later token, then with gaps between them."""
     call = draw.call([[133] * 4], 133, starts=[0, 1, 2, 3])
     sliced = [
@@ -78,7 +91,7 @@ def alignment(draw: Draw) -> Iterator[Trial]:
     yield alike([call._replace(keys=keys, key_scales=scales)])
 
 
-def query_strides(draw: Draw) -> Iterator[Trial]:
+def query_strides(draw: ScoreDraw) -> Iterator[Trial]:
     """Queries that are read in place though not contiguous, and those that have to be copied."""
     rows, heads, dim = 5, draw.heads, draw.dim
     trial = in_each_layout(draw, draw.call([[100] * rows], 100))
@@ -87,7 +100,7 @@ def query_strides(draw: Draw) -> Iterator[Trial]:
         yield _with(trial, queries=relaid(trial.forms[0].call.queries, *strides, offset=offset))
 
 
-def index_strides(draw: Draw) -> Iterator[Trial]:
+def index_strides(draw: ScoreDraw) -> Iterator[Trial]:
     """Lengths, starts and tables that are views of something else."""
 
     def strided(call: ScoreCall) -> ScoreCall:
@@ -98,7 +111,7 @@ def index_strides(draw: Draw) -> Iterator[Trial]:
     yield in_each_layout(draw, draw.call([[70, 9, 200], [129, 64, 1]], 200, starts=range(6))).changed(strided)
 
 
-def weight_formats(draw: Draw) -> Iterator[Trial]:
+def weight_formats(draw: ScoreDraw) -> Iterator[Trial]:
     """Each dtype, transposed and at an odd address, gives the bits of fp32. Then none, and no scales."""
     rows = 5
     call = draw.call([[100] * rows], 100, normal=True)
@@ -109,7 +122,7 @@ def weight_formats(draw: Draw) -> Iterator[Trial]:
         yield trial._replace(forms=[*trial.forms, Form(in_fp32)])
 
 
-def absent_factors(draw: Draw) -> Iterator[Trial]:
+def absent_factors(draw: ScoreDraw) -> Iterator[Trial]:
     """No weights, no scales, or neither."""
     call = draw.call([[100, 130, 7]], 130)
     for weights, scales in (None, None), (None, call.key_scales), (call.weights, None):
@@ -122,3 +135,20 @@ def _unrelated(calls: list[ScoreCall]) -> Trial:
 
 def _with(trial: Trial, queries: Tensor) -> Trial:
     return trial.changed(lambda call: call._replace(queries=queries))
+
+
+def option_relative(draw: ScoreDraw) -> Iterator[Trial]:
+    """Wild starts and lengths; then staggered, compressed lengths of shape `[batch, 1]`."""
+    for dtype in torch.int32, torch.int64:
+        starts, lengths = wild_windows(256, dtype)
+        call = draw.call([0] * len(starts), 256)
+        yield in_each_layout(draw, call._replace(seq_lens=lengths, starts=starts, relative="lengths"))
+    call = draw.call([300, 2, 129], 256, next_n=4, compress_ratio=2, starts=range(0, 240, 20))
+    assert call.seq_lens is not None
+    yield in_each_layout(draw, call._replace(seq_lens=call.seq_lens[:, None], relative="lengths"))
+
+
+def _named(draw: ScoreDraw, call: ScoreCall, dtype: torch.dtype, wild: float) -> ScoreCall:
+    assert call.key_table is not None
+    table, requests = scattered(call.key_table, draw.random, dtype, wild)
+    return call._replace(key_table=table, requests=requests)

@@ -5,21 +5,21 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from dsa_indexer.gate.score.draw import Draw
-from dsa_indexer.gate.score.trials import Trial, in_each_layout
-from dsa_indexer.gate.top_k.distributions import DISTRIBUTIONS
-from dsa_indexer.gate.top_k.draw import Draw as ScoreDraw
+from dsa_indexer.gate.cases.score.draw import ScoreDraw, in_each_layout
+from dsa_indexer.gate.cases.top_k.distributions import DISTRIBUTIONS
+from dsa_indexer.gate.cases.top_k.draw import TopKDraw
+from dsa_indexer.gate.suite import Trial
 from dsa_indexer.ops.calls import ScoreCall
 from dsa_indexer.ops.top_k.launch import top_k_variants
 
 
-def normal_inputs(draw: Draw) -> Iterator[Trial]:
+def normal_inputs(draw: ScoreDraw) -> Iterator[Trial]:
     rows, cols = (3, 300) if draw.small else (2 * draw.row_tile + 1, 4000)
     lengths = cols - torch.arange(rows)
     yield in_each_layout(draw, draw.call(lengths[None], cols, normal=True), "magnitudes" if draw.small else "contract")
 
 
-def head_counts(draw: Draw) -> Iterator[Trial]:
+def head_counts(draw: ScoreDraw) -> Iterator[Trial]:
     """The model's, and the fewest and most that its binaries serve. A wrong swizzle passes racecheck, but not this."""
     most = draw.configs[0].heads
     fewest = most // 2 + 1
@@ -27,7 +27,7 @@ def head_counts(draw: Draw) -> Iterator[Trial]:
         yield in_each_layout(draw, draw.call([[200] * (draw.row_tile + 1)], 200, heads=heads))
 
 
-def relu(draw: Draw) -> Iterator[Trial]:
+def relu(draw: ScoreDraw) -> Iterator[Trial]:
     """Heads e and -e, with weights (1, 2) and (1, -2). With one head, a row has one of the two."""
     call = draw.call([[150] * 4], 150)
     signs, weights = torch.ones(4, draw.heads, 1), torch.zeros(4, draw.heads)
@@ -37,7 +37,7 @@ def relu(draw: Draw) -> Iterator[Trial]:
     yield in_each_layout(draw, call._replace(queries=queries, weights=weights))
 
 
-def nan_inputs(draw: Draw) -> Iterator[Trial]:
+def nan_inputs(draw: ScoreDraw) -> Iterator[Trial]:
     """One NaN in a key, a scale, a query or a weight spoils its own scores, which a plain `max` would hide."""
     call = draw.call([[150] * 7], 150)
     assert call.weights is not None and call.key_scales is not None
@@ -47,7 +47,7 @@ def nan_inputs(draw: Draw) -> Iterator[Trial]:
     yield in_each_layout(draw, call._replace(keys=keys.to(draw.dtype), queries=queries.to(draw.dtype)))
 
 
-def infinite_keys(draw: Draw) -> Iterator[Trial]:
+def infinite_keys(draw: ScoreDraw) -> Iterator[Trial]:
     """Heads that were padded with zeros would turn these scores, which are +inf or 0, into NaN."""
     for heads in dict.fromkeys((draw.configs[0].heads // 2 + 1, draw.heads)):
         call = draw.call([[100] * 3], 100, heads=heads)
@@ -56,7 +56,7 @@ def infinite_keys(draw: Draw) -> Iterator[Trial]:
         yield in_each_layout(draw, call._replace(weights=call.weights.abs() + 1))
 
 
-def every_fp8_value(draw: Draw) -> Iterator[Trial]:
+def every_fp8_value(draw: ScoreDraw) -> Iterator[Trial]:
     """Each byte at each place of a word, alone in a key and then in a query, against all 1 and all -1."""
     index = torch.arange(4 * 256)
     lone = torch.zeros(len(index), draw.dim, dtype=torch.uint8)
@@ -68,7 +68,7 @@ def every_fp8_value(draw: Draw) -> Iterator[Trial]:
         yield in_each_layout(draw, call, page_sizes=(64, 16))
 
 
-def misleading_order(draw: Draw) -> Iterator[Trial]:
+def misleading_order(draw: ScoreDraw) -> Iterator[Trial]:
     """Equal keys, every key better than the last, and a first request whose scales dwarf the others'."""
     cols = 300
     call = draw.call([[cols] * 3], cols)
@@ -81,21 +81,21 @@ def misleading_order(draw: Draw) -> Iterator[Trial]:
     yield in_each_layout(draw, call, "magnitudes")
 
 
-def hard_scores(draw: Draw) -> Iterator[Trial]:
+def hard_scores(draw: ScoreDraw) -> Iterator[Trial]:
     """The rows of `top_k`'s cases come out as they went in, with their subnormals, infinities and NaN."""
-    scores = ScoreDraw(top_k_variants("float32", 512, "sm_90a"), "cpu", seed="hard_scores")
+    scores = TopKDraw(top_k_variants("float32", 512, "sm_90a"), "cpu", seed="hard_scores")
     rows = torch.cat([row for distribution in DISTRIBUTIONS for row in distribution(scores, 200, 32)])
     yield in_each_layout(draw, giving(draw, rows[::20].contiguous() if draw.small else rows))
 
 
-def giving(draw: Draw, scores: Tensor, rows: int = 3) -> ScoreCall:
+def giving(draw: ScoreDraw, scores: Tensor, rows: int = 3) -> ScoreCall:
     """With one-hot queries and keys, a score is its key's scale."""
     hot = torch.eye(draw.dim)[[draw.random.randrange(draw.dim)]].to(draw.dtype).view(torch.uint8)
     keys, lengths = hot.repeat(len(scores), 1).view(draw.dtype), draw.indices([[len(scores)] * rows])
     return ScoreCall(_in_one_head(draw, hot.repeat(rows, 1)), keys, None, lengths, scores)
 
 
-def _in_one_head(draw: Draw, vectors: Tensor) -> Tensor:
+def _in_one_head(draw: ScoreDraw, vectors: Tensor) -> Tensor:
     """Queries from the bytes of one vector for each row. The heads take turns, and the others are zero."""
     row = torch.arange(len(vectors))
     queries = vectors.new_zeros(len(vectors), draw.heads, vectors.shape[1])

@@ -4,16 +4,15 @@ from collections.abc import Iterator
 
 import torch
 
-from dsa_indexer.gate.launches import moved
-from dsa_indexer.gate.score.draw import Draw
-from dsa_indexer.gate.score.trials import SPARE_PAGES, Trial, alike, in_each_layout, packed, paged, split_pages
+from dsa_indexer.gate.cases.score.draw import SPARE_PAGES, ScoreDraw, alike, in_each_layout, packed, paged, split_pages
+from dsa_indexer.gate.suite import Trial, moved
 from dsa_indexer.ops.calls import ScoreCall
 
 FAR_ROW_STRIDE = 2**28 + 1  # floats, so that the third row lies past 2^31 bytes
 FAR_PAGE_STRIDE = 2**20  # bytes
 
 
-def far_keys(draw: Draw) -> Iterator[Trial]:
+def far_keys(draw: ScoreDraw) -> Iterator[Trial]:
     """Pages 1 MiB apart, on both sides of 2 and 4 GiB, and packed keys 16 MiB apart. One buffer holds all three."""
     call = draw.call([[257, 256], [257, 100]], 257)
     memory = torch.empty(4096 + 32, FAR_PAGE_STRIDE, dtype=torch.uint8, device=draw.device)
@@ -33,12 +32,12 @@ def far_keys(draw: Draw) -> Iterator[Trial]:
     yield alike([call._replace(keys=keys), spread(64, 0), spread(32, FAR_PAGE_STRIDE // 2)])
 
 
-def far_rows(draw: Draw) -> Iterator[Trial]:
+def far_rows(draw: ScoreDraw) -> Iterator[Trial]:
     trial = in_each_layout(draw, draw.call([[200, 129, 199]], 200, starts=[0, 1, 70]))
     yield trial._replace(forms=[form._replace(out_stride=FAR_ROW_STRIDE) for form in trial.forms])
 
 
-def stale_schedule(draw: Draw) -> Iterator[Trial]:
+def stale_schedule(draw: ScoreDraw) -> Iterator[Trial]:
     """The same shapes every time, with other lengths and a new table."""
     cols = 700 if draw.small else 70_000
     call = draw.call([0, 0], cols, next_n=2)
@@ -48,7 +47,7 @@ def stale_schedule(draw: Draw) -> Iterator[Trial]:
         yield alike([packed(live), *map(_with_int32_table, caches)])
 
 
-def creeping_memory(draw: Draw) -> Iterator[Trial]:
+def creeping_memory(draw: ScoreDraw) -> Iterator[Trial]:
     """A prefill that grows in 64 steps, to a million keys. They repeat, so that its pages can."""
     period, rows = 256, 4
     step = period if draw.small else 2**14

@@ -5,15 +5,13 @@ from collections.abc import Iterator
 
 import torch
 
-from dsa_indexer.gate.top_k.draw import Draw
-from dsa_indexer.gate.top_k.styles import PAGED, PLAIN, WINDOWED, pack, surround, tour, with_outputs
+from dsa_indexer.gate.cases.hostile import INT32, INT64
+from dsa_indexer.gate.cases.top_k.draw import PAGED, PLAIN, WINDOWED, TopKDraw, pack, surround, tour, with_outputs
 from dsa_indexer.kernels.select.sizes import ITEMS_PER_BATCH
 from dsa_indexer.ops.calls import TopKCall
 
-INT32, INT64 = torch.iinfo(torch.int32), torch.iinfo(torch.int64)
 
-
-def bins_at_capacity(draw: Draw) -> Iterator[TopKCall]:
+def bins_at_capacity(draw: TopKDraw) -> Iterator[TopKCall]:
     """The cutoff's bin holds one score fewer than a buffer, as many, and one more: distinct ones, then equal ones."""
     for (style, k), fill in zip(tour(draw), (draw.neighbours, draw.neighbours, draw.full, draw.full), strict=True):
         rows = []
@@ -24,14 +22,14 @@ def bins_at_capacity(draw: Draw) -> Iterator[TopKCall]:
         yield pack(draw, rows, k, style)
 
 
-def lengths_at_capacity(draw: Draw) -> Iterator[TopKCall]:
+def lengths_at_capacity(draw: TopKDraw) -> Iterator[TopKCall]:
     """Windows just under, at and over k, each buffer's size, and one vector for every thread."""
     sweeps = {config.threads * 16 // draw.dtype.itemsize for config in draw.configs}
     for style, k in tour(draw):
         yield pack(draw, [draw.bell(n) for n in _around([1, k, *sweeps, *draw.capacities()])], k, style)
 
 
-def untrusted_lengths(draw: Draw) -> Iterator[TopKCall]:
+def untrusted_lengths(draw: TopKDraw) -> Iterator[TopKCall]:
     """Every pair of wild bounds, so also starts past their ends, and int64 ones that wrap to sane ones."""
     k, cols = draw.max_k, 2 * draw.max_k + 11
     narrow = [INT32.min, -1, 0, 1, k, cols - 1, cols, cols + 1, INT32.max]
@@ -43,7 +41,7 @@ def untrusted_lengths(draw: Draw) -> Iterator[TopKCall]:
         yield surround(draw, call._replace(compress_ratio=3, deterministic=True))
 
 
-def speculative_decode(draw: Draw) -> Iterator[TopKCall]:
+def speculative_decode(draw: TopKDraw) -> Iterator[TopKCall]:
     """Staggered and compressed lengths beside idle requests, and a length for each draft token."""
     cols = draw.longest_resident + draw.max_k + 5
     for (style, k), next_n, ratio in zip(tour(draw), (2, 3, 4, 5), (1, 4, 3, 1), strict=True):
@@ -56,13 +54,13 @@ def speculative_decode(draw: Draw) -> Iterator[TopKCall]:
     yield with_outputs(draw, surround(draw, call), PAGED)
 
 
-def short_rows_in_wide_buffer(draw: Draw) -> Iterator[TopKCall]:
+def short_rows_in_wide_buffer(draw: TopKDraw) -> Iterator[TopKCall]:
     """What a CUDA graph sees most of the time."""
     k = draw.max_k
     yield surround(draw, TopKCall(draw.bell(9, 4 * draw.longest_resident), draw.integers(0, 3 * k, 9), k))
 
 
-def uneven_rows(draw: Draw) -> Iterator[TopKCall]:
+def uneven_rows(draw: TopKDraw) -> Iterator[TopKCall]:
     """So many rows that a cluster takes several. None, some or all of its rows are long enough to be shared."""
     k, long = draw.max_k, draw.longest_resident + 100
     for rows, longest, percent_long in (70, 2 * long, 30), (125, 6 * long, 10), (230, 8 * long, 60):
@@ -75,7 +73,7 @@ def uneven_rows(draw: Draw) -> Iterator[TopKCall]:
     yield TopKCall(draw.bell(longest).expand(2 * 63, -1), 3 * ends[:63], k, next_n=2, compress_ratio=3)
 
 
-def brimful_rows(draw: Draw) -> Iterator[TopKCall]:
+def brimful_rows(draw: TopKDraw) -> Iterator[TopKCall]:
     """Calls as wide as a narrow kernel takes, or one more, with windows at every alignment that just fill it."""
     starts = draw.indices([*range(9), 0, 0, 0, 0, 0, 0, 0])
     widths = {cols + more for config in draw.configs for cols in config.widths[:-1] for more in (0, 1)}
@@ -86,13 +84,13 @@ def brimful_rows(draw: Draw) -> Iterator[TopKCall]:
         yield with_outputs(draw, surround(draw, call, padding=1 + cols % 2, offset=1), style)
 
 
-def degenerate_shapes(draw: Draw) -> Iterator[TopKCall]:
+def degenerate_shapes(draw: TopKDraw) -> Iterator[TopKCall]:
     k = draw.max_k
     for rows, cols, wanted in ((3, k - 1, k), (0, 100, k), (3, 0, k), (3, 1, 1), (1, 1, k), (1, 2, 1), (2, k + 1, k)):
         yield TopKCall(draw.bell(rows, cols), None, wanted)
 
 
-def unaligned_windows(draw: Draw) -> Iterator[TopKCall]:
+def unaligned_windows(draw: TopKDraw) -> Iterator[TopKCall]:
     """Every short window at every alignment, some shorter than the head before their first whole vector."""
     starts, lengths = torch.cartesian_prod(draw.indices(range(9)), draw.indices(range(20))).unbind(1)
     for offset in range(1, 8):
@@ -100,7 +98,7 @@ def unaligned_windows(draw: Draw) -> Iterator[TopKCall]:
         yield surround(draw, call, padding=5, offset=offset)
 
 
-def windows_at_a_step(draw: Draw) -> Iterator[TopKCall]:
+def windows_at_a_step(draw: TopKDraw) -> Iterator[TopKCall]:
     """Windows from several places in a cache line, which end at or just past what whole batches of a block can hold."""
     k, places = draw.max_k // 4, draw.indices([0, 1, 3, 4, 7, 8, 31, 33, 63])
     for threads in sorted({config.threads for config in draw.configs}):
@@ -109,7 +107,7 @@ def windows_at_a_step(draw: Draw) -> Iterator[TopKCall]:
         yield surround(draw, TopKCall(draw.bell(len(ends), bounds[-1] + 63), ends, k, starts, deterministic=True))
 
 
-def table_bounds(draw: Draw) -> Iterator[TopKCall]:
+def table_bounds(draw: TopKDraw) -> Iterator[TopKCall]:
     """Windows whose first or last position lies just inside or outside the page table."""
     k, start = draw.max_k, 5
     for page_size, index_dtype in ((64, torch.int32), (1, torch.int32), (48, torch.int32), (64, torch.int64)):
@@ -123,7 +121,7 @@ def table_bounds(draw: Draw) -> Iterator[TopKCall]:
         yield call._replace(offsets=offsets, page_table=table, page_size=page_size)
 
 
-def odd_strides(draw: Draw) -> Iterator[TopKCall]:
+def odd_strides(draw: TopKDraw) -> Iterator[TopKCall]:
     """Whole rows of an odd width that are padded, repeated, overlapping, or not contiguous at all."""
     k, cols = draw.max_k, (draw.longest_resident + draw.max_k + 2) | 1
     yield surround(draw, TopKCall(draw.bell(9, cols), None, k), padding=6, offset=3)
@@ -132,7 +130,7 @@ def odd_strides(draw: Draw) -> Iterator[TopKCall]:
     yield TopKCall(draw.bell(2 * k + 1, 3).T, None, k)
 
 
-def stale_state(draw: Draw) -> Iterator[TopKCall]:
+def stale_state(draw: TopKDraw) -> Iterator[TopKCall]:
     """More rows than can be in flight, so each block meets long, short, tied and crowded ones in turn."""
     rows, k, part = 1500, draw.max_k, draw.longest_resident // 3 + draw.max_k
     row = torch.cat([draw.full(part, -9.0), draw.shuffled(draw.neighbours(part, -7.0)), draw.bell(part)])
@@ -141,14 +139,14 @@ def stale_state(draw: Draw) -> Iterator[TopKCall]:
     yield TopKCall(row.expand(rows, -1), ends, k, starts, deterministic=True)
 
 
-def long_rows(draw: Draw) -> Iterator[TopKCall]:
+def long_rows(draw: TopKDraw) -> Iterator[TopKCall]:
     k = draw.max_k
     for n, style in itertools.product((70_001, 2**20 + 3), (PLAIN, WINDOWED)):
         rows = [draw.bell(n), draw.bell(n).relu(), draw.shuffled(draw.neighbours(n, 1.0)), draw.full(n, 0.0)]
         yield pack(draw, rows, k, style)
 
 
-def runs_of_equal_scores(draw: Draw) -> Iterator[TopKCall]:
+def runs_of_equal_scores(draw: TopKDraw) -> Iterator[TopKCall]:
     """A chunk of the sample tells no more than one score would, so guesses fail. A miscompiled retry died on this."""
     rows, cols = 16, 2**17
     scores = draw.bell(rows, cols // 32).repeat_interleave(32, dim=1)

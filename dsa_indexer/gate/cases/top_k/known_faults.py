@@ -5,19 +5,18 @@ from collections.abc import Iterator
 
 import torch
 
-from dsa_indexer.gate.top_k.draw import Draw
-from dsa_indexer.gate.top_k.styles import PLAIN, WINDOWED, pack, surround
+from dsa_indexer.gate.cases.top_k.draw import PLAIN, WINDOWED, TopKDraw, pack, surround
 from dsa_indexer.ops.calls import TopKCall
 
 
-def padding_lanes(draw: Draw) -> Iterator[TopKCall]:
+def padding_lanes(draw: TopKDraw) -> Iterator[TopKCall]:
     """Lanes past a row's end, filled with -inf, became candidates in rows with fewer than k finite scores."""
     masked = torch.ones(633, 768, dtype=torch.bool, device=draw.device).triu(1)
     scores = draw.bell(633, 768).masked_fill(masked, -torch.inf)
     yield surround(draw, TopKCall(scores, draw.indices([633] * 633), min(512, draw.max_k)))
 
 
-def fp16_overflow(draw: Draw) -> Iterator[TopKCall]:
+def fp16_overflow(draw: TopKDraw) -> Iterator[TopKCall]:
     """The same through the fp16 key, which turns every score below -65504 into -inf."""
     sunk = draw.integers(0, 4310, 862, 4310) < 2240
     scores = draw.bell(862, 4310, mean=-1e6, scale=1e5).where(sunk, draw.bell(862, 4310))
@@ -25,7 +24,7 @@ def fp16_overflow(draw: Draw) -> Iterator[TopKCall]:
     yield TopKCall(scores, None, min(2048, draw.max_k), deterministic=True)
 
 
-def nothing_found(draw: Draw) -> Iterator[TopKCall]:
+def nothing_found(draw: TopKDraw) -> Iterator[TopKCall]:
     """A search that ran out of scores, or met only NaN, stored through its "not found" index."""
     k = draw.max_k
     short, *_, long = draw.row_lengths(k)
@@ -37,7 +36,7 @@ def nothing_found(draw: Draw) -> Iterator[TopKCall]:
     yield pack(draw, [draw.bell(short), draw.bell(long)], k, WINDOWED)  # a normal call must work afterwards
 
 
-def packed_batch(draw: Draw) -> Iterator[TopKCall]:
+def packed_batch(draw: TopKDraw) -> Iterator[TopKCall]:
     """A reference sized its per-request array by the packed batch of 1, and failed at random."""
     k = min(128, draw.max_k)
     for repeat in range(30):
@@ -49,7 +48,7 @@ def packed_batch(draw: Draw) -> Iterator[TopKCall]:
         yield surround(draw, call._replace(deterministic=repeat % 2 == 1))
 
 
-def wrapped_grid(draw: Draw) -> Iterator[TopKCall]:
+def wrapped_grid(draw: TopKDraw) -> Iterator[TopKCall]:
     """A grid's size wrapped, so the last rows were never written."""
     rows, cols, k = 2**16 + 9, 24, 5
     lengths = draw.integers(0, k + 1, rows)

@@ -1,41 +1,80 @@
-"""Lays one call's keys out in several ways, each with NaN wherever no window reaches."""
+"""Seeded raw material for the cases. It is made on the host, so every device sees the same inputs."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+import math
+import random
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from dsa_indexer.capture.layout import Layout
-from dsa_indexer.gate.score.draw import Draw
+from dsa_indexer.gate.suite import STALE, Form, Trial
+from dsa_indexer.kernels.score.config import ScoreConfig
 from dsa_indexer.ops.calls import ScoreCall, shape_of
 from dsa_indexer.ops.score.launch import KEY_ALIGNMENT
 from dsa_indexer.ops.score.reference import Accuracy
 from dsa_indexer.ops.windows import bounds
 
-STALE = 0xFF  # repeated, it is NaN in every dtype
 TABLE_PADDINGS = (0, -1, 2**30)
 SPARE_PAGES = 3
+_DISTINCT_VECTORS = 4099  # more are picked from among these, which is quicker than making them
 
 
-class Form(NamedTuple):
-    call: ScoreCall
-    shared: tuple[slice, slice] = (slice(None), slice(None))  # the scores that every form of its trial has
-    out_stride: int | None = None  # left to chance if None
+class ScoreDraw:
+    """Builds calls for `configs`, which serve one model. `small` asks for few tiles, as a sanitizer needs."""
+
+    def __init__(self, configs: Sequence[ScoreConfig], heads: int, device: str, seed: str, small: bool = False) -> None:
+        self.configs, self.heads, self.device, self.small = configs, heads, device, small
+        self.dtype: torch.dtype = getattr(torch, configs[0].dtype)
+        self.dim = configs[0].dim
+        self.row_tile = max(config.warpgroups * config.query_tile_rows for config in configs)  # the tallest
+        self.random = random.Random(f"{seed} {self.dtype} {self.dim} {heads}")
+        self._generator = torch.Generator().manual_seed(self.random.getrandbits(63))
+
+    def call(
+        self, lengths: Any, cols: int, normal: bool = False, heads: int | None = None, **options: Any
+    ) -> ScoreCall:
+        """Packed keys. Unless `normal`, it has small integers and scales that are powers of two, so no sum rounds.
+
+        Args:
+            lengths: As `seq_lens`. Each entry of its first dimension is a request, and gets pages of its own.
+        """
+        seq_lens, heads = self.indices(lengths), heads or self.heads
+        rows = seq_lens.numel() * (options.get("next_n", 1) if seq_lens.dim() == 1 else 1)
+        if "starts" in options:
+            options["starts"] = self.indices(options["starts"])
+        queries, keys = self.vectors(rows, heads, normal=normal), self.vectors(cols, normal=normal)
+        scales = 0.5 + torch.rand(cols, generator=self._generator) if normal else 2.0 ** self.integers(-3, 4, cols)
+        return ScoreCall(queries, keys, self.numbers(rows, heads, normal=normal), seq_lens, scales, **options)
+
+    def vectors(self, *shape: int, normal: bool = False) -> Tensor:
+        count = math.prod(shape)
+        made = self.numbers(min(count, _DISTINCT_VECTORS), self.dim, normal=normal).to(self.dtype)
+        if count > len(made):
+            made = made.view(torch.int64)[self.integers(0, len(made), count)].view(self.dtype)
+        return made.view(*shape, self.dim)
+
+    def numbers(self, *shape: int, normal: bool = False) -> Tensor:
+        """fp32. The integers are so small that a product of two vectors fits the 14 bits that Hopper gives FP8."""
+        return torch.randn(shape, generator=self._generator) if normal else self.integers(-3, 4, *shape).float()
+
+    def integers(self, low: int, high: int, *shape: int) -> Tensor:
+        """From `low` up to but not including `high`."""
+        return torch.randint(low, high, shape, generator=self._generator)
+
+    def permutation(self, count: int) -> Tensor:
+        return torch.randperm(count, generator=self._generator)
+
+    def indices(self, values: Any) -> Tensor:
+        """As int32 or int64, by chance if both hold them."""
+        wide = torch.as_tensor(values, dtype=torch.int64)
+        return wide.int() if self.random.random() < 0.7 and torch.equal(wide.int().long(), wide) else wide
 
 
-class Trial(NamedTuple):
-    """Calls that must be right, and give their shared scores the same bits on every variant."""
-
-    forms: Sequence[Form]
-    accuracy: Accuracy = "exact"
-    few_sms: int | None = None  # each variant also runs on so few SMs, or on 1 to 3 by chance
-
-    def changed(self, change: Callable[[ScoreCall], ScoreCall]) -> "Trial":
-        return self._replace(forms=[form._replace(call=change(form.call)) for form in self.forms])
-
-
-def in_each_layout(draw: Draw, call: ScoreCall, accuracy: Accuracy = "exact", page_sizes: Sequence[int] = ()) -> Trial:
+def in_each_layout(
+    draw: ScoreDraw, call: ScoreCall, accuracy: Accuracy = "exact", page_sizes: Sequence[int] = ()
+) -> Trial:
     """A packed call as it is, in pages of a tile or more, and in smaller pages."""
     sizes = page_sizes or (draw.random.choice((64, 64, 128, 256)), draw.random.choice((1, 2, 4, 8, 16, 32)))
     return alike([packed(call), *(paged(draw, call, size) for size in sizes)], accuracy)
@@ -55,7 +94,7 @@ def packed(call: ScoreCall) -> ScoreCall:
 
 
 def paged(
-    draw: Draw, call: ScoreCall, page_size: int, gap: int = 0, padding: int | None = None, pages: int | None = None
+    draw: ScoreDraw, call: ScoreCall, page_size: int, gap: int = 0, padding: int | None = None, pages: int | None = None
 ) -> ScoreCall:
     """A server's cache, in which each request has shuffled pages of its own, and only those that its windows touch.
 
@@ -85,7 +124,7 @@ def paged(
     )
 
 
-def split_pages(draw: Draw, cache: Tensor, page_size: int) -> tuple[Tensor, Tensor]:
+def split_pages(draw: ScoreDraw, cache: Tensor, page_size: int) -> tuple[Tensor, Tensor]:
     """Views of `[pages, bytes]`. A page holds all its keys, then all their scales."""
     key_bytes = page_size * draw.dim * draw.dtype.itemsize
     keys, scales = cache[:, :key_bytes], cache[:, key_bytes : key_bytes + 4 * page_size]

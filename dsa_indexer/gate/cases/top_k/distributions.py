@@ -3,52 +3,64 @@
 Each function gives a few rows of `n` scores, for any `n` above `k`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
-from dsa_indexer.gate.top_k.draw import Draw
-from dsa_indexer.gate.top_k.patterns import PATTERNS
+from dsa_indexer.gate.cases.top_k.draw import TopKDraw, pack, tour
+from dsa_indexer.gate.cases.top_k.patterns import PATTERNS
+from dsa_indexer.ops.calls import TopKCall
 
-Distribution = Callable[[Draw, int, int], list[Tensor]]
+Distribution = Callable[[TopKDraw, int, int], list[Tensor]]
 INF = torch.inf
 
 
-def ordinary(draw: Draw, n: int, k: int) -> list[Tensor]:
+def at_every_length(distribution: Distribution, draw: TopKDraw) -> Iterator[TopKCall]:
+    """Make a case of a distribution: its rows in each style, at every length that takes another path.
+
+    The fewer of the lengths a call takes, the fewer rows it has, and the larger the clusters that they get.
+    """
+    plain, windowed, paged, ragged = tour(draw)
+    for (style, k), step in ((plain, 99), (windowed, 1), (plain, 1), (windowed, 99), (paged, 4), (ragged, 2)):
+        lengths = draw.row_lengths(k)[::-step]
+        yield pack(draw, [row for n in lengths for row in distribution(draw, n, k)], k, style)
+
+
+def ordinary(draw: TopKDraw, n: int, k: int) -> list[Tensor]:
     return [draw.bell(n), draw.bell(n, mean=0), draw.any_bits(n)]
 
 
-def crowded_bin(draw: Draw, n: int, k: int) -> list[Tensor]:
+def crowded_bin(draw: TopKDraw, n: int, k: int) -> list[Tensor]:
     """Many distinct scores share the cutoff's coarse key."""
     close = [draw.shuffled(draw.neighbours(n, first)) for first in (1.0, -3.0)]
     with_outliers = draw.shuffled(draw.neighbours(n - 2, 1.0), draw.full(1, draw.largest), draw.full(1, -draw.largest))
     return [*close, with_outliers, draw.bell(n, mean=100)]
 
 
-def beyond_fp16(draw: Draw, n: int, k: int) -> list[Tensor]:
+def beyond_fp16(draw: TopKDraw, n: int, k: int) -> list[Tensor]:
     """Distinct scores that are all 0 or all infinite in fp16, and some whose differences overflow."""
     tiny = [draw.bell(n, mean=0, scale=1e-9), draw.shuffled(draw.neighbours(n, 0.0)), -draw.neighbours(n, 0.0)]
     huge = [draw.bell(n, mean=mean, scale=1e5) for mean in (1e6, -1e6)]
     return [*tiny, *huge, draw.bell(n, mean=0, scale=draw.largest / 3)]
 
 
-def zero_plateau(draw: Draw, n: int, k: int) -> list[Tensor]:
+def zero_plateau(draw: TopKDraw, n: int, k: int) -> list[Tensor]:
     """What a ReLU leaves: zeros under 0, 1, k - 1 and k positive scores."""
     return [draw.shuffled(draw.bell(above).abs() + 1, draw.full(n - above, 0.0)) for above in (0, 1, k - 1, k)]
 
 
-def few_levels(draw: Draw, n: int, k: int) -> list[Tensor]:
+def few_levels(draw: TopKDraw, n: int, k: int) -> list[Tensor]:
     return [draw.among(n, -1.0, 2.0), draw.integers(-4, 5, n).to(draw.dtype), draw.bell(n, scale=8).round()]
 
 
-def signed_zeros(draw: Draw, n: int, k: int) -> list[Tensor]:
+def signed_zeros(draw: TopKDraw, n: int, k: int) -> list[Tensor]:
     """The cutoff among the +0, exactly between the two zeros, and among the -0."""
     rows = [draw.shuffled(draw.full(plus, 0.0), draw.full(n - plus, -0.0)) for plus in (0, k // 2, k, k + 1)]
     return [*rows, _plateau(draw, n, k, lambda count: draw.among(count, 0.0, -0.0), above=1.0, below=-1.0)]
 
 
-def infinities(draw: Draw, n: int, k: int) -> list[Tensor]:
+def infinities(draw: TopKDraw, n: int, k: int) -> list[Tensor]:
     top = _plateau(draw, n, k, lambda count: draw.full(count, INF), above=torch.nan, below=draw.largest)
     return [
         top,
@@ -58,7 +70,7 @@ def infinities(draw: Draw, n: int, k: int) -> list[Tensor]:
     ]
 
 
-def no_safe_filler(draw: Draw, n: int, k: int) -> list[Tensor]:
+def no_safe_filler(draw: TopKDraw, n: int, k: int) -> list[Tensor]:
     """The values that a kernel might use for "absent" are real scores here, and must be chosen."""
     lowest = -draw.largest
     masked = torch.cat([draw.full(n - k // 2, -INF), draw.bell(k // 2)])
@@ -66,55 +78,55 @@ def no_safe_filler(draw: Draw, n: int, k: int) -> list[Tensor]:
     return [draw.full(n, -INF), draw.full(n, lowest), draw.among(n, lowest, -INF), masked, barely]
 
 
-def nans(draw: Draw, n: int, k: int) -> list[Tensor]:
+def nans(draw: TopKDraw, n: int, k: int) -> list[Tensor]:
     """Fewer than k, exactly k, more than k, and nothing else."""
     counts = (1, k - 1, k, (k + n + 1) // 2, n)
     return [draw.shuffled(draw.nans(count), draw.bell(n - count)) for count in counts]
 
 
-def sorted_rows(draw: Draw, n: int, k: int) -> list[Tensor]:
+def sorted_rows(draw: TopKDraw, n: int, k: int) -> list[Tensor]:
     """No part of these rows looks like the whole."""
     rising = draw.bell(n).sort().values
     peak = torch.cat([rising[::2], rising[1::2].flip(0)])
     return [rising, rising.flip(0), peak, draw.neighbours(n, 1.0)]
 
 
-def periodic(draw: Draw, n: int, k: int) -> list[Tensor]:
+def periodic(draw: TopKDraw, n: int, k: int) -> list[Tensor]:
     """A strided sample sees only the high scores, or only the low ones."""
     column = torch.arange(n, device=draw.device)
     lifts = [(2, 20), (32, 20), (256, -20), (1024, 20), (max(n // k, 1), 20)]
     return [draw.bell(n) + lift * (column % period < max(period // 32, 1)) for period, lift in lifts]
 
 
-def winners_together(draw: Draw, n: int, k: int) -> list[Tensor]:
+def winners_together(draw: TopKDraw, n: int, k: int) -> list[Tensor]:
     """All winners lie in one thread block's share of the row."""
     block = min(n, 2 * k)
     row = torch.cat([draw.bell(block, mean=30), draw.bell(n - block)])
     return [row.roll(shift) for shift in (0, (n - block) // 2, n - block)]
 
 
-def close_scores(draw: Draw, n: int, k: int) -> list[Tensor]:
+def close_scores(draw: TopKDraw, n: int, k: int) -> list[Tensor]:
     return _patterned(draw, n, k, "crowded", "plateau", "constant", "neighbours", "outliers", "levels")
 
 
-def trends(draw: Draw, n: int, k: int) -> list[Tensor]:
+def trends(draw: TopKDraw, n: int, k: int) -> list[Tensor]:
     return _patterned(draw, n, k, "recency", "ascending", "descending", "ramp", "widening")
 
 
-def masks(draw: Draw, n: int, k: int) -> list[Tensor]:
+def masks(draw: TopKDraw, n: int, k: int) -> list[Tensor]:
     return _patterned(draw, n, k, "masked", "block-mask", "wide-mask")
 
 
-def clumps(draw: Draw, n: int, k: int) -> list[Tensor]:
+def clumps(draw: TopKDraw, n: int, k: int) -> list[Tensor]:
     """Neighbours are alike, so a chunk of the sample tells little more than one score would."""
     return _patterned(draw, n, k, "runs", "nested", "periodic", "stripes", "block")
 
 
-def _patterned(draw: Draw, n: int, k: int, *names: str) -> list[Tensor]:
+def _patterned(draw: TopKDraw, n: int, k: int, *names: str) -> list[Tensor]:
     return [PATTERNS[name](draw.bell(1, n, mean=0).float(), k)[0].to(draw.dtype) for name in names]
 
 
-def _plateau(draw: Draw, n: int, k: int, level: Callable[[int], Tensor], above: float, below: float) -> Tensor:
+def _plateau(draw: TopKDraw, n: int, k: int, level: Callable[[int], Tensor], above: float, below: float) -> Tensor:
     """A heavy level that holds the cutoff, with scores on both sides of it."""
     higher, lower = k // 3, (n - k) // 2
     return draw.shuffled(draw.full(higher, above), level(n - higher - lower), draw.full(lower, below))
