@@ -84,17 +84,26 @@ def test_the_machine_code_has_no_known_miscompile(config, binary):
         assert "BRA.DIV" not in {each.opcode for each in code}, "ptxas does not know that warps stay together"
 
 
+@pytest.mark.parametrize("config", CONFIGS, ids=str)
+def test_the_binary_is_marked_for_its_own_arch(config, binary):
+    """The DSL may build for another arch without a word. The cubin's ELF flags say which, at a place set by its ABI."""
+    cubin = binary[binary.index(b"\x7fELF", 1) :]
+    marked = cubin[{7: 48, 8: 49}[cubin[8]]]
+    assert f"sm_{marked}" == config.arch.removesuffix("a")
+
+
 def test_the_spread_reaches_every_dtype_and_bucket():
     spread = {(config.dtype, config.max_k) for config in spread_over(ARCHS)}
     assert spread == set(itertools.product(ITEM_BYTES, KS))
 
 
-def test_an_arch_that_the_cuda_build_lacks_names_the_remedy(monkeypatch):
+@pytest.mark.parametrize("arch", ["sm_107a", "sm_110a"])
+def test_an_arch_that_the_cuda_build_lacks_names_the_remedy(monkeypatch, arch):
     import cutlass
 
     monkeypatch.setattr(cutlass, "CUDA_VERSION", type(cutlass.CUDA_VERSION)("12.9"))
-    with pytest.raises(RuntimeError, match=r"sm_107a needs .*nvidia-cutlass-dsl\[cu13\]"):
-        cache.compile_binary(top_k_variants("float32", 512, "sm_107a")[0])
+    with pytest.raises(RuntimeError, match=rf"{arch} needs .*nvidia-cutlass-dsl\[cu13\]"):
+        cache.compile_binary(top_k_variants("float32", 512, arch)[0])
 
 
 @pytest.mark.parametrize("config", [CONFIGS[0], SHRUNKEN], ids=["as shipped", "shrunken"])

@@ -15,7 +15,7 @@ def archs_in(variable):
 
 
 def lacks_compiler(config):
-    return config.arch == "sm_107a" and "for CUDA 12" in key.toolchain()
+    return config.arch in ("sm_107a", "sm_110a") and "for CUDA 12" in key.toolchain()
 
 
 def assert_fits(config, binary, blocks_per_sm):
