@@ -44,17 +44,7 @@ def _require_writable(folder: Path) -> None:
 def _build_in(child: Child, config: Config) -> str | None:
     """What went wrong, if anything. The other binaries are still built."""
     try:
-        built = child.call(_build, config)
+        child.call(cache.build_entry, config, key.entry_name(config))
     except ChildProcessError as error:
         return f"{config.label}: {error}. {key.installed_parts()}"
-    if built != key.entry_name(config):
-        return f"{config.label}: the sources or a CUTE_DSL variable have changed since this process read them"
     return None
-
-
-def _build(config: Config) -> str:
-    name = key.entry_name(config)
-    with store.building(name):
-        if not store.read(name):
-            store.write(name, cache.compile_binary(config))
-    return name

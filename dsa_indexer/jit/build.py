@@ -1,18 +1,16 @@
-"""Compiles a config to an object file, with or without a GPU, and loads such a file."""
+"""Compiles a config to an object file, with or without a GPU."""
 
 import importlib
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import cutlass
 import cutlass.cute as cute
 
 from dsa_indexer.jit import portable
-from dsa_indexer.jit.config import Config
+from dsa_indexer.jit.config import SYMBOL, Config
 
-_SYMBOL = "launch"
-_CUDA_13_ARCHS = ("sm_107a",)  # the CUDA 12 build reports them as an internal error
+# The CUDA 12 build reports the first as an internal error, and builds the second under its former name, sm_101a.
+_CUDA_13_ARCHS = ("sm_107a", "sm_110a")
 
 
 def build(config: Config, path: Path) -> None:
@@ -24,8 +22,4 @@ def build(config: Config, path: Path) -> None:
     options = f"--enable-tvm-ffi --gpu-arch {config.arch}"
     compiled = cute.compile(entry.launch, config, stream, *entry.example_arguments(config), options=options)
     portable.use_baseline_cpu(compiled)
-    compiled.export_to_c(str(path), _SYMBOL)
-
-
-def load_object(path: Path) -> Callable[..., Any]:
-    return cute.runtime.load_module(str(path), enable_tvm_ffi=True)[_SYMBOL]
+    compiled.export_to_c(str(path), SYMBOL)

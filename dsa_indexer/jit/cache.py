@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from dsa_indexer.jit import key, store
-from dsa_indexer.jit.config import Config
+from dsa_indexer.jit.config import SYMBOL, Config
 
 Kernel = Callable[..., Any]
 
@@ -21,7 +21,7 @@ os.register_at_fork(before=_dsl_lock.acquire, after_in_parent=_dsl_lock.release,
 
 
 def load(config: Config) -> Kernel:
-    """The kernel for `config`. Safe to call from any thread."""
+    """Return the kernel for `config`. It is safe to call from any thread."""
     kernel = _loaded.get(config)
     if kernel is None:
         with _dsl_lock:
@@ -31,8 +31,19 @@ def load(config: Config) -> Kernel:
     return kernel
 
 
+def build_entry(config: Config, name: str) -> None:
+    """Compile and store the entry that another process wants, unless this one would give it another name."""
+    if key.entry_name(config) != name:  # this process started later, and may have imported another release
+        raise key.restart_error(config)
+    with store.building(name):
+        if not store.read(name):
+            with key.true_to_name(config):
+                binary = compile_binary(config)
+            store.write(name, binary)
+
+
 def compile_binary(config: Config) -> bytes:
-    """The object file for `config`, freshly compiled."""
+    """Compile `config` and return its object file, past the cache."""
     from dsa_indexer.jit import build
 
     with _dsl_lock, _naming_the_toolchain(), _memory_file() as path:
@@ -41,9 +52,11 @@ def compile_binary(config: Config) -> bytes:
 
 
 def _fetch(config: Config) -> bytes:
+    """Return the object file from the cache, or else compile it and store it if the folder allows."""
     name = key.entry_name(config)
     if binary := store.read(name):
         return binary
+    key.require_unchanged(config)  # first, since after an upgrade `warm` cannot build this entry either
     if os.environ.get("DSA_INDEXER_NO_COMPILE", "") not in ("", "0"):
         raise RuntimeError(
             f"DSA_INDEXER_NO_COMPILE is set, and {store.path_of(name)} is missing or damaged: run `dsa-indexer warm "
@@ -51,30 +64,34 @@ def _fetch(config: Config) -> bytes:
         )
     log.warning("dsa_indexer: compiling %s, once for %s. `dsa-indexer warm` does this ahead.", name, store.folder())
     with store.building(name):
-        return store.read(name) or _compile_and_keep(config, name)
-
-
-def _compile_and_keep(config: Config, name: str) -> bytes:
-    binary = compile_binary(config)
-    try:
-        store.write(name, binary)
-    except OSError as error:
-        log.warning("dsa_indexer: the next process will compile %s again (%s). Set DSA_INDEXER_CACHE_DIR.", name, error)
-    return binary
+        if binary := store.read(name):  # another process built it while this one waited
+            return binary
+        with key.true_to_name(config):
+            binary = compile_binary(config)
+        try:
+            store.write(name, binary)
+        except OSError as error:
+            log.warning(
+                "dsa_indexer: the next process will compile %s again (%s). Set DSA_INDEXER_CACHE_DIR.", name, error
+            )
+        return binary
 
 
 def _link(binary: bytes) -> Kernel:
-    """Load the very bytes that were checked, whatever has happened to the entry since."""
-    from dsa_indexer.jit import build
+    """Load the very bytes that were checked, whatever has happened to the entry since.
+
+    It imports nothing of this package, so a cache hit still works once an upgrade has replaced the files.
+    """
+    from cutlass.cute.runtime import load_module
 
     with _naming_the_toolchain(), _memory_file() as path:
         path.write_bytes(binary)
-        return build.load_object(path)
+        return load_module(str(path), enable_tvm_ffi=True)[SYMBOL]
 
 
 @contextlib.contextmanager
 def _naming_the_toolchain() -> Iterator[None]:
-    """A mix of versions may import, and fail only when it is used."""
+    """Add the toolchain's versions to any error, since a mix of them may import and fail only when it is used."""
     try:
         yield
     except Exception as error:
@@ -84,6 +101,6 @@ def _naming_the_toolchain() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _memory_file() -> Iterator[Path]:
-    """The DSL exports to and loads from paths. This one needs no disk, so a full one cannot fail a call."""
+    """Give the DSL a path to export to or load from that needs no disk, so that a full one cannot fail a call."""
     with open(os.memfd_create("dsa_indexer"), "rb") as file:
         yield Path(f"/proc/self/fd/{file.fileno()}")

@@ -2,13 +2,15 @@
 
 from typing import ClassVar, Protocol
 
+SYMBOL = "launch"  # the function that every binary exports
+
 
 class Config(Protocol):
     """A frozen dataclass. Its repr is part of the cache key, so it must show all that the binary depends on."""
 
     # The module with `launch(config, stream, *arguments)`, which is compiled, and with `example_arguments(config)`.
     entry: ClassVar[str]
-    # Globs, within the package, of the files whose code ends up in the binary.
+    # Globs, within the package, of the files whose code ends up in the binary. They may hold `*` and `**/`.
     sources: ClassVar[tuple[str, ...]]
 
     @property
@@ -17,8 +19,8 @@ class Config(Protocol):
 
     @property
     def label(self) -> str:
-        """The start of its file's name."""
+        """The readable start of the binary's file name."""
 
     @property
     def warm_flags(self) -> str:
-        """With which `dsa-indexer warm` builds it, besides `--arch`."""
+        """The flags, besides `--arch`, with which `dsa-indexer warm` builds the binary."""

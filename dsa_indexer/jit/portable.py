@@ -9,7 +9,7 @@ _BASELINES = {"x86_64": ("x86-64", "+sse2"), "aarch64": ("generic", "+neon")}
 
 
 def use_baseline_cpu(compiled: Any) -> None:
-    """Call this on the result of `cute.compile` before `export_to_c`, which would otherwise tune for this CPU.
+    """Mark the result of `cute.compile` for any CPU of this kind, or `export_to_c` would tune it for this one.
 
     Only DSL 4.9 has an option for it, but on 4.8 too LLVM lets a function's own attributes overrule the target's.
     """

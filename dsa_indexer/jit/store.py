@@ -14,6 +14,7 @@ _OURS = re.compile(r".+-[0-9a-f]{16}\.(o|lock|[0-9a-f]{32}\.partial)")  # the fo
 
 
 def folder() -> Path:
+    """Return the cache folder, which may not exist yet."""
     user_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
     return Path(os.path.expanduser(os.environ.get("DSA_INDEXER_CACHE_DIR") or user_cache / "dsa_indexer"))
 
@@ -23,17 +24,17 @@ def path_of(name: str) -> Path:
 
 
 def read(name: str) -> bytes | None:
-    """The entry's object file, or None if it is missing, unreadable or damaged."""
+    """Return the entry's object file, or None if it is missing, unreadable or damaged."""
     try:
         entry = path_of(name).read_bytes()
     except OSError:
         return None
-    binary, checksum = entry[:-_CHECKSUM_BYTES], entry[-_CHECKSUM_BYTES:]
-    return binary if checksum == _checksum(name, binary) else None
+    binary = entry[:-_CHECKSUM_BYTES]
+    return binary if entry[-_CHECKSUM_BYTES:] == _checksum(name, binary) else None
 
 
 def write(name: str, binary: bytes) -> None:
-    """Publish by renaming, so that a reader sees a whole entry or none."""
+    """Publish an entry by renaming it into place, so that a reader sees a whole entry or none."""
     folder().mkdir(parents=True, exist_ok=True)
     partial = folder() / f"{name}.{uuid.uuid4().hex}.partial"
     try:
@@ -57,7 +58,7 @@ def building(name: str) -> Iterator[None]:
 
 
 def names() -> list[str]:
-    """Every entry, whether or not it is intact or belongs to this version."""
+    """List every entry, whether or not it is intact or belongs to this version."""
     return [path.stem for path in _files() if path.suffix == ".o"]
 
 

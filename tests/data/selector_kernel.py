@@ -3,7 +3,9 @@
 | a warp that leaves at once | group 0, barrier 1 | group 1, barrier 2 |
 """
 
+import hashlib
 from dataclasses import dataclass
+from pathlib import Path
 from typing import ClassVar
 
 import cutlass
@@ -28,10 +30,11 @@ GROUPS, THREADS, MAX_K, IN_SHARED, CAPACITY, COLS = 2, 128, 512, 1152, 3000, 2**
 @dataclass(frozen=True)
 class Config:
     entry: ClassVar[str] = __name__
-    sources: ClassVar[tuple[str, ...]] = ("kernels/**/*.py", "../tests/data/selector_kernel.py")
+    sources: ClassVar[tuple[str, ...]] = ("kernels/**/*.py",)
     warm_flags: ClassVar[str] = ""
 
     arch: str
+    own_source: str = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()  # `sources` ends at the package
 
     @property
     def label(self):

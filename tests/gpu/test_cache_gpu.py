@@ -16,12 +16,12 @@ from dsa_indexer.warming import warm
 
 PRELUDE = """
 import torch, dsa_indexer
-from dsa_indexer.ops.top_k.call import Call
-from dsa_indexer.ops.top_k.verify import find_fault
+from dsa_indexer.ops.calls import TopKCall
+from dsa_indexer.ops.top_k.reference import find_top_k_fault
 
 def select():
     scores = torch.randn(8, 1000, device="cuda")
-    assert find_fault(Call(scores, None, 100), dsa_indexer.top_k(scores, None, 100)) is None
+    assert find_top_k_fault(TopKCall(scores, None, 100), dsa_indexer.top_k(scores, None, 100)) is None
 """
 
 MISS_DURING_CAPTURE = """
@@ -31,7 +31,7 @@ with torch.cuda.graph(graph):
 scores.normal_()
 result.indices.fill_(-7)
 graph.replay()
-assert find_fault(Call(scores, None, 100), result) is None
+assert find_top_k_fault(TopKCall(scores, None, 100), result) is None
 """
 
 FIRST_CALL_AFTER_FORK = """

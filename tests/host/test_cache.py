@@ -4,6 +4,7 @@ import dataclasses
 import errno
 import multiprocessing
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -16,7 +17,7 @@ import pytest
 
 import dsa_indexer.jit
 from dsa_indexer import cli
-from dsa_indexer.jit import cache, key, store
+from dsa_indexer.jit import cache, key, sources, store
 from dsa_indexer.ops.top_k.launch import shrunken_top_k, top_k_variants
 
 CONFIG, OTHER, *_ = top_k_variants("float32", 2048, "sm_90a")
@@ -37,15 +38,15 @@ class FakeBuild(types.ModuleType):
         self.meanwhile()
         path.write_text(repr(config))
 
-    def load_object(self, path):
-        return path.read_text()
-
 
 @pytest.fixture(autouse=True)
 def build(monkeypatch, tmp_path):
     fake = FakeBuild()
     monkeypatch.setattr(dsa_indexer.jit, "build", fake, raising=False)
-    monkeypatch.setattr(key, "toolchain", lambda: "a toolchain")
+    monkeypatch.setattr(cache, "_link", bytes.decode)
+    monkeypatch.setattr(key, "_first_toolchain", lambda: key.Toolchain("a toolchain", []))
+    monkeypatch.setattr(key, "_toolchain_is_as_imported", lambda: True)
+    monkeypatch.setattr(key, "_mixes_releases", False)
     monkeypatch.setattr(cache, "_loaded", {})
     monkeypatch.setenv("DSA_INDEXER_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.delenv("DSA_INDEXER_NO_COMPILE", raising=False)
@@ -82,21 +83,98 @@ def test_a_compile_is_logged_and_happens_once(build, caplog):
 def test_the_key_covers_config_arch_source_and_toolchain(monkeypatch):
     configs = (CONFIG, shrunken_top_k(CONFIG), dataclasses.replace(CONFIG, arch="sm_100a"))
     names = [key.entry_name(config) for config in configs]
-    for part in ("source_digest", "toolchain"):
-        monkeypatch.setattr(key, part, lambda *_: "another")
+    for module, part in (sources, "imported_digest"), (key, "toolchain"):
+        monkeypatch.setattr(module, part, lambda *_: "another")
         names.append(key.entry_name(CONFIG))
     assert len(set(names)) == 5
 
 
-@pytest.mark.parametrize("source", ["kernels/row.py", "jit/build.py"])
-def test_editing_the_kernel_changes_the_key(source, monkeypatch, tmp_path):
-    monkeypatch.setattr(key, "_PACKAGE", tmp_path)
-    (tmp_path / source).parent.mkdir(exist_ok=True)
-    digests = set()
-    for text in ("before", "after"):
-        (tmp_path / source).write_text(text)
-        digests.add(key.source_digest.__wrapped__(("kernels/*.py",)))
-    assert len(digests) == 2
+@pytest.fixture
+def installed(monkeypatch, tmp_path):
+    """A copy of the package, which stands for the files that this process has imported."""
+    package = shutil.copytree(sources._PACKAGE, tmp_path / "package", ignore=shutil.ignore_patterns("__pycache__"))
+    monkeypatch.setattr(sources, "_PACKAGE", package)
+    monkeypatch.setattr(sources, "_imported", sources.take_snapshot())
+    sources.imported_digest.cache_clear()
+    yield package
+    sources.imported_digest.cache_clear()
+
+
+def edit(path):
+    path.write_text(path.read_text() + "# a later release\n")
+
+
+KERNEL = f"{CONFIG.entry.removeprefix('dsa_indexer.').replace('.', '/')}.py"
+UPGRADES = {
+    "a kernel is edited": lambda package: edit(package / KERNEL),
+    "the compile is edited": lambda package: edit(package / "jit/build.py"),
+    "a file is added": lambda package: (package / "kernels/new.py").touch(),
+    "a file is renamed": lambda package: (package / KERNEL).rename(package / KERNEL.replace(".py", "2.py")),
+    "all is removed": shutil.rmtree,
+}
+
+
+@pytest.mark.parametrize("patterns", [CONFIG.sources, ("kernels/**/*.py",), ("kernels/*.py", "ops/calls.py")])
+def test_a_snapshot_has_the_files_that_a_glob_finds(patterns):
+    package = sources._PACKAGE
+    found = {path for pattern in (*patterns, *sources._COMPILER_SOURCES) for path in package.glob(pattern)}
+    assert {package / path for path in sources.take_snapshot(patterns)} == found
+
+
+@pytest.mark.parametrize("upgrade", UPGRADES)
+def test_an_upgrade_changes_the_names_for_new_processes_alone(installed, upgrade):
+    before = sources.digest_of(sources.take_snapshot(CONFIG.sources))
+    UPGRADES[upgrade](installed)
+    assert sources.digest_of(sources.take_snapshot(CONFIG.sources)) != before
+    assert sources.imported_digest(CONFIG.sources) == before
+
+
+@pytest.mark.parametrize("no_compile", ["", "1"])
+@pytest.mark.parametrize("upgrade", UPGRADES)
+def test_after_an_upgrade_a_hit_works_and_a_miss_asks_for_a_restart(installed, build, monkeypatch, upgrade, no_compile):
+    load_afresh()
+    monkeypatch.setenv("DSA_INDEXER_NO_COMPILE", no_compile)
+    UPGRADES[upgrade](installed)
+    load_afresh()
+    with pytest.raises(RuntimeError, match="restart"):
+        load_afresh(OTHER)
+    assert store.names() == [entry().stem] and build.count.value == 1
+
+
+@pytest.mark.parametrize("way", [cache.load, lambda config: cache.build_entry(config, key.entry_name(config))])
+@pytest.mark.parametrize("outcome", ["compiles", "fails", "is undone at once"])
+def test_an_upgrade_during_a_compile_stores_nothing_even_once_it_is_undone(installed, build, way, outcome):
+    released = (installed / KERNEL).read_text()
+
+    def upgrade():
+        edit(installed / KERNEL)
+        if outcome == "fails":
+            raise ValueError("obscure")
+        if outcome == "is undone at once":
+            (installed / KERNEL).write_text(released)
+
+    build.meanwhile = upgrade
+    with pytest.raises(RuntimeError, match="restart"):
+        way(CONFIG)
+    build.meanwhile = lambda: None
+    (installed / KERNEL).write_text(released)
+    with pytest.raises(RuntimeError, match="restart"):
+        way(CONFIG)
+    assert store.names() == []
+
+
+def test_a_change_that_leaves_the_kernels_as_they_were_needs_no_restart(installed):
+    (installed / KERNEL).write_text((installed / KERNEL).read_text())
+    edit(installed / "cli/cache.py")
+    load_afresh()
+    assert store.names() == [entry().stem]
+
+
+def test_a_change_during_the_import_is_an_error(installed):
+    sources.require_whole_import()
+    edit(installed / "ops/calls.py")
+    with pytest.raises(ImportError, match="restart"):
+        sources.require_whole_import()
 
 
 @pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-40], lambda data: b"?" + data[1:]])
@@ -219,8 +297,7 @@ def test_the_cache_command_lists_states_and_clears_only_its_own_files(capsys):
 
 
 def test_warming_a_warm_cache_only_reports(capsys):
-    variants = top_k_variants("bfloat16", 700, "sm_100a")
-    configs = [*variants, *(dataclasses.replace(config, extended=True) for config in variants)]
+    configs = top_k_variants("bfloat16", 700, "sm_100a")
     for config in configs:
         load_afresh(config)
     assert cli.main(["warm", "--arch", "sm_100", "--k", "700", "1024", "--dtype", "bfloat16"]) == 0
