@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 from benchmark import clocks
-from benchmark.peers import library_path
-from benchmark.scoring import peers
-from benchmark.scoring.inputs import Inputs, make_inputs
-from benchmark.scoring.suites import Case
+from benchmark.score import peers
+from benchmark.score.inputs import ScoreInputs, make_inputs
+from benchmark.score.suites import ScoreCase
+from benchmark.top_k.peers import library_path
 from torch import Tensor
 
 from dsa_indexer import top_k
@@ -22,20 +22,20 @@ from dsa_indexer.integrations.servers.calls import Scores, score_packed, score_p
 
 K, HEADS, PAGE_SIZE = 2048, 64, 64
 CASES = [
-    Case("prefill", 1, 2048, 8192, HEADS),
-    Case("prefill", 1, 4096, 32768, HEADS),
-    Case("prefill", 1, 1024, 131072, HEADS),
-    Case("decode", 1, 1, 131072, HEADS, page_size=PAGE_SIZE),
-    Case("decode", 16, 1, 32768, HEADS, page_size=PAGE_SIZE),
-    Case("decode", 16, 2, 131072, HEADS, page_size=PAGE_SIZE),
-    Case("decode", 64, 1, 163840, HEADS, "mixed", page_size=PAGE_SIZE),
+    ScoreCase("prefill", 1, 2048, 8192, HEADS),
+    ScoreCase("prefill", 1, 4096, 32768, HEADS),
+    ScoreCase("prefill", 1, 1024, 131072, HEADS),
+    ScoreCase("decode", 1, 1, 131072, HEADS, page_size=PAGE_SIZE),
+    ScoreCase("decode", 16, 1, 32768, HEADS, page_size=PAGE_SIZE),
+    ScoreCase("decode", 16, 2, 131072, HEADS, page_size=PAGE_SIZE),
+    ScoreCase("decode", 64, 1, 163840, HEADS, "mixed", page_size=PAGE_SIZE),
 ]
 _ROUNDS, _DECODE_LAYERS = 7, 8  # enough layers that a step's keys are not in L2
 
 Step = Callable[[], object]
 
 
-def vllm(inputs: Inputs, theirs: Tensor, ours: Tensor) -> tuple[Step, Step]:
+def vllm(inputs: ScoreInputs, theirs: Tensor, ours: Tensor) -> tuple[Step, Step]:
     """The stock step and the plugin's. They write columns."""
     scores = _deepgemm(inputs)
     return (
@@ -44,7 +44,7 @@ def vllm(inputs: Inputs, theirs: Tensor, ours: Tensor) -> tuple[Step, Step]:
     )
 
 
-def sglang(inputs: Inputs, theirs: Tensor, ours: Tensor) -> tuple[Step, Step]:
+def sglang(inputs: ScoreInputs, theirs: Tensor, ours: Tensor) -> tuple[Step, Step]:
     """The same. They write offset columns in a prefill, and slots in a decode step."""
     kernels, lengths, starts = _sglang_top_k(), inputs.windows, inputs.starts
     if inputs.table is None:
@@ -64,7 +64,7 @@ def sglang(inputs: Inputs, theirs: Tensor, ours: Tensor) -> tuple[Step, Step]:
     )
 
 
-def _score(inputs: Inputs, compressed_width: int) -> Scores:
+def _score(inputs: ScoreInputs, compressed_width: int) -> Scores:
     case, queries, weights = inputs.case, inputs.queries, inputs.weights
     if inputs.cache is None or inputs.table is None:
         # With one request, a window's length is its end.
@@ -77,7 +77,7 @@ def _score(inputs: Inputs, compressed_width: int) -> Scores:
     )  # fmt: skip
 
 
-def _deepgemm(inputs: Inputs) -> Callable[[], Tensor]:
+def _deepgemm(inputs: ScoreInputs) -> Callable[[], Tensor]:
     """It is spared its planning, which a server does once for all layers."""
     way = peers.deepgemm(inputs)
     assert way, "it has a kernel for this model"
@@ -91,7 +91,7 @@ def _sglang_top_k() -> Any:
     return tvm_ffi.load_module(str(library_path("sglang_v2")))
 
 
-def measure(server: Callable[[Inputs, Tensor, Tensor], tuple[Step, Step]], layers: list[Inputs]) -> list[str]:
+def measure(server: Callable[[ScoreInputs, Tensor, Tensor], tuple[Step, Step]], layers: list[ScoreInputs]) -> list[str]:
     theirs, ours = layers[0].windows.new_zeros(2, layers[0].case.rows, K)
     ways = list(zip(*(server(layer, theirs, ours) for layer in layers), strict=True))
     for steps in ways:
@@ -109,7 +109,7 @@ def print_row(*cells: str) -> None:
 
 @torch.inference_mode()
 def main() -> None:
-    if not torch.cuda.is_available() or "deepgemm" not in peers.find_peers():
+    if not torch.cuda.is_available() or "deepgemm" not in peers.find_score_peers():
         sys.exit("serving_plugins.py needs a CUDA GPU, and the peers of `python -m scripts.benchmark.build_peers`")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {HEADS} heads, k = {K}, free order\n")
     print_row("Server", "Step", "Stock, µs", "Plugin, µs", "Times as fast", "Same slots")

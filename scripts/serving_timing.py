@@ -10,9 +10,9 @@ from collections.abc import Callable
 import serving_example as example
 import torch
 from benchmark import clocks
-from benchmark.scoring import peers
-from benchmark.scoring.inputs import Inputs, make_inputs
-from benchmark.scoring.suites import Case
+from benchmark.score import peers
+from benchmark.score.inputs import ScoreInputs, make_inputs
+from benchmark.score.suites import ScoreCase
 from torch import Tensor
 
 import dsa_indexer
@@ -27,14 +27,14 @@ _ROUNDS, _DECODE_CALLS = 7, 10
 Step = Callable[[], Tensor]  # gives the slots
 
 
-def with_index(inputs: Inputs) -> Step:
+def with_index(inputs: ScoreInputs) -> Step:
     assert inputs.cache is not None and inputs.table is not None
     return functools.partial(
         example.select, inputs.cache, inputs.table, inputs.queries, inputs.weights, inputs.lengths, K
     )
 
 
-def with_deepgemm(inputs: Inputs) -> Step:
+def with_deepgemm(inputs: ScoreInputs) -> Step:
     """It is spared its planning, and in a prefill the gathering of the pages into the packed keys that it needs."""
     case, slots = inputs.case, inputs.windows.new_empty(inputs.case.rows, K)
     chunk_rows = min(case.rows, CHUNK_BYTES // (4 * case.cols)) if case.group == "prefill" else case.rows
@@ -54,15 +54,15 @@ def with_deepgemm(inputs: Inputs) -> Step:
     return step
 
 
-def _packed_rows(inputs: Inputs, rows: slice) -> Inputs:
+def _packed_rows(inputs: ScoreInputs, rows: slice) -> ScoreInputs:
     taken = {name: getattr(inputs, name)[rows] for name in ("queries", "weights", "starts", "windows")}
     case = inputs.case._replace(tokens=len(taken["windows"]), page_size=None)
     return inputs._replace(case=case, cache=None, table=None, **taken)
 
 
-def measure(inputs: Inputs) -> list[str]:
+def measure(inputs: ScoreInputs) -> list[str]:
     """The peak counts the scratch, the scores and the slots."""
-    ways = [with_index, with_deepgemm] if "deepgemm" in peers.find_peers() else [with_index]
+    ways = [with_index, with_deepgemm] if "deepgemm" in peers.find_score_peers() else [with_index]
     peaks = [clocks.peak_bytes(functools.partial(_set_up_and_run, way, inputs)) for way in ways]
     steps, calls = [way(inputs) for way in ways], _DECODE_CALLS if inputs.case.group == "decode" else 1
     graphs, slots = zip(*(clocks.capture([step] * calls) for step in steps), strict=True)
@@ -74,7 +74,7 @@ def measure(inputs: Inputs) -> list[str]:
     return [*times, *sizes, f"{(ours[:, :, None] == theirs[:, None]).any(2).float().mean():.2%}"]
 
 
-def _set_up_and_run(way: Callable[[Inputs], Step], inputs: Inputs) -> None:
+def _set_up_and_run(way: Callable[[ScoreInputs], Step], inputs: ScoreInputs) -> None:
     way(inputs)()
 
 
@@ -93,7 +93,7 @@ def main() -> None:
     print_row("---", *["--:"] * (len(COLUMNS) - 1))
     for group, (requests, tokens) in STEPS.items():
         for name, context in CONTEXTS.items():
-            inputs = make_inputs(Case(group, requests, tokens, context, heads, page_size=page_size), "cuda")
+            inputs = make_inputs(ScoreCase(group, requests, tokens, context, heads, page_size=page_size), "cuda")
             print_row(f"{group}, {requests} x {tokens} tokens, {name}", *measure(inputs))
 
 

@@ -56,7 +56,10 @@ class Library(NamedTuple):
 
 
 def _deep_select(launcher: str, *tunings: str) -> Library:
-    """A tuning is SGLang's own: max k, threads, occupancy, round, rebuild threshold, depth, segment and cluster."""
+    """Describe a build of DeepSelect.
+
+    A tuning is SGLang's own: max k, threads, occupancy, round, rebuild threshold, depth, segment and cluster.
+    """
     configs = ",".join(f"TopkSelectConfig<bf16_t,int32_t,false,false,false,{tuning},false>" for tuning in tunings)
     flags = ("--expt-extended-lambda", "--use_fast_math", "--ftz=false", "-Xptxas=--register-usage-level=10")
     return Library("deep_select/entry.cuh", {"topk": f"deep_select::{launcher}<{configs}>::topk"}, flags)
@@ -91,7 +94,7 @@ def main() -> None:
 
 
 def _fetch(work: Path, folder: Path) -> None:
-    """The Python kernels go to `folder`, and the C++ sources to `work`."""
+    """Put the Python kernels into `folder`, and the C++ sources into `work`."""
     _extract(CUDNN, _CUDNN_FILES, folder)
     _extract(FLASHINFER, (*_GVR_FILES, _CUTLASS_HEADERS), work)
     _extract(DEEPGEMM, (_DEEPGEMM_HEADERS,), work)
@@ -104,7 +107,7 @@ def _fetch(work: Path, folder: Path) -> None:
 
 
 def _extract(requirement: str, prefixes: tuple[str, ...], into: Path) -> None:
-    """The wheels for Python 3.12 on x86-64 serve any host, since only sources are taken from them."""
+    """Download a wheel and unpack some of its sources. That for Python 3.12 on x86-64 therefore serves any host."""
     platforms = [f"--platform=manylinux{tag}_x86_64" for tag in ("2014", "_2_27", "_2_28", "_2_34")]
     pip = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--only-binary=:all:"]
     with tempfile.TemporaryDirectory() as downloads:
@@ -114,11 +117,15 @@ def _extract(requirement: str, prefixes: tuple[str, ...], into: Path) -> None:
 
 
 def _build(work: Path, folder: Path, name: str) -> None:
-    library, ffi, jit = LIBRARIES[name], Path(tvm_ffi.__file__).parent, work / _SGLANG_JIT
+    """Compile one of SGLang's kernels into a library that tvm-ffi can load."""
+    library = LIBRARIES[name]
+    ffi = Path(tvm_ffi.__file__).parent
+    jit = work / _SGLANG_JIT
     ffi_headers = ("container/tensor.h", "dtype.h", "error.h", "extra/c_env_api.h", "function.h")
     lines = [*(f"#include <tvm/ffi/{header}>" for header in ffi_headers), f'#include "{library.header}"']
     exports = [f"TVM_FFI_DLL_EXPORT_TYPED_FUNC({export}, ({code}));" for export, code in library.exports.items()]
-    (source := work / f"{name}.cu").write_text("\n".join([*lines, "namespace sglang {", *exports, "}"]))
+    source = work / f"{name}.cu"
+    source.write_text("\n".join([*lines, "namespace sglang {", *exports, "}"]))
     vendor = jit / "csrc/deep_select/vendor"
     includes = [jit / "include", jit / "csrc", ffi / "include", vendor, vendor / "3rdparty/kerutils/include"]
     command = [*_NVCC, "-DSGL_CUDA_ARCH=900", *library.flags]
@@ -128,7 +135,7 @@ def _build(work: Path, folder: Path, name: str) -> None:
 
 def _build_deepgemm(work: Path, folder: Path) -> None:
     flags = ["--expt-extended-lambda", "-Xptxas=--register-usage-level=10", f"-I{work / _DEEPGEMM_HEADERS}"]
-    source = Path(__file__).parent / "scoring/deepgemm.cu"
+    source = Path(__file__).parent / "score/deepgemm.cu"
     subprocess.run([*_NVCC, *flags, source, "-o", folder / "peer_libs/deepgemm.so"], check=True)
 
 

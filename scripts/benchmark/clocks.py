@@ -1,30 +1,26 @@
 """The ways to time a launch, in microseconds, and to weigh its memory."""
 
 import functools
+import itertools
 import random
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from .peers import Launchers
+from .workload import Launch
 
-_SAMPLES = 15
-_GRAPH_LAUNCHES = 16
-_EAGER_LAUNCHES = 192  # too few to fill the driver's queue, which would make the host wait for the GPU
-
-
-def graph_time(launches: Launchers, samples: int = _SAMPLES) -> float:
-    """GPU time: the median over replays of a CUDA graph that walks through `launches`."""
-    launches = launches * (_GRAPH_LAUNCHES // len(launches))
-    graph, _ = capture(launches)
-    return time_in_turn([graph], samples)[0] / len(launches)
+GRAPH_LAUNCHES = 16  # at most, in one graph
+# The calls of one sample of the host's time. Even at five kernels each, they are too few to fill the driver's queue,
+# which would make the host wait for the GPU.
+HOST_CALLS = 64
+_ROUNDS = 15
 
 
-def capture(launches: Sequence[Callable[[], Any]]) -> tuple[torch.cuda.CUDAGraph, list[Any]]:
-    """A graph of the launches, and what each returned."""
+def capture(launches: Sequence[Launch]) -> tuple[torch.cuda.CUDAGraph, list[Any]]:
+    """Return a CUDA graph of the launches, and what each returned."""
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         returned = [launch() for launch in launches]
@@ -32,42 +28,55 @@ def capture(launches: Sequence[Callable[[], Any]]) -> tuple[torch.cuda.CUDAGraph
 
 
 def time_in_turn(graphs: list[torch.cuda.CUDAGraph], rounds: int) -> list[float]:
-    """Each graph's median. They take turns in shuffled order, and so share the clocks of a card at its power limit."""
-    times: list[list[float]] = [[] for _ in graphs]
+    """Return the GPU's median time for a replay of each graph."""
+    return _medians([functools.partial(_time_replay, graph) for graph in graphs], rounds)
+
+
+def time_host_in_turn(contenders: list[list[Launch]], rounds: int) -> list[float]:
+    """Return the host's median time for an eager call of each contender, which walks through its launches."""
+    return _medians([functools.partial(_time_calls, itertools.cycle(launches)) for launches in contenders], rounds)
+
+
+def _medians(samplers: Sequence[Callable[[], float]], rounds: int) -> list[float]:
+    """Take samples in turns of shuffled order, so that all share the clocks of a card at its power limit."""
+    samples: list[list[float]] = [[] for _ in samplers]
     for _ in range(rounds):
-        for turn in random.sample(range(len(graphs)), len(graphs)):
-            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-            graphs[turn].replay()  # keeps the GPU busy while the timed replay is queued
-            start.record()
-            graphs[turn].replay()
-            end.record()
-            end.synchronize()
-            times[turn].append(start.elapsed_time(end) * 1e3)
-    return [statistics.median(own) for own in times]
+        for turn in random.sample(range(len(samplers)), len(samplers)):
+            samples[turn].append(samplers[turn]())
+    return [statistics.median(own) for own in samples]
 
 
-def host_time(launches: Launchers) -> float:
-    """What an eager call costs its caller, without the wait for the GPU."""
-    launches = launches * (_EAGER_LAUNCHES // len(launches))
-    times = []
-    for _ in range(_SAMPLES):
-        wait()
-        began = time.perf_counter()
-        for launch in launches:
-            launch()
-        times.append((time.perf_counter() - began) * 1e6 / len(launches))
-    return statistics.median(times)
+def _time_replay(graph: torch.cuda.CUDAGraph) -> float:
+    start = torch.cuda.Event(enable_timing=True)
+    end = torch.cuda.Event(enable_timing=True)
+    graph.replay()  # keeps the GPU busy while the timed replay is queued
+    start.record()
+    graph.replay()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) * 1e3
+
+
+def _time_calls(launches: Iterator[Launch]) -> float:
+    """Time the next few launches, from an empty queue and without waiting for their kernels."""
+    calls = list(itertools.islice(launches, HOST_CALLS))
+    wait()
+    began = time.perf_counter()
+    for call in calls:
+        call()
+    return (time.perf_counter() - began) * 1e6 / len(calls)
 
 
 def copy_bandwidth() -> float:
-    """Bytes a microsecond, counting what a large copy reads and what it writes."""
+    """Measure the bytes that a large copy reads and writes in a microsecond."""
     source, target = torch.randn(2, 2**28, device="cuda")
-    return 2 * source.nbytes / graph_time([lambda: torch.neg(source, out=target)])
+    return 2 * source.nbytes / _time_alone(lambda: torch.neg(source, out=target), GRAPH_LAUNCHES)
 
 
 def product_rate(dtype: str) -> float:
-    """Operations a microsecond of a large product in cuBLAS, on random data."""
-    size, one = 8192, torch.ones((), device="cuda")
+    """Measure the operations that a large product of random matrices does in a microsecond, in cuBLAS."""
+    size = 8192
+    one = torch.ones((), device="cuda")
     a, b = torch.randn(2, size, size, device="cuda").to(getattr(torch, dtype))
 
     def product() -> object:
@@ -75,13 +84,17 @@ def product_rate(dtype: str) -> float:
             return torch._scaled_mm(a, b.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
         return a @ b.T
 
-    product()
-    graph, _ = capture([product] * 2)
-    return 4 * size**3 / time_in_turn([graph], _SAMPLES)[0]
+    return 2 * size**3 / _time_alone(product, 2)
 
 
-def peak_bytes(launch: Callable[[], object]) -> int:
-    """The most that one eager launch takes from torch's allocator."""
+def _time_alone(launch: Launch, repeats: int) -> float:
+    launch()  # a library cannot set itself up while a graph is captured
+    graph, _ = capture([launch] * repeats)
+    return time_in_turn([graph], _ROUNDS)[0] / repeats
+
+
+def peak_bytes(launch: Launch) -> int:
+    """Measure the most that one eager launch takes from torch's allocator."""
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     launch()
@@ -89,12 +102,6 @@ def peak_bytes(launch: Callable[[], object]) -> int:
 
 
 def wait() -> None:
+    """Wait for the GPU, if this process has used one."""
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
-
-
-CLOCKS: dict[str, Callable[[Launchers], float]] = {
-    "graph": graph_time,
-    "brief": functools.partial(graph_time, samples=3),
-    "host": host_time,
-}

@@ -1,109 +1,147 @@
-"""Times one kernel on one case, in a worker process. A wrong answer is never given a time."""
+"""Checks and times all the kernels on one case, in a worker process. A wrong answer is never given a time."""
 
-import functools
+import contextlib
+import itertools
 import sys
 import warnings
-from typing import NamedTuple
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
-
-from dsa_indexer import TopKResult, top_k
-from dsa_indexer.ops.calls import TopKCall
-from dsa_indexer.ops.top_k.reference import find_top_k_fault, top_k_reference
 
 from . import clocks
-from .inputs import make_lengths, make_scores
-from .kernels import all_kernels
-from .results import NO_KERNEL, Time
-from .suites import Case, Task
+from .operators import benchmark_of
+from .results import NO_KERNEL, Figure, Measurement
+from .tasks import OWN_KERNELS, Task
+from .workload import Way, Workload
 
-_INPUT_BYTES = 2**28  # a graph's inputs exceed L2 when they are large, as they do behind a scoring kernel
+_UNWRITTEN = -7  # no kernel writes this index
 
 
-class _Inputs(NamedTuple):
-    scores: list[Tensor]
-    lengths: Tensor
-    first_answer: TopKResult
-    last_answer: TopKResult
+class _Contender(NamedTuple):
+    """One way of one kernel, ready to be timed."""
+
+    kernel: str
+    ways: list[Way]  # one for each set of inputs. A graph does not keep their tensors alive, so this does.
+    graph: torch.cuda.CUDAGraph | None = None
+    returned: Any = None  # by the graph's last launch
 
 
 def prepare(tasks: list[Task]) -> None:
-    """Launch each kernel once, so that the workers compile side by side before anything is timed."""
-    warnings.simplefilter("ignore")  # the peers' compile warnings would bury the table
+    """Launch each peer once, since some compile for seconds and keep their kernels in memory alone."""
+    warnings.simplefilter("ignore")  # their compile warnings would bury the table
     for task in tasks:
-        _launch_once(task)
-        release()
+        if not task.case.changing:
+            _launch_peers(task)
+            torch.cuda.empty_cache()
 
 
-def _launch_once(task: Task) -> None:
-    scores, lengths = make_scores(task.case, task.device), make_lengths(task.case, task.device)
-    out = lengths.new_empty(task.case.rows, task.case.k)
-    for name in task.kernels:
-        try:
-            for launch in all_kernels(task.peers_file)[name](scores, lengths, task.case.k, out):
-                launch()
-        except Exception:  # `measure` meets it again, and reports it
-            continue
+def _launch_peers(task: Task) -> None:
+    workload = benchmark_of(task.suite).workload(task)
+    for kernel in task.peers:
+        with _reporting_errors(task, kernel, {}):
+            for way in workload.ways(kernel, workload.layers[0]):
+                way.launch()
     clocks.wait()
 
 
-def measure(task: Task, name: str) -> Time:
-    """The best of the kernel's ways to run the case, or a word for why there is none."""
-    inputs = _inputs(task.case, task.device)
+def measure(task: Task) -> Iterator[str | Measurement | None]:
+    """Yield each kernel's name before it first runs, None before they all take turns, and at last the measurement.
+
+    So the parent knows whom to blame if the process dies.
+    """
+    row = yield from _measure(task)
+    torch.cuda.empty_cache()  # for the other workers
+    yield row
+
+
+def _measure(task: Task) -> Generator[str | None, None, Measurement]:
+    workload = benchmark_of(task.suite).workload(task)
+    figures: dict[str, Figure] = dict.fromkeys(task.kernels, NO_KERNEL)
+    changing = workload.changing_inputs()
+    contenders = []
+    for kernel in task.kernels:
+        yield kernel
+        if not task.case.changing:
+            contenders += _admit(task, workload, kernel, workload.layers, figures)
+        elif kernel in OWN_KERNELS:  # a peer plans, and some compile, for each shape before the clock starts
+            # Every timed call gets a shape that no kernel has had, so that no cache of plans can serve it.
+            inputs = list(itertools.islice(changing, task.rounds * clocks.HOST_CALLS))
+            contenders += _admit(task, workload, kernel, inputs, figures)
+    yield None
+
+    for contender, time in zip(contenders, _time(task, workload, contenders), strict=True):
+        best = figures[contender.kernel]
+        if _is_still_right(contender):
+            figures[contender.kernel] = min(best, time) if isinstance(best, float) else time
+        elif not isinstance(best, float):
+            figures[contender.kernel] = "WRONG"
+
+    scratch_bytes = 0
+    if task.device == "cuda" and isinstance(figures.get("ours"), float):
+        (way,) = workload.ways("ours", workload.layers[0])
+        scratch_bytes = clocks.peak_bytes(way.launch)
+    return Measurement(task.suite, task.case, figures, workload.moved_bytes, scratch_bytes, workload.flops)
+
+
+def _admit(
+    task: Task, workload: Workload, kernel: str, inputs: list[Any], figures: dict[str, Figure]
+) -> list[_Contender]:
+    """Return those ways of a kernel that answer the first inputs right. `figures` gets the reason for any other."""
+    alternatives: list[tuple[Way, ...]] = []
+    with _reporting_errors(task, kernel, figures):
+        alternatives = list(zip(*(workload.ways(kernel, each) for each in inputs), strict=True))
+    contenders = []
+    for ways in alternatives:
+        with _reporting_errors(task, kernel, figures):
+            first = ways[0]
+            error = _error(first, first.launch(), first.launch)
+            if not error <= first.tolerance:  # also if it is NaN
+                figures[kernel] = f"WRONG by {error:.1e}" if task.clock == "error" else "WRONG"
+            elif task.clock == "error":
+                figures[kernel] = error
+            elif task.clock == "host":
+                contenders.append(_Contender(kernel, list(ways)))
+            else:
+                graph, returned = clocks.capture([way.launch for way in ways] * workload.passes)
+                contenders.append(_Contender(kernel, list(ways), graph, returned[-1]))
+    return contenders
+
+
+def _time(task: Task, workload: Workload, contenders: list[_Contender]) -> list[float]:
+    """Return each contender's microseconds for one launch."""
+    if task.clock == "host":
+        return clocks.time_host_in_turn([[way.launch for way in each.ways] for each in contenders], task.rounds)
+    times = clocks.time_in_turn([each.graph for each in contenders if each.graph], task.rounds)
+    return [time / (workload.passes * len(workload.layers)) for time in times]
+
+
+def _is_still_right(contender: _Contender) -> bool:
+    """Whether the last inputs are answered right, launched as they were timed. A kernel may carry state over."""
+    last, graph = contender.ways[-1], contender.graph
+    if graph is None:
+        return _error(last, last.launch(), last.launch) <= last.tolerance
+
+    def replay() -> Any:
+        graph.replay()
+        return contender.returned
+
+    return _error(last, contender.returned, replay) <= last.tolerance
+
+
+def _error(way: Way, returned: Any, run: Callable[[], Any]) -> float:
+    """Spoil the output of an earlier run, so that a kernel which writes nothing fails, and judge another run."""
+    output = way.output(returned)
+    output.fill_(torch.nan if output.is_floating_point() else _UNWRITTEN)
+    return way.error(way.output(run()))
+
+
+@contextlib.contextmanager
+def _reporting_errors(task: Task, kernel: str, figures: dict[str, Figure]) -> Iterator[None]:
+    """Print a kernel's exception and note it in `figures`, so that the other kernels still run."""
     try:
-        return _best_time(task, name, inputs)
+        yield
     except Exception as error:
+        print(f"{kernel} on {task.case.name}: {error!r:.300}", file=sys.stderr)
         clocks.wait()  # raises if the CUDA context has died, and the worker is then replaced
-        print(f"{name} on {task.case.name}: {error!r:.300}", file=sys.stderr)
-        return "ERROR"
-
-
-def count_bytes(task: Task, with_scratch: bool) -> tuple[int, int]:
-    """The bytes that any kernel must move, and the scratch bytes that ours takes."""
-    (scores, *_), lengths, *_ = _inputs(task.case, task.device)
-    k = task.case.k
-    moved = int(lengths[lengths > k].sum()) * scores.itemsize + 4 * len(scores) * k
-    scratch = _scratch_bytes(scores, lengths, k) if scores.is_cuda and with_scratch else 0
-    return moved, scratch
-
-
-def release() -> None:
-    """Leave the GPU's memory to the other workers."""
-    _inputs.cache_clear()
-    torch.cuda.empty_cache()
-
-
-def _best_time(task: Task, name: str, inputs: _Inputs) -> Time:
-    adapter, lengths, k = all_kernels(task.peers_file)[name], inputs.lengths, task.case.k
-    out = torch.empty_like(inputs.first_answer.indices)
-
-    def is_right(scores: Tensor, answer: TopKResult) -> bool:
-        return name == "torch" or find_top_k_fault(TopKCall(scores, lengths, k), TopKResult(out), answer) is None
-
-    times, verdict = [], NO_KERNEL
-    for launches in zip(*(adapter(scores, lengths, k, out) for scores in inputs.scores), strict=True):
-        out.fill_(-7)
-        launches[0]()
-        if is_right(inputs.scores[0], inputs.first_answer):
-            out.fill_(-7)
-            time = clocks.CLOCKS[task.clock](list(launches))
-            if is_right(inputs.scores[-1], inputs.last_answer):
-                times.append(time)
-                continue
-        verdict = "WRONG"
-    return min(times, default=verdict)
-
-
-@functools.lru_cache(maxsize=1)
-def _inputs(case: Case, device: str) -> _Inputs:
-    torch.manual_seed(0)
-    lengths, scores = make_lengths(case, device), [make_scores(case, device)]
-    scores += [make_scores(case, device) for _ in range(min(15, _INPUT_BYTES // scores[0].nbytes))]
-    first, last = (top_k_reference(TopKCall(each, lengths, case.k)) for each in (scores[0], scores[-1]))
-    return _Inputs(scores, lengths, first, last)
-
-
-def _scratch_bytes(scores: Tensor, lengths: Tensor, k: int) -> int:
-    out = lengths.new_empty(len(scores), k)
-    return clocks.peak_bytes(lambda: top_k(scores, lengths, k, out=out))
+        figures[kernel] = "ERROR"

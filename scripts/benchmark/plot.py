@@ -24,14 +24,15 @@ _NAMES = {
 
 
 def plot(results: Results, path: Path) -> None:
-    """Draws the first suite."""
-    timed = [(row, ours) for row in next(iter(results.by_suite().values())) if (ours := row.time("ours"))]
+    """Draw the first suite into an image file."""
+    rows = next(iter(results.by_suite().values()))
+    timed = [(row, ours) for row in rows if (ours := row.time("ours"))]
     if not timed:
         raise ValueError("--plot needs times of the kernel 'ours'")
     figure = Figure(figsize=(10, 1.6 + 0.24 * len(timed)), layout="constrained")
     axes = figure.subplots()
-    axes.axvline(1, color="black", label="ours" if timed[0][0].case.k is None else "ours, free order")
-    kernels = [kernel for kernel in timed[0][0].times if kernel != "ours"]
+    axes.axvline(1, color="black", label="ours" if rows[0].case.k is None else "ours, free order")
+    kernels = [kernel for kernel in rows[0].times if kernel != "ours"]
     for kernel, marker in zip(kernels, itertools.cycle("|osD^vx")):
         points = [(time / ours, line) for line, (row, ours) in enumerate(timed) if (time := row.time(kernel))]
         axes.scatter(

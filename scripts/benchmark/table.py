@@ -2,96 +2,93 @@
 
 import shlex
 
-from . import search
-from .indexing import suites as indexing
-from .results import Results, Row, Time
-from .scoring import suites as scoring
-from .summary import Measure, summarize
+from .operators import SUITES, benchmark_of
+from .results import Figure, Measurement, Results
+from .summary import Comparison
+from .tasks import Clock
+from .top_k.search import SEARCH
 
-_SHOWN = 10  # of the search's cases, by each measure
+_SHOWN = 10  # of the search's cases, by each comparison
+_HOST_LEGEND = (
+    "The host's microseconds for one eager call, without the wait for the GPU. `ours` has `out=`, and `allocating` has "
+    "not. In a `changing` case every call has a shape that is new to the process, up to the one named."
+)
 
 
 def to_markdown(results: Results) -> str:
-    parts, suites = [f"{results.gpu}; {results.software}. {results.peers}"], results.by_suite()
-    bandwidth = f"{results.bytes_per_us / 1e6:.2f} TB/s"
-    rates = ", ".join(f"{rate / 1e6:.0f} TFLOP/s in {name}" for name, rate in (results.flops_per_us or {}).items())
-    of_keys = scoring.SUITES | indexing.SUITES
-    if suites.keys() - of_keys.keys():
-        parts += [
-            "Microseconds per launch. The floor is one read of the live scores and one write of the indices at the "
-            f"measured {bandwidth}. A dash: no kernel for that case.",
-            "`ours` and `paged` have `deterministic=False`, and `ordered` has `deterministic=True`.",
-        ]
-    if suites.keys() & scoring.SUITES.keys():
-        parts.append(
-            "Microseconds per call of `score`, or in `score-error` the largest error against fp64 as a share of a "
-            "row's largest score. A case is requests x rows of each x keys, then heads. The floor is the arithmetic at "
-            f"cuBLAS's rate ({rates}), or one read of the keys and one write of the scores at {bandwidth}, whichever "
-            "is longer. `ours` has `out=`, and `allocating` has not. A dash: no kernel for that case."
-        )
-    if suites.keys() & indexing.SUITES.keys():
-        parts.append(
-            "Microseconds per call of `index`. A case is requests x rows of each x keys, then heads. The floor is the "
-            f"arithmetic at cuBLAS's rate ({rates}), or one read of the keys at {bandwidth}, whichever is longer. "
-            "`ours` has `deterministic=False`, and `ordered` True. `two_calls` is `score` and then `top_k`. `today` is "
-            "DeepGEMM's scoring, or cuDNN's for training, and then the fastest peer's top-k."
-        )
+    """Write the machine, a legend for each operator or clock that was used, and each suite's tables."""
+    suites = results.by_suite()
+    legends = [_HOST_LEGEND if _clock_of(suite) == "host" else benchmark_of(suite).legend(results) for suite in suites]
+    parts = [f"{results.gpu}; {results.software}. {results.peers}", *dict.fromkeys(legends)]
     for suite, rows in suites.items():
-        clock = of_keys[suite].clock if suite in of_keys else "graph"
-        measures = summarize(results, rows)
+        comparisons = summarize(results, rows)
         parts.append(f"### {suite}")
-        if suite == search.NAME:
-            parts += _findings(rows, measures)
+        if suite == SEARCH:
+            parts += _findings(rows, comparisons)
+        elif _clock_of(suite) == "graph":
+            parts.append(_times(results, rows))
         else:
-            parts.append(_times(results, rows) if clock == "graph" else _plain(rows, clock))
-        if measures:
+            parts.append(_figures(rows, ".1e" if _clock_of(suite) == "error" else ".1f"))
+        if comparisons:
             lines = [
-                [each.title, f"{each.mean:.2f}", f"{each.ratios[each.worst]:.2f}", each.worst] for each in measures
+                [each.title, f"{each.mean:.2f}", f"{each.ratios[each.worst]:.2f}", each.worst] for each in comparisons
             ]
             parts.append(_table(["Measure", "Geometric mean", "Worst", "Worst case"], lines))
     return "\n\n".join(parts) + "\n"
 
 
-def _times(results: Results, rows: list[Row]) -> str:
+def summarize(results: Results, rows: list[Measurement]) -> list[Comparison]:
+    """Return those comparisons of the GPU's times for which one suite's rows have figures."""
+    suite = rows[0].suite
+    if _clock_of(suite) != "graph":
+        return []
+    return [each for each in benchmark_of(suite).summarize(results, rows) if each.ratios]
+
+
+def _clock_of(suite: str) -> Clock:
+    return SUITES[suite].clock if suite in SUITES else "graph"
+
+
+def _times(results: Results, rows: list[Measurement]) -> str:
+    """Tabulate the GPU's times beside their floors."""
     columns = {"Case": [row.case.name for row in rows], "Floor": [_cell(results.floor(row)) for row in rows]}
     columns |= {kernel: [_cell(row.times[kernel]) for row in rows] for kernel in rows[0].times}
     if any(row.lead for row in rows):
         columns["Best peer / ours"] = [f"{row.lead:.2f}" if row.lead else "" for row in rows]
     if rows[0].suite == "long":
-        ours = [row.time("ours") for row in rows]
         columns["Ours / the floor"] = [
-            f"{time / results.floor(row):.2f}" if time else "" for time, row in zip(ours, rows, strict=True)
+            f"{time / results.floor(row):.2f}" if (time := row.time("ours")) else "" for row in rows
         ]
     if rows[0].suite in ("scaling", "index-scaling"):
         columns["Scratch, MiB"] = [_cell(row.scratch_bytes / 2**20) for row in rows]
     return _table(list(columns), [list(line) for line in zip(*columns.values(), strict=True)])
 
 
-def _findings(rows: list[Row], measures: list[Measure]) -> list[str]:
-    """The worst cases by each measure, and the commands that repeat the very worst."""
-    times = {row.case.name: [_cell(time) for time in row.times.values()] for row in rows}
-    names = dict.fromkeys(name for each in measures for name in each.worst_first[:_SHOWN])
-    lines = [[name, *times[name], *(_cell(each.ratios.get(name, ""), ".2f") for each in measures)] for name in names]
-    worst = dict.fromkeys(each.worst for each in measures)
-    return [
-        f"The worst of {len(rows)} cases. `--json` saves them all.",
-        _table(["Case", *rows[0].times, *(each.title for each in measures)], lines),
-        *(f"    python -m scripts.benchmark --repeat {shlex.quote(name)}" for name in worst),
-    ]
-
-
-def _plain(rows: list[Row], clock: str) -> str:
-    """Figures that have no floor."""
-    style = ".1e" if clock == "error" else ".1f"
+def _figures(rows: list[Measurement], style: str) -> str:
+    """Tabulate figures that have no floor."""
     lines = [[row.case.name, *(_cell(figure, style) for figure in row.times.values())] for row in rows]
     return _table(["Case", *rows[0].times], lines)
 
 
-def _cell(time: Time, style: str = ".1f") -> str:
-    return time if isinstance(time, str) else format(time, style)
+def _findings(rows: list[Measurement], comparisons: list[Comparison]) -> list[str]:
+    """Tabulate the search's worst cases by each comparison, and give the commands that repeat the very worst."""
+    times = {row.case.name: [_cell(time) for time in row.times.values()] for row in rows}
+    names = dict.fromkeys(name for each in comparisons for name in each.worst_first[:_SHOWN])
+    lines = [[name, *times[name], *(_cell(each.ratios.get(name, ""), ".2f") for each in comparisons)] for name in names]
+    worst = dict.fromkeys(each.worst for each in comparisons)
+    return [
+        f"The worst of {len(rows)} cases. `--json` saves them all.",
+        _table(["Case", *rows[0].times, *(each.title for each in comparisons)], lines),
+        *(f"    python -m scripts.benchmark --repeat {shlex.quote(name)}" for name in worst),
+    ]
+
+
+def _cell(figure: Figure, style: str = ".1f") -> str:
+    return figure if isinstance(figure, str) else format(figure, style)
 
 
 def _table(header: list[str], lines: list[list[str]]) -> str:
+    """Lay out a Markdown table, with the first column flush left and the others flush right."""
     first, *widths = (max(map(len, column)) for column in zip(header, *lines, strict=True))
     rule = ["-" * first, *("-" * (width - 1) + ":" for width in widths)]
     padded = ([name.ljust(first), *map(str.rjust, cells, widths)] for name, *cells in (header, rule, *lines))

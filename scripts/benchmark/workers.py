@@ -1,5 +1,6 @@
-"""Worker processes compile side by side, then take turns on the GPU. One that crashes is replaced."""
+"""The pool of worker processes. They compile the peers side by side, and then take turns on the GPU."""
 
+import collections
 import contextlib
 import itertools
 import sys
@@ -9,46 +10,76 @@ from collections.abc import Iterable, Iterator
 from tqdm import tqdm
 
 from dsa_indexer.child import Child
+from dsa_indexer.jit.ahead import job_count, warm_configs
+from dsa_indexer.jit.config import Config
 
-from . import measure
-from .results import Row, Time
-from .suites import Task
+from .measure import measure, prepare
+from .results import Figure, Measurement
+from .tasks import OWN_KERNELS, Task
+from .top_k.search import SEARCH
+
+_MAX_WORKERS = 12
+_TIMEOUT_S = 60  # for one step of a task, which may have to compile a peer
+_MAX_CRASHES = 2  # of a kernel in a suite, which then skips it: each new worker takes seconds to start
 
 
-def run_tasks(tasks: list[Task], worker_count: int, seconds: float | None = None) -> Iterator[Row]:
-    """With `seconds`, only the tasks that begin within that time."""
+def run_tasks(tasks: list[Task], configs: Iterable[Config], search_seconds: float) -> Iterator[Measurement]:
+    """Compile `configs` and the peers, and then measure the tasks in order. Those of the search end after that time."""
+    # A worker times the tasks whose peers it has compiled, and the first worker all the others as well.
+    with_peers = [task for task in tasks if task.peers and task.suite != SEARCH]
+    count = max(1, min(len(with_peers), job_count(None), _MAX_WORKERS))
     with contextlib.ExitStack() as stack:
-        workers = [stack.enter_context(Child()) for _ in range(min(worker_count, len(tasks)))]
-        if len(workers) > 1:
-            _prepare(workers, tasks)
-        for index, task in enumerate(tqdm(_within(seconds, tasks), "timing", unit="case")):
-            yield _measure(workers[index % len(workers)], task)
+        workers = [stack.enter_context(Child()) for _ in range(count)]
+        shares = [(worker, with_peers[first::count]) for first, worker in enumerate(workers)]
+        _compile(shares, configs)
+        worker_of = {(task.suite, task.case): worker for worker, share in shares for task in share}
+        for suite in dict.fromkeys(task.suite for task in tasks):
+            crashes: collections.Counter[str] = collections.Counter()
+            own = [task for task in tasks if task.suite == suite]
+            for task in tqdm(_until(search_seconds, own) if suite == SEARCH else own, suite, unit="case"):
+                yield _run_task(worker_of.get((suite, task.case), workers[0]), task, crashes)
 
 
-def _within(seconds: float | None, tasks: list[Task]) -> Iterable[Task]:
-    began = time.monotonic()
-    return tasks if seconds is None else itertools.takewhile(lambda _: time.monotonic() - began < seconds, tasks)
-
-
-def _prepare(workers: list[Child], tasks: list[Task]) -> None:
-    """Each worker takes the tasks that it will time, since some peers keep their kernels in memory alone."""
-    for first, worker in enumerate(workers):
-        worker.send(measure.prepare, tasks[first :: len(workers)])
-    for worker in tqdm(workers, "compiling the peers", unit="worker"):
-        with contextlib.suppress(ChildProcessError):  # timing meets the crash again, and reports it
-            worker.receive()
-
-
-def _measure(worker: Child, task: Task) -> Row:
-    times = {name: _time(worker, task, name) for name in task.kernels}
-    moved, scratch = worker.call(measure.count_bytes, task, isinstance(times.get("ours"), float))
-    worker.call(measure.release)
-    return Row(task.suite, task.case, times, moved, scratch)
-
-
-def _time(worker: Child, task: Task, name: str) -> Time:
+def _compile(shares: list[tuple[Child, list[Task]]], configs: Iterable[Config]) -> None:
+    """Build our binaries while the workers compile the peers. Timing meets any failure again, and records it."""
+    for worker, share in shares:
+        worker.send(prepare, share)
     try:
-        return worker.call(measure.measure, task, name)
+        warm_configs(configs)
     except ChildProcessError as error:
-        print(f"{name} on {task.case.name}: {error}", file=sys.stderr)
-        return "CRASH"
+        print(f"compiling: {error}", file=sys.stderr)
+    for worker, share in tqdm(shares, "preparing", unit="worker"):
+        try:
+            worker.receive(_TIMEOUT_S * (1 + len(share)))
+        except (ChildProcessError, TimeoutError) as error:
+            print(f"compiling the peers: {error}", file=sys.stderr)
+
+
+def _until(seconds: float, tasks: Iterable[Task]) -> Iterable[Task]:
+    """Take tasks for as long as they begin within that time from now."""
+    end = time.monotonic() + seconds
+    return itertools.takewhile(lambda _: time.monotonic() < end, tasks)
+
+
+def _run_task(worker: Child, task: Task, crashes: collections.Counter[str]) -> Measurement:
+    """Measure a task. If a kernel crashes or hangs, a new process measures it again without that kernel."""
+    failed: dict[str, Figure] = {kernel: "SKIPPED" for kernel in task.kernels if crashes[kernel] >= _MAX_CRASHES}
+    row = Measurement(task.suite, task.case, {}, 0, 0)
+    while left := [kernel for kernel in task.kernels if kernel not in failed]:
+        running = None
+        try:
+            worker.send(measure, task._replace(kernels=left))
+            while not isinstance(answer := worker.receive(_TIMEOUT_S), Measurement):
+                running = answer
+        except (ChildProcessError, TimeoutError) as error:
+            # While all take turns it may be any of them. If it is ours, it crashes again without the others.
+            others = [kernel for kernel in left if kernel not in OWN_KERNELS]
+            blamed = [running] if running else (others or left)
+            print(f"{', '.join(blamed)} on {task.case.name}: {error}", file=sys.stderr)
+            failed |= dict.fromkeys(blamed, "CRASH")
+            crashes.update(blamed)
+        else:
+            row = answer
+            break
+    figures = row.times | failed
+    return row._replace(times={kernel: figures[kernel] for kernel in task.kernels})

@@ -10,10 +10,10 @@ from dsa_indexer.gate.cases.top_k.suite import CASES, SAMPLE, TopKDriver
 from dsa_indexer.gate.runner import sanitize_case
 from dsa_indexer.kernels.top_k.config import ITEM_BYTES
 from dsa_indexer.ops.top_k.launch import top_k_variants
-from scripts.benchmark import inputs
-from scripts.benchmark.scoring import inputs as scoring
-from scripts.benchmark.scoring.suites import decode
-from scripts.benchmark.suites import Case
+from scripts.benchmark.score import inputs as scoring
+from scripts.benchmark.score.suites import decode
+from scripts.benchmark.top_k import inputs
+from scripts.benchmark.top_k.suites import TopKCase
 
 
 def test_a_sanitizer_meets_every_pattern(monkeypatch):
@@ -35,13 +35,13 @@ def test_every_distribution_fits_any_row_and_reaches_the_benchmark(dtype, n, k):
     assert {(row.shape, row.dtype) for row in rows} == {((n,), draw.dtype)}
     assert len(inputs.gate_rows()) == len(rows)
     for kind in (*PATTERNS, *inputs.gate_rows()):
-        scores = inputs.make_scores(Case("", 3, n, k, scores=kind, dtype=dtype), "cpu")
+        scores = inputs.make_scores(TopKCase("", 3, n, k, scores=kind, dtype=dtype), "cpu")
         assert (scores.shape, scores.dtype, scores.stride()) == ((3, n), draw.dtype, (n, 1)), kind
 
 
 def test_a_row_of_the_gate_follows_torchs_seed():
     def scores():
-        return inputs.make_scores(Case("", 2, 100, 9, scores="nans.2"), "cpu").isnan()
+        return inputs.make_scores(TopKCase("", 2, 100, 9, scores="nans.2"), "cpu").isnan()
 
     torch.manual_seed(0)
     first, second = scores(), scores()

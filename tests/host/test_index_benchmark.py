@@ -4,38 +4,63 @@ import pytest
 import torch
 
 import dsa_indexer
-from scripts.benchmark.command import choose_index_tasks, main
-from scripts.benchmark.indexing import kernels, measure
-from scripts.benchmark.indexing.suites import SUITES
-from scripts.benchmark.results import Results, Row
-from scripts.benchmark.scoring import kernels as scorers
-from scripts.benchmark.scoring.suites import Case
-from scripts.benchmark.suites import Task
-from scripts.benchmark.summary import summarize
+from scripts.benchmark import clocks
+from scripts.benchmark.command import main
+from scripts.benchmark.index import workload
+from scripts.benchmark.index.suites import INDEX_SUITES
+from scripts.benchmark.index.workload import INDEX_KERNELS, index_configs
+from scripts.benchmark.measure import measure, prepare
+from scripts.benchmark.results import Measurement, Results
+from scripts.benchmark.score.suites import ScoreCase
+from scripts.benchmark.score.workload import SCORE_KERNELS
+from scripts.benchmark.table import summarize
+from scripts.benchmark.tasks import Task
 
-TINY = Case("prefill", 1, 3, 70, 32, k=9)
+TINY = ScoreCase("prefill", 1, 3, 70, 32, k=9)
 
 
 def times_of(case, *names):
-    return measure.measure(Task("index", case, list(names), "graph", "cpu")).times
+    *_, row = measure(Task("index", case, list(names), device="cpu"))
+    return row.times
 
 
 @pytest.mark.usefixtures("eager_graphs")
 def test_every_kind_of_case_is_answered_right(monkeypatch):
-    monkeypatch.setattr(measure, "make_layers", lambda inputs: ([inputs], 1))
-    cases = {case for suite in SUITES.values() for case in suite.cases}
+    monkeypatch.setattr(clocks, "GRAPH_LAUNCHES", 1)
+    cases = {case for suite in INDEX_SUITES.values() for case in suite.cases if not case.changing}
     for case in {case._replace(group="", requests=2, tokens=3, cols=1100, heads=32, k=1099) for case in cases}:
         case = case._replace(cols=6144) if case.lengths == "short" else case
-        assert times_of(case, *kernels.OURS) == dict.fromkeys(kernels.OURS, 32.0), case
+        assert times_of(case, *INDEX_KERNELS) == dict.fromkeys(INDEX_KERNELS, 32.0), case
 
 
-def test_every_case_has_its_own_name_and_binaries():
-    for suite in SUITES.values():
-        assert len({case.name for case in suite.cases}) == len(suite.cases)
-    tasks = choose_index_tasks(["index", "score"], "", None)
-    assert sorted(task.case.k for task in tasks) == [512] * 3 + [1024] + [2048] * 19
-    kernels = {config.entry.split(".")[2] for config in measure.configs(tasks[0], "sm_90a")}
-    assert kernels == {"indexer", "top_k", "fused"}
+@pytest.mark.usefixtures("eager_graphs")
+@pytest.mark.parametrize("kernel", ["ours", "ordered", "allocating"])
+def test_our_kernels_pass_what_their_names_say(kernel, monkeypatch):
+    calls = set()
+
+    def index(real=dsa_indexer.index, **options):
+        calls.add((options["deterministic"], "out" in options))
+        return real(**options)
+
+    monkeypatch.setattr(dsa_indexer, "index", index)
+    assert times_of(TINY, kernel) == {kernel: 2.0}
+    assert calls == {(kernel == "ordered", kernel != "allocating")}
+
+
+@pytest.mark.parametrize("page_size", [None, 16])
+def test_changing_shapes_are_answered_right(page_size, monkeypatch):
+    monkeypatch.setattr(clocks, "HOST_CALLS", 3)
+    requests, tokens = (8, 1) if page_size else (1, 8)
+    case = ScoreCase("eager", requests, tokens, 200, 4, page_size=page_size, k=9, changing=True)
+    *_, row = measure(Task("index-host", case, list(INDEX_KERNELS), "host", rounds=2, device="cpu"))
+    assert all(map(row.time, INDEX_KERNELS)), row.times
+
+
+def test_the_main_cases_have_their_k_and_the_binaries_of_all_three_kernels():
+    cases = INDEX_SUITES["index"].cases
+    assert sorted(case.k for case in cases) == [512] * 3 + [1024] + [2048] * 19
+    configs = index_configs(Task("index", cases[0], ["ours"]), "sm_90a")
+    assert {type(config).__name__ for config in configs} == {"ScoreConfig", "TopKConfig", "IndexConfig"}
 
 
 @pytest.mark.usefixtures("eager_graphs")
@@ -53,17 +78,24 @@ def test_today_pairs_the_peers_and_only_right_answers_are_timed(spoil, figure, m
     def selector(scores, lengths, k, out):
         return [lambda: spoil(dsa_indexer.top_k(scores, lengths, k, out=out).indices)]
 
-    monkeypatch.setattr(kernels.scorers, "find_peers", lambda: {"absent": lambda inputs: None, "some": scorers.ours})
-    monkeypatch.setattr(kernels.selectors, "find_peers", lambda file: {"sglang": selector})
-    measure.prepare([Task("index", TINY, ["ours", "today"], "graph", "cpu")])
+    scorers = {"absent": lambda inputs: None, "some": SCORE_KERNELS["ours"]}
+    monkeypatch.setattr(workload, "find_score_peers", lambda: scorers)
+    monkeypatch.setattr(workload, "find_top_k_peers", lambda file: {"sglang": selector})
+    prepare([Task("index", TINY, ["ours", "today"], device="cpu")])
     assert times_of(TINY, "today", "ours") == {"today": figure, "ours": 2.0}
+
+
+def test_the_fused_kernels_are_ours_and_no_peer():
+    rows = [Measurement("index-fused", TINY, {"ours": 10.0, "fused": fused}, 100, 0) for fused in (12.0, "-", "WRONG")]
+    assert rows[0].lead is None
+    assert Results("H100", "", "", 100.0, rows).faults() == [f"fused is WRONG on {TINY.name}"]
 
 
 def test_a_saved_run_gives_its_summary_and_tables(tmp_path):
     rows = [
-        Row("index", TINY, {"ours": 10.0, "ordered": 11.0, "two_calls": 9.0, "today": 15.0}, 100, 0, 5000),
-        Row("index-scaling", TINY, {"ours": 10.0}, 100, 2**27, 5000),
-        Row("index-host", TINY, {"ours": 10.0, "two_calls": 12.0}, 100, 0, 5000),
+        Measurement("index", TINY, {"ours": 10.0, "ordered": 11.0, "two_calls": 9.0, "today": 15.0}, 100, 0, 5000),
+        Measurement("index-scaling", TINY, {"ours": 10.0}, 100, 2**27, 5000),
+        Measurement("index-host", TINY, {"ours": 10.0, "two_calls": 12.0}, 100, 0, 5000),
     ]
     results = Results("H100", "torch", "Peers: some.", 100.0, rows, {TINY.dtype: 1000.0})
     assert {each.title: round(each.mean, 2) for each in summarize(results, rows[:1])} == {

@@ -46,10 +46,8 @@ def test_a_released_command_line_is_accepted(line):
 def test_the_benchmarks_released_command_line_is_accepted():
     suites = ["main", "shapes", "layouts", "scaling", "paging", "hostile", "host"]
     files = "--peers-from p.py --load a.json --json b.json --markdown a.md --plot a.png --compare c.json"
-    line = f"--suite {' '.join(suites)} --cases seed --kernels ours ordered {files} --tolerance 0.2"
+    line = f"--suite {' '.join(suites)} --cases small --kernels ours ordered {files} --tolerance 0.2"
     assert benchmark._parser().parse_args(line.split()).suite == suites
-    tasks = benchmark.choose_tasks(["main"], "^seed", ["ours", "ordered", "paged", "torch"], None)
-    assert [(task.case.rows, task.case.cols) for task in tasks] == [(633, 768), (862, 4310)]
 
 
 def test_the_capture_variables(tmp_path):

@@ -1,6 +1,8 @@
 """The benchmark's search for the worst scores. The CPU reference stands in for the kernel."""
 
 import contextlib
+import functools
+import inspect
 import itertools
 import shlex
 import types
@@ -11,28 +13,40 @@ import torch
 from dsa_indexer.gate.cases.top_k.patterns import PATTERNS
 from dsa_indexer.ops.device import Target
 from dsa_indexer.ops.top_k.launch import bucket
-from scripts.benchmark import clocks, command, inputs, measure, search, workers
-from scripts.benchmark.results import Results, Row
-from scripts.benchmark.suites import Case
+from scripts.benchmark import clocks, command, workers
+from scripts.benchmark.results import Measurement, Results
 from scripts.benchmark.table import to_markdown
+from scripts.benchmark.tasks import Task
+from scripts.benchmark.top_k import inputs, search
+from scripts.benchmark.top_k.suites import TopKCase
+
+
+class InThisProcess:
+    """Stands in for a worker's process."""
+
+    def send(self, function, *arguments):
+        returned = function(*arguments)
+        self.answers = returned if inspect.isgenerator(returned) else iter([returned])
+
+    def receive(self, timeout):
+        return next(self.answers)
 
 
 @pytest.fixture
 def on_the_cpu(monkeypatch, eager_graphs):
     """The whole command in this process, on small shapes, where each case takes a second."""
-    child = types.SimpleNamespace(call=lambda function, *arguments: function(*arguments))
-    monkeypatch.setattr(workers, "Child", lambda: contextlib.nullcontext(child))
+    monkeypatch.setattr(workers, "Child", lambda: contextlib.nullcontext(InThisProcess()))
     monkeypatch.setattr(workers, "time", types.SimpleNamespace(monotonic=itertools.count().__next__))
-    monkeypatch.setattr(measure, "_INPUT_BYTES", 0)
-    monkeypatch.setattr(clocks, "_GRAPH_LAUNCHES", 1)
+    monkeypatch.setattr(workers, "warm_configs", list)
+    monkeypatch.setattr(clocks, "GRAPH_LAUNCHES", 1)
+    monkeypatch.setattr(clocks, "copy_bandwidth", lambda: 3e6)
+    monkeypatch.setattr(search, "_SHAPES", 10)
     monkeypatch.setattr(search, "_MOST_COLS", 2**13)
     monkeypatch.setattr(search, "_MOST_SCORES", 2**14)
     for name, answer in {"is_available": True, "current_device": 0, "get_device_name": "H100"}.items():
         monkeypatch.setattr(torch.cuda, name, lambda answer=answer: answer)
-    monkeypatch.setattr(command, "copy_bandwidth", lambda: 3e6)
     monkeypatch.setattr(command, "target_of", lambda device: Target("sm_90a", 132, 16))
-    monkeypatch.setattr(command, "warm_configs", list)
-    monkeypatch.setattr(command, "Task", lambda *fields, task=command.Task: task(*fields)._replace(device="cpu"))
+    monkeypatch.setattr(command, "Task", functools.partial(Task, device="cpu"))
 
 
 def test_a_seed_fixes_the_cases():
@@ -61,11 +75,11 @@ def test_the_search_ends_in_time_and_its_command_repeats_a_case(on_the_cpu, tmp_
 
 
 def test_the_report_has_the_worst_by_each_measure():
-    bell = Case("float32", 4, 4096, 64)
+    bell = TopKCase("float32", 4, 4096, 64)
     times = {"bell": (10.0, 50.0), "runs": (40.0, 80.0), "nans.2": (20.0, 15.0), "ramp": ("WRONG", 50.0)}
     times |= {f"other{number}": (11.0, 50.0) for number in range(30)}
     rows = [
-        Row("search", bell._replace(scores=scores), {"ours": ours, "torch": topk}, 1000, 0)
+        Measurement("search", bell._replace(scores=scores), {"ours": ours, "torch": topk}, 1000, 0)
         for scores, (ours, topk) in times.items()
     ]
     results = Results("H100", "torch", "Peers: none.", 3e6, rows)

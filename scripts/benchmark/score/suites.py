@@ -1,17 +1,17 @@
-"""What is measured."""
+"""The cases on which `score` is measured."""
 
-import re
 from typing import NamedTuple
 
 from dsa_indexer.kernels.score.config import DIMS, FP8, KEY_ITEM_BYTES
 
-from ..suites import PEERS, K, Suite
+from ..tasks import LIKES, PEERS, K, TimedSuite
 
 BF16 = "bfloat16"
-LIKES = {"like_sm_89": "sm_89", "like_sm_80": "sm_80"}  # kernels that run another arch's mma.sync path on this GPU
+MAIN_ROUNDS = 21
+ROUNDS = 7  # of the other suites, since a graph takes milliseconds
 
 
-class Case(NamedTuple):
+class ScoreCase(NamedTuple):
     group: str
     requests: int
     tokens: int  # rows of a request, each of which sees one more key than the last
@@ -23,6 +23,7 @@ class Case(NamedTuple):
     dim: int = 128
     page_size: int | None = None
     k: int | None = None  # for `index`
+    changing: bool = False  # for the host's clock: every call has a new shape, up to this one
 
     @property
     def rows(self) -> int:
@@ -32,23 +33,24 @@ class Case(NamedTuple):
     def name(self) -> str:
         words = [self.group, f"{self.requests}x{self.tokens}x{self.cols}", f"h{self.heads}", f"d{self.dim}"]
         words += ["fp8" if self.dtype == FP8 else self.dtype, f"page{self.page_size}" if self.page_size else "packed"]
-        words += [f"k{self.k}"] if self.k else []
-        return " ".join(word for word in (*words, self.lengths, self.keys) if word not in ("d128", "full", "bell"))
-
-    def matches(self, pattern: str) -> bool:
-        return bool(re.search(pattern, self.name))
-
-
-def prefill(tokens: int, cols: int, heads: int) -> Case:
-    return Case("prefill", 1, tokens, cols, heads)
+        if self.k:
+            words.append(f"k{self.k}")
+        words += [self.lengths, self.keys]
+        if self.changing:
+            words.append("changing")
+        return " ".join(word for word in words if word not in ("d128", "full", "bell"))
 
 
-def _train(tokens: int, cols: int, heads: int) -> Case:
-    return Case("train", 1, tokens, cols, heads, dtype=BF16)
+def prefill(tokens: int, cols: int, heads: int) -> ScoreCase:
+    return ScoreCase("prefill", 1, tokens, cols, heads)
 
 
-def decode(requests: int, tokens: int, cols: int, heads: int, lengths: str = "full") -> Case:
-    return Case("decode", requests, tokens, cols, heads, lengths, page_size=64)
+def _train(tokens: int, cols: int, heads: int) -> ScoreCase:
+    return ScoreCase("train", 1, tokens, cols, heads, dtype=BF16)
+
+
+def decode(requests: int, tokens: int, cols: int, heads: int, lengths: str = "full") -> ScoreCase:
+    return ScoreCase("decode", requests, tokens, cols, heads, lengths, page_size=64)
 
 
 _MAIN = [
@@ -59,7 +61,7 @@ _MAIN = [
     prefill(2 * K, 128 * K, 32),
     prefill(512, K * K, 32),
     prefill(4 * K, 64 * K, 64),
-    Case("prefill", 8, 512, 32 * K, 32, "mixed"),
+    ScoreCase("prefill", 8, 512, 32 * K, 32, "mixed"),
     prefill(64, 128 * K, 64),
     prefill(2 * K, 128 * K, 32)._replace(keys="recency"),
     _train(8 * K, 8 * K, 64),
@@ -77,7 +79,8 @@ _MAIN = [
     decode(256, 1, 16 * K, 32),
 ]
 
-_PREFILL, _DECODE = prefill(4 * K, 32 * K, 64), decode(16, 1, 32 * K, 64)
+_PREFILL = prefill(4 * K, 32 * K, 64)
+_DECODE = decode(16, 1, 32 * K, 64)
 _FEW_HEADS = [
     case._replace(heads=heads, dtype=dtype)
     for case in (_PREFILL, _DECODE)
@@ -98,17 +101,22 @@ _TEN_TIMES = [
     *(prefill(400 * taller, 128 * K * wider, 64) for taller, wider in ((1, 1), (10, 1), (1, 10))),
     *(decode(16 * taller, 1, 64 * K * wider, 64) for taller, wider in ((1, 1), (10, 1), (1, 10))),
 ]
+# The changing decode has enough requests and pages that no shape recurs.
+_EAGER = [
+    prefill(16, 8 * K, 64),
+    decode(4, 1, 8 * K, 64),
+    prefill(16, 8 * K, 64)._replace(changing=True),
+    decode(256, 1, 32 * K, 64, "short")._replace(changing=True),
+]
+_OTHER_ARCHS = [_PREFILL, _train(8 * K, 8 * K, 64), _DECODE, decode(64, 2, 64 * K, 64)]
+_EVERY_KEY = [ScoreCase("error", 1, 64, 16 * K, 64, dtype=dtype, dim=dim) for dtype in KEY_ITEM_BYTES for dim in DIMS]
 
-SUITES = {
-    "score": Suite(_MAIN, ("ours", PEERS)),
-    "score-models": Suite(_FEW_HEADS + _PAGES),
-    "score-shapes": Suite(_SWEEP, ("ours", PEERS)),
-    "score-scaling": Suite(_TEN_TIMES, ("ours", PEERS)),
-    "score-mma-sync": Suite([_PREFILL, _train(8 * K, 8 * K, 64), _DECODE, decode(64, 2, 64 * K, 64)], ("ours", *LIKES)),
-    "score-error": Suite(
-        [Case("error", 1, 64, 16 * K, 64, dtype=dtype, dim=dim) for dtype in KEY_ITEM_BYTES for dim in DIMS],
-        ("ours", PEERS),
-        clock="error",
-    ),
-    "score-host": Suite([prefill(16, 8 * K, 64), decode(4, 1, 8 * K, 64)], ("ours", "allocating"), clock="host"),
+SCORE_SUITES = {
+    "score": TimedSuite(_MAIN, ("ours", PEERS), rounds=MAIN_ROUNDS),
+    "score-models": TimedSuite(_FEW_HEADS + _PAGES, rounds=ROUNDS),
+    "score-shapes": TimedSuite(_SWEEP, ("ours", PEERS), rounds=ROUNDS),
+    "score-scaling": TimedSuite(_TEN_TIMES, ("ours", PEERS), rounds=ROUNDS),
+    "score-mma-sync": TimedSuite(_OTHER_ARCHS, ("ours", *LIKES), rounds=ROUNDS),
+    "score-error": TimedSuite(_EVERY_KEY, ("ours", PEERS), clock="error"),
+    "score-host": TimedSuite(_EAGER, ("ours", "allocating"), clock="host"),
 }

@@ -8,13 +8,15 @@ from dsa_indexer.gate.cases.top_k.draw import TopKDraw
 from dsa_indexer.gate.cases.top_k.patterns import PATTERNS
 from dsa_indexer.ops.top_k.launch import top_k_variants
 
-from .suites import Case, K
+from ..tasks import K
+from .suites import TopKCase
 
 _BY_NAME = {distribution.__name__: distribution for distribution in DISTRIBUTIONS}
 
 
-def make_lengths(case: Case, device: str) -> Tensor:
-    rows, cols = case.rows, case.cols
+def make_lengths(case: TopKCase, device: str) -> Tensor:
+    rows = case.rows
+    cols = case.cols
     lengths = {
         "full": lambda: torch.full((rows,), cols),
         "causal": lambda: torch.arange(cols - rows + 1, cols + 1),
@@ -26,7 +28,7 @@ def make_lengths(case: Case, device: str) -> Tensor:
     return lengths.to(device, torch.int32)
 
 
-def make_scores(case: Case, device: str) -> Tensor:
+def make_scores(case: TopKCase, device: str) -> Tensor:
     scores = _distribution(case, device).to(getattr(torch, case.dtype))
     if case.layout == "aligned":
         return scores
@@ -35,12 +37,12 @@ def make_scores(case: Case, device: str) -> Tensor:
 
 
 def gate_rows() -> list[str]:
-    """The names of a case's scores beside the patterns: `nans.2` is the third row of `nans`, in every row."""
+    """List the names of scores beside the patterns: `nans.2` is the third row of `nans`, in every row."""
     draw = _draw("float32", "cpu", seed="")
     return [f"{name}.{row}" for name, make in _BY_NAME.items() for row in range(len(make(draw, 2, 1)))]
 
 
-def _distribution(case: Case, device: str) -> Tensor:
+def _distribution(case: TopKCase, device: str) -> Tensor:
     if case.scores in PATTERNS:
         return PATTERNS[case.scores](torch.randn(case.rows, case.cols, device=device), case.k)
     name, row = case.scores.split(".")
@@ -49,5 +51,5 @@ def _distribution(case: Case, device: str) -> Tensor:
 
 
 def _draw(dtype: str, device: str, seed: str) -> TopKDraw:
-    """A distribution takes only its dtype from the variants, so any will do."""
+    """Make the gate's source of random scores. A distribution takes only its dtype from the variants."""
     return TopKDraw(top_k_variants(dtype, 1, "sm_90a"), device, seed)

@@ -1,0 +1,26 @@
+"""What the tables say about the suites of `index`."""
+
+from ..results import Measurement, Results
+from ..summary import Comparison, growths, leads, over_ours, over_plain
+
+
+def index_legend(results: Results) -> str:
+    return (
+        "Microseconds per call of `index`. A case is requests x rows of each x keys, then heads. The floor is the "
+        f"arithmetic at cuBLAS's rate ({results.rates}), or one read of the keys at {results.bandwidth}, whichever is "
+        "longer. `ordered` has `deterministic=True`, and our other kernels False. `two_calls` is `score` and then "
+        "`top_k`. `today` is DeepGEMM's scoring, or cuDNN's for training, and then the fastest peer's top-k."
+    )
+
+
+def summarize_index(results: Results, rows: list[Measurement]) -> list[Comparison]:
+    comparisons = [
+        *leads(rows),
+        Comparison("Two calls / ours", over_ours(rows, "two_calls"), higher_is_better=True),
+        Comparison("Fused / ours", over_ours(rows, "fused")),
+        Comparison("Ordered / ours", over_ours(rows, "ordered")),
+        Comparison("Other scores / bell-shaped ones", over_plain(rows, keys="bell")),
+    ]
+    if rows[0].suite == "index-scaling":
+        comparisons += growths(rows, "requests", "tokens", "cols")
+    return comparisons

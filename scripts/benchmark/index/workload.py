@@ -1,0 +1,145 @@
+"""The ways to get from queries and keys to the top k: `index`, this project's two calls, and the peers' two.
+
+An adapter takes a case's inputs and `out`, and returns its ways to fill it with columns that count from a window's
+start. As for `score` and `top_k`, planning and the matrix of scores are ready beforehand.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import dsa_indexer
+from dsa_indexer.jit.config import Config
+from dsa_indexer.ops.calls import IndexCall
+from dsa_indexer.ops.index.launch import IndexVariant, fused_config_for, fused_variants, launch_index
+from dsa_indexer.ops.top_k.launch import top_k_variants
+
+from ..score.inputs import Answer, ScoreInputs
+from ..score.peers import find_score_peers
+from ..score.workload import TOLERANCE, ScoreWorkload, scorers_of
+from ..tasks import Task
+from ..top_k.peers import Adapter, find_top_k_peers
+from ..workload import Launch, Way
+
+IndexAdapter = Callable[[ScoreInputs, Tensor], list[Launch]]
+
+_FP32_SELECTORS = ("gvr2", "sglang", "deepselect")  # without cuDNN's, whose scratch is a multiple of the scores
+
+
+def ours(inputs: ScoreInputs, out: Tensor) -> list[Launch]:
+    """Call `index` in free order, as the peers run."""
+    return [functools.partial(dsa_indexer.index, **_arguments(inputs), deterministic=False, out=out)]
+
+
+def ordered(inputs: ScoreInputs, out: Tensor) -> list[Launch]:
+    """Call `index` in the deterministic order, which is the default."""
+    return [functools.partial(dsa_indexer.index, **_arguments(inputs), deterministic=True, out=out)]
+
+
+def allocating(inputs: ScoreInputs, out: Tensor) -> list[Launch]:
+    """Call `index` in free order, into a new tensor."""
+    return [functools.partial(dsa_indexer.index, **_arguments(inputs), deterministic=False)]
+
+
+def fused(inputs: ScoreInputs, out: Tensor) -> list[Launch]:
+    """Launch the fused kernels, also where `index` would not choose them. The CPU has only the reference."""
+    call = IndexCall(**_arguments(inputs), deterministic=False)
+    config = fused_config_for(call) if out.is_cuda else None
+    if out.is_cuda and config is None:
+        return []
+    return [functools.partial(launch_index, call, dsa_indexer.TopKResult(out), variant=IndexVariant(fused=config))]
+
+
+def two_calls(inputs: ScoreInputs, out: Tensor) -> list[Launch]:
+    """Call `score` and then `top_k`, with the whole matrix of scores between them."""
+    scores = inputs.empty_scores()
+    score = functools.partial(dsa_indexer.score, **inputs.arguments(), out=scores)
+    shared = ("seq_lens", "k", "starts", "next_n", "offsets")
+    options = {name: value for name, value in _arguments(inputs).items() if name in shared}
+    select = functools.partial(dsa_indexer.top_k, scores, **options, deterministic=False, out=out)
+    return [_in_turn(score, select)]
+
+
+def today(inputs: ScoreInputs, out: Tensor) -> list[Launch]:
+    """Score with DeepGEMM, or with cuDNN for training, and then select in each way of each peer's top-k."""
+    scoring = next(filter(None, (adapter(inputs) for adapter in find_score_peers().values())), None)
+    if scoring is None:
+        return []
+    scores = scoring.launch()[: len(out)]
+    selections = [way for adapter in _selectors() for way in adapter(scores, inputs.windows, out.shape[1], out)]
+    return [_in_turn(scoring.launch, select) for select in selections]
+
+
+INDEX_KERNELS: dict[str, IndexAdapter] = {
+    "ours": ours,
+    "ordered": ordered,
+    "allocating": allocating,
+    "two_calls": two_calls,
+    "fused": fused,
+}
+
+
+def find_index_peers() -> dict[str, IndexAdapter]:
+    """Return `today`, if a scorer and a top-k of the peers are on the path."""
+    return {"today": today} if find_score_peers() and _selectors() else {}
+
+
+def _selectors() -> list[Adapter]:
+    return [adapter for name, adapter in find_top_k_peers(None).items() if name in _FP32_SELECTORS]
+
+
+def _arguments(inputs: ScoreInputs) -> dict[str, Any]:
+    """Return the inputs as `index` takes them. Offsets make a packed row's columns count from its window's start."""
+    arguments = inputs.arguments() | {"k": inputs.case.k}
+    if not inputs.is_paged:
+        arguments["offsets"] = -inputs.starts
+    return arguments
+
+
+def _in_turn(first: Launch, second: Launch) -> Launch:
+    return lambda: (first(), second())
+
+
+class IndexWorkload(ScoreWorkload):
+    """The layers of `score`, which are all selected into the same buffer."""
+
+    def __init__(self, task: Task) -> None:
+        super().__init__(task)
+        self._out = torch.empty(task.case.rows, task.case.k, dtype=torch.int32, device=task.device)
+        self.moved_bytes = self.read_bytes + self._out.nbytes
+
+    def ways(self, kernel: str, inputs: ScoreInputs) -> list[Way]:
+        adapter = INDEX_KERNELS.get(kernel) or find_index_peers()[kernel]
+        out = self._out[: inputs.case.rows]
+
+        def output(returned: Any) -> Tensor:
+            return returned.indices if kernel == "allocating" else out
+
+        def error(indices: Tensor) -> float:
+            return 0 if _holds_the_best(indices, self.answers(inputs)) else 1
+
+        return [Way(launch, output, error) for launch in adapter(inputs, out)]
+
+
+def _holds_the_best(indices: Tensor, answers: list[Answer]) -> bool:
+    """Whether no score that is left out beats a chosen one by more than a scorer's rounding."""
+    for row, _, scores in answers:
+        chosen = indices[row, : len(scores)].long().unique()
+        padding = indices[row, len(scores) :]
+        if (padding != -1).any() or len(chosen) + len(padding) != indices.shape[1]:
+            return False
+        if chosen[0] < 0 or chosen[-1] >= len(scores):
+            return False
+        slack = TOLERANCE * scores.nan_to_num(neginf=0).abs().max()
+        if scores.index_fill(0, chosen, -torch.inf).max() > scores[chosen].min() + slack:
+            return False
+    return True
+
+
+def index_configs(task: Task, arch: str) -> list[Config]:
+    """List every binary that `index` can need for a task's model."""
+    scorers = scorers_of(task.case, arch)
+    return [*scorers, *top_k_variants("float32", task.case.k, arch), *fused_variants(scorers, task.case.k)]

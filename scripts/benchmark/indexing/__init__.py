@@ -1,1 +1,0 @@
-"""The suites of `index`, on the inputs, peers and workers of those of `score`."""

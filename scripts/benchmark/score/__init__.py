@@ -1,0 +1,1 @@
+"""The suites, inputs, kernels and report of `score`."""
