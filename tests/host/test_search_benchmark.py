@@ -1,4 +1,4 @@
-"""The benchmark's search for the worst scores. The CPU reference stands in for the kernel."""
+"""The benchmark's search for the worst scores, and its pool of workers. The CPU reference stands in for the kernel."""
 
 import contextlib
 import functools
@@ -47,6 +47,23 @@ def on_the_cpu(monkeypatch, eager_graphs):
         monkeypatch.setattr(torch.cuda, name, lambda answer=answer: answer)
     monkeypatch.setattr(command, "target_of", lambda device: Target("sm_90a", 132, 16))
     monkeypatch.setattr(command, "Task", functools.partial(Task, device="cpu"))
+
+
+def test_a_worker_times_the_peers_that_it_compiled_and_the_first_all_the_rest(on_the_cpu, monkeypatch):
+    sent = []
+
+    def send(worker, function, work):
+        sent.append((worker, work))
+        worker.answers = iter([Measurement("any", None, {"ours": 1.0, "peer": 1.0}, 0, 0)])
+
+    monkeypatch.setattr(InThisProcess, "send", send)
+    monkeypatch.setattr(workers, "job_count", lambda jobs: 2)
+    tasks = [Task("main", TopKCase("tiny", rows, 70, 4), ["ours", "peer"]) for rows in (1, 2, 3)]
+    tasks += [tasks[1]._replace(suite="layouts", kernels=["ours"]), tasks[1]._replace(suite="search")]
+    assert len(list(workers.run_tasks(tasks, [], search_seconds=9))) == 5
+    (first, first_share), (second, second_share), *timed = sent
+    assert (first_share, second_share) == ([tasks[0], tasks[2]], [tasks[1]])
+    assert timed == list(zip([first, second, first, first, first], tasks, strict=True))
 
 
 def test_a_seed_fixes_the_cases():
