@@ -41,8 +41,8 @@ def paged(scores: Tensor, lengths: Tensor, k: int, out: Tensor) -> list[Launch]:
     """Select through a table for each row. It maps every page to itself, so the answer is checked like any other."""
     rows, cols = scores.shape
     table = torch.arange(cols // _PAGE_SIZE + 1, dtype=torch.int32, device=scores.device).repeat(rows, 1)
-    (launch,) = ours(scores, lengths, k, out)
-    return [functools.partial(launch, page_table=table, page_size=_PAGE_SIZE)]
+    paging: dict[str, Any] = {"page_table": table, "page_size": _PAGE_SIZE}
+    return [functools.partial(dsa_indexer.top_k, scores, lengths, k, deterministic=False, out=out, **paging)]
 
 
 def torch_topk(scores: Tensor, lengths: Tensor, k: int, out: Tensor) -> list[Launch]:
