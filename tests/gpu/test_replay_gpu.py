@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from score_calls import packed
 from server_calls import served
 
 import dsa_indexer
@@ -15,6 +16,9 @@ from dsa_indexer.capture.layout import Layout
 from dsa_indexer.gate.cases.top_k import known_faults
 from dsa_indexer.gate.cases.top_k.draw import TopKDraw
 from dsa_indexer.gate.cases.top_k.suite import TopKFamily
+from dsa_indexer.ops.calls import ScoreCall, ScoreResult
+from dsa_indexer.ops.score.api import SCORE
+from dsa_indexer.ops.score.launch import score_variants
 
 ROOT = Path(__file__).parents[2]
 FAULTY = runpy.run_path(str(ROOT / "tests/data/faulty_kernels.py"))
@@ -97,6 +101,19 @@ def test_the_known_faults_replay_100_times_clean(tmp_path, case, shape, cause):
     code, (verdict,) = replay(capture.Recorder(tmp_path).save(**call._asdict()), "--repeat", 100)
     assert (code, verdict["status"], verdict["runs"]) == (0, "exact", 100)
     assert shape in verdict["input"] and cause in [finding["kind"] for finding in verdict["findings"]]
+
+
+@pytest.mark.parametrize("like", [None, "sm_80"])
+@pytest.mark.parametrize("live_heads", [1, 3, 64])
+@pytest.mark.parametrize("factor", [1e30, 1e19, 4e18, 1e-20, 1e-22, 1e-24])
+def test_the_checker_allows_for_what_tensor_cores_make_of_overflow_and_underflow(arch, like, live_heads, factor):
+    """With all heads, nearly every overflow ends in NaN. With few, each dot product shows."""
+    call = ScoreCall(**packed("cuda", rows=16, cols=500, dtype=torch.bfloat16))
+    call.queries.mul_(factor)[:, live_heads:] = 0
+    call.keys.mul_(factor)
+    result = ScoreResult(torch.empty(16, 500, device="cuda"))
+    SCORE.run(call, result, like and score_variants("bfloat16", 128, 64, "packed", arch, like=like)[0])
+    assert SCORE.find_fault(call, result, SCORE.reference(call)) is None
 
 
 def test_wrong_and_crashing_kernels_are_caught_and_explained(tmp_path):

@@ -89,40 +89,148 @@ _SHARE_OF_LARGEST = {1: 1e-3, 2: 1e-4}
 _SHARE_OF_MAGNITUDE = {1: 2**-9, 2: 2**-16}
 
 
+_FP32_MAX = torch.finfo(torch.float32).max
+_FP32_STEP = 2.0**-149  # between neighbouring subnormals
+_PRODUCTS_PER_ROUNDING = 8  # tensor cores round a running sum to fp32 at most this often
+
+
 class ExpectedScores(NamedTuple):
     scores: Tensor  # fp64
-    tolerance: Tensor | float
+    tolerance: Tensor | None  # for each score or each row, or None if the scores must be exact
     inside: Tensor  # whether a score lies in its row's window
 
 
 def expected_scores(call: ScoreCall, accuracy: Accuracy = "magnitudes") -> ExpectedScores:
-    (rows, cols), device, item_bytes = shape_of(call), call.queries.device, call.queries.itemsize
+    """Compute what `find_score_fault` compares with, once for any number of results."""
+    rows, cols = shape_of(call)
+    device = call.queries.device
     scores = write_windows(call, torch.zeros(rows, cols, dtype=torch.float64, device=device))
-    tolerance: Tensor | float = 0.0
+    tolerance = None
     if accuracy == "contract" and cols:
-        tolerance = _SHARE_OF_LARGEST[item_bytes] * scores.nan_to_num(0, 0, 0).abs().amax(1, keepdim=True)
+        largest = scores.nan_to_num(0, 0, 0).abs().amax(1, keepdim=True)
+        tolerance = _SHARE_OF_LARGEST[call.queries.itemsize] * largest
     elif accuracy == "magnitudes":
         magnitudes = write_windows(call, torch.zeros_like(scores), lambda inputs: inputs.double().abs())
-        tolerance = _SHARE_OF_MAGNITUDE[item_bytes] * magnitudes
-    (start, end), column = bounds(call, rows, cols, device), torch.arange(cols, device=device)
+        tolerance = magnitudes.mul_(_SHARE_OF_MAGNITUDE[call.queries.itemsize])
+    start, end = bounds(call, rows, cols, device)
+    column = torch.arange(cols, device=device)
     return ExpectedScores(scores, tolerance, (column >= start[:, None]) & (column < end[:, None]))
 
 
 def find_score_fault(
     call: ScoreCall, result: ScoreResult, expected: ExpectedScores | None = None, outside: float = -math.inf
 ) -> Fault | None:
-    """The first wrong score, or None. Around the windows there must be `outside`, such as what `out` held before."""
-    wanted, tolerance, inside = expected or expected_scores(call)
-    if result.scores.shape != wanted.shape:
-        return Fault(0, f"the scores have shape {list(result.scores.shape)}, not {list(wanted.shape)}")
-    got = result.scores.double()
-    close = ((got - wanted).abs() <= tolerance) & got.isfinite() & wanted.isfinite()
-    wrong = ~torch.where(inside, close | (got == wanted) | (got.isnan() & wanted.isnan()), got == outside)
-    if not wrong.any():
-        return None
-    place = row, column = divmod(int(wrong.flatten().byte().argmax()), wrong.shape[1])
-    found, others = f"column {column} is {float(got[place]):.9g}", f"({int(wrong.sum())} wrong in all)"
-    if not inside[place]:
-        return Fault(row, f"{found}, though it is outside the window {others}")
-    allowed = float(torch.as_tensor(tolerance).expand_as(wanted)[place])
-    return Fault(row, f"{found}, not {float(wanted[place]):.9g} within {allowed:.3g} {others}")
+    """Return the first wrong score, or None. Around the windows there must be `outside`, such as what `out` held."""
+    expected = expected or expected_scores(call)
+    if result.scores.shape != expected.scores.shape:
+        return Fault(0, f"the scores have shape {list(result.scores.shape)}, not {list(expected.scores.shape)}")
+    differs = _differing(result.scores, expected, outside)
+    tolerance = None if expected.tolerance is None else expected.tolerance.expand_as(differs)
+    _, heads, dim = call.queries.shape
+    for row in differs.any(1).nonzero().flatten().tolist():
+        for columns in differs[row].nonzero().flatten().split(_CHUNK_ITEMS // (heads * dim)):
+            if tolerance is not None:
+                explained = _fp32_can_give(call, row, columns, result.scores[row, columns], tolerance[row, columns])
+                columns = columns[~(explained & expected.inside[row, columns])]
+            if len(columns):
+                column = int(columns[0])
+                found = f"column {column} is {float(result.scores[row, column]):.9g}"
+                others = f"({int(differs.sum())} differ in all)"
+                if not expected.inside[row, column]:
+                    return Fault(row, f"{found}, though it is outside the window {others}")
+                allowed = 0.0 if tolerance is None else float(tolerance[row, column])
+                wanted = float(expected.scores[row, column])
+                return Fault(row, f"{found}, not {wanted:.9g} within {allowed:.3g} {others}")
+    return None
+
+
+def _differing(scores: Tensor, expected: ExpectedScores, outside: float) -> Tensor:
+    """Mark the scores that are neither the expected ones, rounded to fp32, nor within the tolerance of them."""
+    rows, cols = scores.shape
+    differs = torch.empty_like(expected.inside)
+    for chunk in _slices(0, rows, max(_CHUNK_ITEMS // max(cols, 1), 1)):
+        got = scores[chunk]
+        wanted = expected.scores[chunk]
+        matches = (got == wanted.float()) | (got.isnan() & wanted.isnan())
+        if expected.tolerance is not None:
+            matches |= ((got - wanted).abs() <= expected.tolerance[chunk]) & got.isfinite() & wanted.isfinite()
+        differs[chunk] = ~torch.where(expected.inside[chunk], matches, got == outside)
+    return differs
+
+
+def _fp32_can_give(call: ScoreCall, row: int, columns: Tensor, got: Tensor, tolerance: Tensor) -> Tensor:
+    """Mark the scores of a row that overflow or underflow on the way explains, though fp64 gives another.
+
+    A kernel holds each dot product, and then their weighted sum, in fp32. Where neither comes near the ends of its
+    range, this allows nothing beyond `tolerance`.
+    """
+    request = row // (len(call.queries) // count_key_sets(call))
+    keys, scales, exists = _keys_at(call, slice(request, request + 1), columns)
+    products = keys[0, :, None].double() * call.queries[row].double()  # [columns, heads, dim]
+    heads = products.shape[1]
+    weights = products.new_ones(heads) if call.weights is None else call.weights[row].double()
+    scales = products.new_ones(len(columns)) if scales is None else scales[0].double()
+    positive = weights.clamp(min=0)
+    negative = weights.clamp(max=0)
+    dots = _bound_dots(products, _SHARE_OF_MAGNITUDE[call.queries.itemsize])
+
+    # Each step of the weighted sum, and the scaling, may round to a subnormal.
+    sum_error = _FP32_STEP * (heads + dots.highest.sum(1))
+    lowest_sum = dots.lowest @ positive + dots.highest @ negative - sum_error
+    highest_sum = dots.highest @ positive + dots.lowest @ negative + sum_error
+    ends = torch.stack([lowest_sum, highest_sum]) * scales
+    lowest = ends.amin(0) - tolerance - _FP32_STEP
+    highest = ends.amax(0) + tolerance + _FP32_STEP
+
+    # The heads may be summed in any order, so the terms of one sign may come first.
+    terms = (dots.largest * weights).nan_to_num(0, math.inf, -math.inf)
+    sum_rises = terms.clamp(min=0).sum(1) >= _FP32_MAX
+    sum_falls = terms.clamp(max=0).sum(1) <= -_FP32_MAX
+    nan_term = dots.can_be_nan | (dots.largest.isinf() & (weights == 0))
+    can_be_nan = nan_term.any(1) | (sum_rises & sum_falls) | ((sum_rises | sum_falls) & (scales == 0))
+    can_rise = (sum_rises & (scales > 0)) | (sum_falls & (scales < 0)) | (highest >= _FP32_MAX)
+    can_fall = (sum_falls & (scales > 0)) | (sum_rises & (scales < 0)) | (lowest <= -_FP32_MAX)
+
+    explained = got.isfinite() & dots.can_be_finite.all(1) & (got >= lowest) & (got <= highest)
+    explained |= (got.isnan() & can_be_nan) | (got.isposinf() & can_rise) | (got.isneginf() & can_fall)
+    has_nan_input = products.isnan().any(2).any(1) | weights.isnan().any() | scales.isnan()
+    return explained & exists[0] & ~has_nan_input
+
+
+class _DotBounds(NamedTuple):
+    """What fp32 can make of each dot product, after the ReLU."""
+
+    can_be_finite: Tensor
+    lowest: Tensor  # of the finite outcomes, but for the ordinary rounding errors
+    highest: Tensor
+    largest: Tensor  # of all outcomes, with those errors. It may be infinite.
+    can_be_nan: Tensor
+
+
+def _bound_dots(products: Tensor, rounding_share: float) -> _DotBounds:
+    """Bound the sums of exact fp64 `products` over their last dimension, as tensor cores compute them."""
+    dots = products.sum(-1)
+    gains = products.clamp(min=0).sum(-1)
+    losses = products.clamp(max=0).sum(-1)
+    rounding = (rounding_share * (gains - losses)).nan_to_num(0, 0, 0)
+    can_rise = gains + rounding >= _FP32_MAX
+    can_fall = losses - rounding <= -_FP32_MAX
+
+    # Near zero, tensor cores cut each product short at half a step or finer, and each running sum at a whole step.
+    cut = products.fmod(_FP32_STEP / 2).nan_to_num(0)
+    steps = _FP32_STEP * products.shape[-1] / _PRODUCTS_PER_ROUNDING
+    lowest = (dots - cut.clamp(min=0).sum(-1) - steps).relu()
+    highest = (dots - cut.clamp(max=0).sum(-1) + steps).relu()
+
+    # A sum that reaches -inf stays there, and the ReLU makes it 0 whatever it should have been. That would excuse
+    # nearly any finite score if it were allowed in any order, so it is allowed in the vector's order alone.
+    deepest = torch.minimum(products.cumsum(-1).amin(-1), products.amin(-1))
+    can_vanish = deepest - rounding <= -_FP32_MAX
+    fits = dots - rounding <= _FP32_MAX
+    return _DotBounds(
+        can_be_finite=fits | can_vanish,
+        lowest=lowest.where(fits & ~can_vanish, 0),
+        highest=highest.where(fits, 0),
+        largest=(dots + rounding).relu().masked_fill(can_rise, math.inf),
+        can_be_nan=can_rise & can_fall,
+    )
