@@ -1,7 +1,6 @@
 """Writes the capture file, as docs/capture-format.md specifies it."""
 
 import json
-import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from dsa_indexer.capture import pages
 from dsa_indexer.capture.layout import Layout, surroundings
+from dsa_indexer.capture.private import private_file
 from dsa_indexer.capture.recording import Recording
 
 HEADER_KEY = "dsa_indexer.capture"
@@ -18,9 +18,11 @@ PAGES_KEY = "pages"
 VERSION = 2
 
 
-class Contents(NamedTuple):
+class CaptureContents(NamedTuple):
+    """What a capture file will hold, as views: nothing large is copied until `on_host`."""
+
     memory: dict[str, Tensor]
-    selections: dict[str, pages.Selection]
+    selections: dict[str, pages.PageSelection]
     header: str
 
     @property
@@ -29,16 +31,19 @@ class Contents(NamedTuple):
         stored = sum(each.nbytes for each in (self.memory | self.selections).values())
         return stored + 2 * len(self.header) + 1024
 
-    def on_host(self) -> "Contents":
-        """Waits for the current stream. CPU tensors are copied too, since safetensors refuses shared memory."""
+    def on_host(self) -> "CaptureContents":
+        """Copy it all, after the current stream's work. CPU tensors too, since safetensors refuses shared memory."""
         memory = {name: flat.to("cpu", copy=True) for name, flat in self.memory.items()}
-        return Contents(memory | {name: each.on_host() for name, each in self.selections.items()}, {}, self.header)
+        selected = {name: selection.on_host() for name, selection in self.selections.items()}
+        return CaptureContents(memory | selected, {}, self.header)
 
 
-def pack(recording: Recording) -> Contents:
-    """The file's contents, as views: nothing large is copied yet."""
-    call, origin = recording.call, recording.origin
-    memory, inputs, scalars = {}, {}, {}
+def pack(recording: Recording) -> CaptureContents:
+    """Take a recording apart into the file's tensors and its header."""
+    call = recording.call
+    memory = {}
+    inputs = {}
+    scalars = {}
     cache: dict[str, dict[str, Any]] = {}
     for name, value in call._asdict().items():
         if isinstance(value, Tensor) and name in pages.CACHE_INPUTS:
@@ -48,30 +53,34 @@ def pack(recording: Recording) -> Contents:
             inputs[name] = Layout.of(value)._asdict() | {"offset": offset}
         elif value is not None:
             scalars[name] = value
+        elif name == "deterministic":  # the file has the mode that the call ran in
+            scalars[name] = True
     if cache:
         memory[PAGES_KEY] = pages.named_pages(call)
     if "key_scales" in cache:
-        cache["key_scales"]["bytes_from_keys"] = pages.distance(call.keys, call.key_scales)
-    header = {"version": VERSION, "operator": recording.name, "origin": origin and origin._asdict(), "scalars": scalars}
-    outputs = {name: layout._asdict() for name, layout in recording.outputs.items()}
-    selections = {name: pages.Selection(getattr(call, name), memory[PAGES_KEY]) for name in cache}
-    return Contents(memory, selections, json.dumps(header | {"inputs": inputs, "cache": cache, "outputs": outputs}))
+        cache["key_scales"]["bytes_from_keys"] = pages.interleaved_distance(call.keys, call.key_scales)
+    header = {
+        "version": VERSION,
+        "operator": recording.name,
+        "origin": recording.origin and recording.origin._asdict(),
+        "scalars": scalars,
+        "inputs": inputs,
+        "cache": cache,
+        "outputs": {name: layout._asdict() for name, layout in recording.outputs.items()},
+    }
+    selections = {name: pages.PageSelection(getattr(call, name), memory[PAGES_KEY]) for name in cache}
+    return CaptureContents(memory, selections, json.dumps(header))
 
 
-def publish(path: Path, contents: Contents) -> None:
-    """Write host contents, so that `path` is whole or absent whenever the process dies."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+def publish(path: Path, contents: CaptureContents) -> None:
+    """Write contents that are on the host, so that `path` is whole or absent whenever the process dies."""
     try:
-        partial.touch()
-        mode = partial.stat().st_mode
-        save_file(contents.memory, partial, {HEADER_KEY: contents.header})
-        partial.chmod(mode)  # safetensors ignores the umask, and would keep a container's captures from their owner
-        partial.replace(path)
+        with private_file(path) as partial:
+            save_file(contents.memory, partial, {HEADER_KEY: contents.header})
     except SafetensorError as error:
         raise OSError(f"cannot write {path}: {error}") from error
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def write(path: Path, recording: Recording) -> None:
+    """Save a recording as a capture."""
     publish(path, pack(recording).on_host())

@@ -30,31 +30,33 @@ class Layout(NamedTuple):
 
     @property
     def extent(self) -> int:
-        """Elements from the first to the last, gaps included."""
+        """The number of elements from the first to the last, gaps included."""
         if 0 in self.shape:
             return 0
         return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
 
 
 def surroundings(tensor: Tensor) -> tuple[Tensor, int]:
-    """A flat view of the memory under and around `tensor`, and the place of the tensor's first element in it."""
+    """Return a flat view of the memory under and around `tensor`, and the place of its first element in that."""
     margin = MARGIN // tensor.itemsize
     stored = tensor.untyped_storage().nbytes() // tensor.itemsize
     first = min(int(tensor.storage_offset()), stored)  # an empty view may point anywhere
-    begin, end = max(first - margin, 0), min(first + Layout.of(tensor).extent + margin, stored)
+    begin = max(first - margin, 0)
+    end = min(first + Layout.of(tensor).extent + margin, stored)
     return tensor.detach().as_strided((end - begin,), (1,), begin), first - begin
 
 
 def rebuild(memory: Tensor, offset: int, layout: Layout, device: torch.device) -> Tensor:
-    """The tensor that `surroundings` took apart. Its allocation ends with `memory`, so memcheck sees an overrun."""
-    lead = (layout.alignment - offset * memory.itemsize) % ALIGNMENT // memory.itemsize
+    """Put together what `surroundings` took apart. Its allocation ends with `memory`, so memcheck sees an overrun."""
+    lead_bytes = (layout.alignment - offset * memory.itemsize) % ALIGNMENT
+    lead = lead_bytes // memory.itemsize
     buffer = aligned_bytes(max(lead + len(memory), 1) * memory.itemsize, device).view(memory.dtype)
     buffer[lead : lead + len(memory)].copy_(memory)
     return buffer.as_strided(layout.shape, layout.strides, lead + offset)
 
 
 def aligned_bytes(count: int, device: torch.device) -> Tensor:
-    """Zeroed bytes that start on a multiple of ALIGNMENT and are the whole of their storage."""
+    """Allocate zeroed bytes that start on a multiple of ALIGNMENT and are the whole of their storage."""
     if device.type != "cpu":
         return torch.zeros(count, dtype=torch.uint8, device=device)
     roomy = np.zeros(count + ALIGNMENT, np.uint8)  # torch aligns host memory to 64 bytes only

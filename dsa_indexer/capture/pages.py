@@ -23,7 +23,7 @@ _CPU = torch.device("cpu")
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}  # torch cannot index FP8 everywhere
 
 
-class Selection(NamedTuple):
+class PageSelection(NamedTuple):
     """Some pages of a tensor, not copied yet."""
 
     source: Tensor
@@ -41,8 +41,8 @@ class Selection(NamedTuple):
         return pages.view(self.source.dtype)
 
 
-class Place(NamedTuple):
-    """Where an input lies in a buffer that it may share with the other."""
+class CacheInput(NamedTuple):
+    """Where the keys or their scales lie, in a buffer that they may share."""
 
     layout: Layout
     dtype: torch.dtype
@@ -54,37 +54,43 @@ class Place(NamedTuple):
 
 
 def named_pages(call: AnyCall) -> Tensor:
-    """The pages that exist and that some window reaches into, ascending, as int32 on the CPU. Waits for the GPU."""
-    given, needed = tensors_of(call), ("seq_lens", "starts", "key_table", "requests")
-    call = call._replace(**{name: given[name].cpu() for name in needed if name in given})
-    table, pages = call.key_table, len(call.keys)
+    """List the pages that exist and that some window reaches into, ascending, as int32 on the CPU.
+
+    It waits for the GPU.
+    """
+    needed = ("seq_lens", "starts", "key_table", "requests")
+    call = call._replace(**{name: tensor.cpu() for name, tensor in tensors_of(call).items() if name in needed})
+    table = call.key_table
+    pages = len(call.keys)
     if table is None:
         (runs,) = _reached(call, 1, pages, PACKED_RUN)
-        named = runs.repeat_interleave(PACKED_RUN)[:pages].nonzero().flatten()
+        named = (runs.nonzero() * PACKED_RUN + torch.arange(PACKED_RUN, device=_CPU)).flatten()
     else:
-        page_size, key_sets = call.keys.shape[1], count_key_sets(call)
+        page_size = call.keys.shape[1]
+        key_sets = count_key_sets(call)
         reached = _reached(call, key_sets, table.shape[1] * page_size, page_size)
         row = table_rows(table, call.requests, key_sets)
         named = table[row[row >= 0]][reached[row >= 0]].unique()
     return named[(named >= 0) & (named < pages)].int()
 
 
-def distance(keys: Tensor, scales: Tensor) -> int | None:
-    """Bytes from the first key to the first scale, if the two are interleaved in one buffer."""
+def interleaved_distance(keys: Tensor, scales: Tensor) -> int | None:
+    """Return the bytes from the first key to the first scale, or None unless the two are interleaved in one buffer."""
     first = scales.data_ptr() - keys.data_ptr()
-    keys_end, scales_end = Place(Layout.of(keys), keys.dtype).end, Place(Layout.of(scales), scales.dtype, first).end
+    keys_end = CacheInput(Layout.of(keys), keys.dtype).end
+    scales_end = CacheInput(Layout.of(scales), scales.dtype, first).end
     return first if max(first, 0) < min(keys_end, scales_end) else None
 
 
-def span(places: dict[str, Place]) -> int:
-    """The bytes of their buffer."""
+def span_bytes(places: dict[str, CacheInput]) -> int:
+    """Return the size of the buffer that holds these inputs."""
     return max(place.end for place in places.values()) - min(place.first for place in places.values())
 
 
-def allocate(places: dict[str, Place], device: torch.device) -> dict[str, Tensor]:
-    """Views of one zeroed buffer, which ends with the last of them, so that memcheck sees an overrun."""
+def allocate(places: dict[str, CacheInput], device: torch.device) -> dict[str, Tensor]:
+    """Make the inputs as views of one zeroed buffer. It ends with them, so that memcheck sees an overrun."""
     lowest = min(places.values(), key=lambda place: place.first)
-    buffer = aligned_bytes(lowest.layout.alignment + span(places), device)
+    buffer = aligned_bytes(lowest.layout.alignment + span_bytes(places), device)
     lead = lowest.layout.alignment - lowest.first
     return {
         name: buffer[lead + place.first : lead + place.end].view(place.dtype).as_strided(*place.layout[:2])
@@ -93,29 +99,32 @@ def allocate(places: dict[str, Place], device: torch.device) -> dict[str, Tensor
 
 
 def put_back(target: Tensor, numbers: Tensor, pages: Tensor) -> None:
-    """Undo a `Selection`."""
+    """Copy the pages that a `PageSelection` took out back into a tensor of the original shape."""
     distinct = tuple(slice(None if stride else 1) for stride in target.stride())  # torch writes no expanded tensor
-    target, pages = _bits(target)[distinct], _bits(pages)[(slice(None), *distinct[1:])]
+    target = _bits(target)[distinct]
+    pages = _bits(pages)[(slice(None), *distinct[1:])]
     for chunk in _chunks(pages):
         places = numbers[chunk].long().clamp(max=len(target) - 1)
         target[places.to(target.device)] = pages[chunk].to(target.device)
 
 
 def renumber(table: Tensor, numbers: Tensor, pages: int) -> Tensor:
-    """A CPU table, for a cache of the pages `numbers` alone. Entries that named none of the `pages` are kept."""
+    """Rewrite a CPU table for a cache of the pages `numbers` alone. Entries that named none of the `pages` stay."""
     entries = table.contiguous().long()
     new = torch.searchsorted(numbers.long(), entries).where(torch.isin(entries, numbers.long()), -1)
     return new.where((entries >= 0) & (entries < pages), entries).to(table.dtype)
 
 
 def _reached(call: AnyCall, requests: int, cols: int, run: int) -> Tensor:
-    """For each request, which runs of columns hold a part of one of its windows."""
-    rows, runs = len(call.queries), -(-cols // run)
+    """Mark, for each request, the runs of columns that hold a part of one of its windows."""
+    rows = len(call.queries)
+    runs = (cols + run - 1) // run
     edges = torch.zeros(requests, runs + 1, dtype=torch.int32, device=_CPU)
     if rows:
         start, end = (bound.view(requests, -1) for bound in bounds(call, rows, cols, _CPU))
         has_columns = (start < end).int()
-        edges.scatter_add_(1, start // run, has_columns).scatter_add_(1, (end + run - 1) // run, -has_columns)
+        edges.scatter_add_(1, start // run, has_columns)
+        edges.scatter_add_(1, (end + run - 1) // run, -has_columns)
     return edges.cumsum_(1)[:, :runs] > 0
 
 

@@ -15,9 +15,10 @@ from torch import Tensor
 
 from dsa_indexer.capture import file
 from dsa_indexer.capture.layout import Layout
+from dsa_indexer.capture.private import make_private_folder
 from dsa_indexer.capture.recording import Recording, operator_of, origin_of
 from dsa_indexer.ops.calls import TopKCall
-from dsa_indexer.ops.dispatch import fixes_order, recorders
+from dsa_indexer.ops.dispatch import recorders
 from dsa_indexer.ops.operator import AnyCall, device_of
 from dsa_indexer.ops.top_k.api import validate_top_k
 
@@ -34,6 +35,7 @@ class Recorder:
     Inside `with Recorder(folder):` every `top_k`, `score` and `index` call of the process is saved before its launch,
     and `save` does the same in front of any other top-k kernel. A call that cannot be saved still runs, and each cause
     is logged once. Files of other processes are never deleted, so a restarted job leaves the evidence alone.
+    The files, and any folders that have to be made, are for their owner alone.
 
     Saving waits for the GPU, so it can be held to the calls `start`, `start + every` and so on. They are counted from
     1, over all recorders of the process, as in the files' names.
@@ -47,8 +49,11 @@ class Recorder:
                 raise ValueError(f"{name} must be an int of at least 1, got {count!r}")
         if not max_gb > 0:
             raise ValueError(f"max_gb must be positive, got {max_gb!r}")
-        self._folder, self._keep, self._max_bytes = Path(folder).absolute(), keep, max_gb * 1e9
-        self._start, self._every = start, every
+        self._folder = Path(folder).absolute()
+        self._keep = keep
+        self._max_bytes = max_gb * 1e9
+        self._start = start
+        self._every = every
 
     def __enter__(self) -> Self:
         recorders.append(self)
@@ -69,11 +74,11 @@ class Recorder:
     ) -> Path | None:
         """Save a call, given as to `top_k` but with no output buffers. Returns its file, or None if it was skipped.
 
-        It is another kernel's call, so `deterministic` is False unless given. None is decided as `top_k` decides it.
+        It is another kernel's call, so `deterministic` is False unless given. None means True, as in `top_k`.
         """
         options.pop("workspace", None)  # scratch, which no answer depends on
         mode = options.pop("deterministic", False)
-        call = TopKCall(scores, seq_lens, k, deterministic=fixes_order(None) if mode is None else bool(mode), **options)
+        call = TopKCall(scores, seq_lens, k, deterministic=mode is None or bool(mode), **options)
         validate_top_k(call)
         number = self._number_if_due()
         return self._save(Recording.with_dense_outputs(call, return_values, return_counts), number) if number else None
@@ -86,6 +91,7 @@ class Recorder:
             self._save(Recording(call, layouts), number)
 
     def _number_if_due(self) -> int | None:
+        """Count a call, and return its number if it is to be saved."""
         number = next(_call_numbers)
         return number if number >= self._start and (number - self._start) % self._every == 0 else None
 
@@ -107,18 +113,20 @@ class Recorder:
             self._warn(type(error).__name__, f"call {number} was not saved: {error}")
             return None
 
-    def _store(self, contents: file.Contents, number: int) -> Path:
+    def _store(self, contents: file.CaptureContents, number: int) -> Path:
         run, lock = _process(os.getpid())
         path = self._folder / f"rank{_rank()}-{run}-{number:09d}.safetensors"
         with lock:
-            self._folder.mkdir(parents=True, exist_ok=True)
+            make_private_folder(self._folder)
             self._make_room(run, contents.nbytes)
             file.publish(path, contents)
         return path
 
     def _make_room(self, run: str, nbytes: int) -> None:
+        """Delete this process's oldest files, until one more of `nbytes` fits within both limits."""
         own = self._folder.glob(f"rank*-{run}-*.safetensors")
-        for count, path in enumerate(sorted(own, key=lambda path: path.stem.rpartition("-")[2], reverse=True), 2):
+        newest_first = sorted(own, key=lambda path: path.stem.rpartition("-")[2], reverse=True)
+        for count, path in enumerate(newest_first, start=2):  # the new file is the first
             nbytes += path.stat().st_size
             if count > self._keep or nbytes > self._max_bytes:
                 path.unlink()
@@ -138,7 +146,7 @@ def _in_graph_capture(device: torch.device) -> bool:
 
 @functools.cache
 def _process(pid: int) -> tuple[str, threading.Lock]:
-    """A name and a lock of this process's own, new after a fork. Pids alone repeat across hosts and containers."""
+    """Return this process's own name and lock, new after a fork. Pids alone repeat across hosts and containers."""
     return f"{time.strftime('%Y%m%dT%H%M%S')}-{secrets.token_hex(3)}", threading.Lock()
 
 
@@ -149,6 +157,7 @@ def _rank() -> int | str:
 
 
 def _from_environment() -> list[Recorder]:
+    """Make the recorder that the DSA_INDEXER_CAPTURE variables ask for, if any."""
     if not (folder := os.environ.get(FOLDER_VARIABLE)):
         return []
     limits: dict[str, Any] = {}

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from dsa_indexer.capture.layout import Layout, rebuild
 from dsa_indexer.ops.index.api import INDEX
-from dsa_indexer.ops.operator import AnyCall, Operator, device_of, tensors_of
+from dsa_indexer.ops.operator import AnyCall, Operator, device_of
 from dsa_indexer.ops.score.api import SCORE
 from dsa_indexer.ops.top_k.api import TOP_K
 from dsa_indexer.version import __version__
@@ -21,6 +21,8 @@ def operator_of(call: AnyCall) -> Operator:
 
 
 class Origin(NamedTuple):
+    """The releases and the GPU with which a call was captured."""
+
     library: str
     torch: str
     gpu: str | None  # None for CPU tensors
@@ -30,12 +32,14 @@ class Origin(NamedTuple):
 
 
 def origin_of(device: torch.device) -> Origin:
-    """For a call that this process makes there."""
+    """Return the origin of a call that this process makes on `device`."""
     gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else None
     return Origin(__version__, str(torch.__version__), gpu)
 
 
 class Recording(NamedTuple):
+    """A call, with all that it takes to run it again."""
+
     call: AnyCall
     outputs: dict[str, Layout]  # only those that were asked for, so none for a `score` without `out`
     ignored: tuple[str, ...] = ()  # the entries of a foreign file that the call leaves out
@@ -44,13 +48,14 @@ class Recording(NamedTuple):
 
     @staticmethod
     def with_dense_outputs(call: AnyCall, values: bool = False, counts: bool = False) -> "Recording":
+        """Record a call whose outputs the operator would allocate itself."""
         wanted = {"out": True, "out_values": values, "out_counts": counts, "out_columns": False}
         outputs = operator_of(call).outputs(call)
         return Recording(call, {name: Layout.dense(output.shape) for name, output in outputs.items() if wanted[name]})
 
     @property
     def name(self) -> str:
-        """Of the operator's function."""
+        """The name of the operator's function."""
         return _NAMES[type(self.call)]
 
     @property
@@ -61,25 +66,19 @@ class Recording(NamedTuple):
     def rows(self) -> int:
         return len(self.call[0])
 
-    @property
-    def nbytes(self) -> int:
-        """Of the inputs, were they dense, and the outputs."""
-        outputs, layouts = self.operator.outputs(self.call), self.with_result().outputs
-        written = sum(layout.extent * outputs[name].dtype.itemsize for name, layout in layouts.items())
-        return written + sum(tensor.nbytes for tensor in tensors_of(self.call).values())
-
     def with_result(self) -> "Recording":
-        """Also with the output that the operator would have allocated itself."""
+        """Add the output that the operator would have allocated itself, if it was given none."""
         return self._replace(outputs=self.outputs or Recording.with_dense_outputs(self.call).outputs)
 
     def new_buffers(self) -> dict[str, Tensor]:
-        """Laid out as the recorded ones."""
-        outputs, device = self.operator.outputs(self.call), device_of(self.call)
+        """Allocate output buffers that are laid out as the recorded ones."""
+        outputs = self.operator.outputs(self.call)
+        device = device_of(self.call)
         return {
             name: rebuild(torch.zeros(1, dtype=outputs[name].dtype).expand(layout.extent), 0, layout, device)
             for name, layout in self.outputs.items()
         }
 
     def arguments(self) -> dict[str, Any]:
-        """The keywords that make the operator's function repeat the call."""
+        """Return the keywords that make the operator's function repeat the call."""
         return self.call._asdict() | self.new_buffers()

@@ -17,8 +17,10 @@ COMMANDS = ("replay", "check", "warm", "cache")
 
 
 def main(argv: list[str] | None = None) -> int:
+    """Run the command that `argv` names, and return its exit code."""
     args = _parser().parse_args(argv)
-    log, handler = logging.getLogger("dsa_indexer"), logging.StreamHandler()
+    log = logging.getLogger("dsa_indexer")
+    handler = logging.StreamHandler()
     level = log.level
     log.setLevel(logging.INFO)
     log.addHandler(handler)

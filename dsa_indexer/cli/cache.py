@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _current_entries() -> dict[str, str]:
-    """Each name that this version and toolchain can give a binary, with its state."""
+    """Map each name that this version and toolchain can give a binary to its state."""
     families = [family for suite in SUITES.values() for family in (*suite.families, *suite.other_families)]
     states: dict[Config, str] = {}
     for family, arch, like in itertools.product(families, ARCHS, ARCHS):

@@ -23,14 +23,12 @@ from dsa_indexer.harness import sanitizer
 from dsa_indexer.harness.errors import BAD_INPUT_CODE, TOOL_ERROR_CODE, BadInput
 from dsa_indexer.kernels.top_k.config import ITEM_BYTES
 from dsa_indexer.ops.calls import TopKCall
-from dsa_indexer.replay import Hints, Settings, Verdict, examine, replay
-from dsa_indexer.replay.containers import read_entries
-from dsa_indexer.replay.explainers import EXPLAINERS
-from dsa_indexer.replay.index import example as index_example
-from dsa_indexer.replay.inputs import find_inputs, read_input
+from dsa_indexer.replay import Hints, Settings, Verdict, examine, index, replay, top_k
+from dsa_indexer.replay.operators import REPLAYERS
+from dsa_indexer.replay.readers import find_inputs, read_input
+from dsa_indexer.replay.readers.containers import read_entries
 from dsa_indexer.replay.shrink import shrink, take_rows
 from dsa_indexer.replay.supervisor import Supervisor
-from dsa_indexer.replay.top_k import example as top_k_example
 
 _log = logging.getLogger("dsa_indexer")
 
@@ -55,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--lengths-are", choices=("ends", "counts"), help="whether lengths are end columns or count from the starts")
     add("--key", action="append", default=[], metavar="ARGUMENT=NAME", help="a file's name for one, as in seq_lens=ke")
     add("--ignore", action="append", default=[], metavar="NAME", help="an entry, or a pattern, that bounds no row")
-    add("--deterministic", action="store_true", default=None, help="ask for ordered slots, as top_k does in training")
+    add("--deterministic", action="store_true", default=None, help="ask for ordered slots, as top_k does by default")
     add("--dtype", choices=ITEM_BYTES, help="convert the scores")
     add("--return-values", action="store_true", help="ask for the values too")
     add(
@@ -70,7 +68,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    settings, hints = _settings(args), _hints(args)
+    settings = _settings(args)
+    hints = _hints(args)
     _check_reporting(args)
     single = args.plot or args.shrink or not args.paths
     verdicts = []
@@ -92,7 +91,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _settings(args: argparse.Namespace) -> Settings:
-    tools = tuple(args.tool or ["memcheck"]) if args.sanitize or args.tool else ()
+    default_tools = ["memcheck"] if args.sanitize else []
+    tools = tuple(args.tool or default_tools)
     return Settings(args.device or Settings().device, args.repeat, args.kernel, tools, args.timeout)
 
 
@@ -108,33 +108,35 @@ def _hints(args: argparse.Namespace) -> Hints:
         "next_n": args.next_n,
         "compress_ratio": args.compress_ratio,
         "deterministic": args.deterministic,
+        "seq_lens": _vector("--seq-lens", args.seq_lens, args.max_gb),
+        "starts": _vector("--starts", args.starts, args.max_gb),
     }
-    supplied |= {"seq_lens": _vector("--seq-lens", args.seq_lens), "starts": _vector("--starts", args.starts)}
     supplied = {name: value for name, value in supplied.items() if value is not None}
     dtype = getattr(torch, args.dtype) if args.dtype else None
     return Hints(supplied, keys, args.lengths_are, dtype, args.return_values, args.max_gb, tuple(args.ignore))
 
 
-def _vector(flag: str, text: str | None) -> Any:
+def _vector(flag: str, text: str | None, max_gb: float) -> Any:
+    """Read a flag that gives one integer for all rows, or a file with a vector."""
     if text is None:
         return None
     if text.removeprefix("-").isdecimal():
         return int(text)
     try:
-        (vector,) = read_entries(Path(text), Hints()).values()
+        (vector,) = read_entries(Path(text), Hints(max_gb=max_gb)).values()
     except (ValueError, OSError) as error:
         raise BadInput(f"{flag} must be an integer or a file with one vector, got {text!r} ({error})") from error
     return vector
 
 
 def _check_reporting(args: argparse.Namespace) -> None:
-    """Before the replay, which may take minutes."""
+    """Check --plot, --row and --shrink before the replay, which may take minutes."""
     if args.row is not None and not args.plot:
         raise BadInput("--row goes with --plot")
     if args.plot and not importlib.util.find_spec("matplotlib"):
         raise BadInput("--plot needs matplotlib: pip install 'dsa-indexer[plot]'")
     if args.plot:
-        from dsa_indexer.replay.top_k.plot import FORMATS
+        from dsa_indexer.replay.plot import FORMATS
 
         if args.plot.suffix.lower().removeprefix(".") not in ("", *FORMATS):
             raise BadInput(f"--plot must end in one of {', '.join(FORMATS)}, got {args.plot}")
@@ -147,9 +149,14 @@ def _check_reporting(args: argparse.Namespace) -> None:
 
 def _investigate(args: argparse.Namespace, settings: Settings, hints: Hints) -> Iterator[Verdict]:
     """Replay one input, then plot and shrink it."""
-    example = (top_k_example if settings.kernel else index_example).example
-    name, recording = _only_input(args.paths, hints) if args.paths else ("built-in example", example())
-    if args.plot and not EXPLAINERS[recording.name].selection_from:
+    if args.paths:
+        path = _only_input(args.paths)
+        name = str(path)
+        recording = read_input(path, hints)
+    else:
+        name = "built-in example"
+        recording = top_k.example() if settings.kernel else index.example()
+    if args.plot and not REPLAYERS[recording.name].selection_from:
         raise BadInput(f"--plot draws a row's cutoff, and a call of {recording.name} has none")
     with Supervisor(settings) as supervisor:
         verdict = examine(supervisor, recording, name)
@@ -160,25 +167,25 @@ def _investigate(args: argparse.Namespace, settings: Settings, hints: Hints) -> 
             _shrink(supervisor, recording, verdict, args.shrink)
 
 
-def _only_input(paths: list[Path], hints: Hints) -> tuple[str, Recording]:
+def _only_input(paths: list[Path]) -> Path:
     found = [each for path in paths for each in find_inputs(path)]
     if len(found) != 1:
         raise BadInput(f"--plot and --shrink take one input, got {len(found)}")
-    return str(found[0]), read_input(found[0], hints)
+    return found[0]
 
 
 def _plot(recording: Recording, verdict: Verdict, row: int | None, path: Path) -> None:
-    from dsa_indexer.replay.top_k.plot import plot_row  # matplotlib is optional
+    from dsa_indexer.replay.plot import plot_row  # matplotlib is optional
 
     fullest = [finding.row for finding in verdict.findings if finding.kind == "cutoff_bin"]
     row = next(choice for choice in (row, verdict.row, *fullest, 0) if choice is not None)
     if not 0 <= row < recording.rows:
         raise BadInput(f"--row must be one of the {recording.rows} rows, got {row}")
-    selection_from = EXPLAINERS[recording.name].selection_from
+    selection_from = REPLAYERS[recording.name].selection_from
     assert selection_from
     selection, first_row = selection_from(recording.call, row)
-    plot_row(selection, row, path, first_row)
-    _log.info("drew row %d in %s", row, path)
+    written = plot_row(selection, row, path, first_row)
+    _log.info("drew row %d in %s", row, written)
 
 
 def _shrink(supervisor: Supervisor, recording: Recording, verdict: Verdict, path: Path) -> None:

@@ -8,8 +8,8 @@ from pathlib import Path
 from dsa_indexer.capture.recording import Recording
 from dsa_indexer.child import one_line
 from dsa_indexer.harness.errors import BadInput
-from dsa_indexer.replay.explainers import EXPLAINERS
-from dsa_indexer.replay.inputs import find_inputs, read_input
+from dsa_indexer.replay.operators import REPLAYERS
+from dsa_indexer.replay.readers import find_inputs, read_input
 from dsa_indexer.replay.settings import Hints, Settings
 from dsa_indexer.replay.supervisor import Supervisor
 from dsa_indexer.replay.verdict import Verdict
@@ -20,7 +20,7 @@ _log = logging.getLogger("dsa_indexer")
 
 
 def replay(paths: Iterable[Path], settings: Settings | None = None, hints: Hints | None = None) -> Iterator[Verdict]:
-    """A verdict for each input in the given files and folders. A bad or crashing one does not stop the others."""
+    """Give a verdict for each input in these files and folders. A bad or crashing one does not stop the others."""
     with Supervisor(settings or Settings()) as supervisor:
         for given in paths:
             try:
@@ -33,10 +33,11 @@ def replay(paths: Iterable[Path], settings: Settings | None = None, hints: Hints
 
 
 def examine(supervisor: Supervisor, recording: Recording, name: str) -> Verdict:
-    """The kernel's verdict, with an account of the input."""
+    """Run one input, and return the kernel's verdict with an account of the input."""
     supervisor.require_runnable(recording)
-    explainer = EXPLAINERS[recording.name]
-    summary, findings = explainer.summarize(recording.call), explainer.explain(recording.call)
+    replayer = REPLAYERS[recording.name]
+    summary = replayer.summarize(recording.call)
+    findings = replayer.explain(recording.call)
     if recording.compacted:
         summary += "; its pages were moved together, since the cache is over --max-gb"
     return dataclasses.replace(

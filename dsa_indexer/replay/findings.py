@@ -22,15 +22,16 @@ def placement(tensor: Tensor) -> str:
 
 
 def options(call: AnyCall) -> Iterator[str]:
-    """The optional arguments that were given."""
+    """Name the optional arguments that were given."""
     for name, default in call._field_defaults.items():
         if isinstance(value := getattr(call, name), Tensor):
             yield f"with {name}"
-        elif value != default:
+        elif value != default or name == "deterministic":
             yield f"{name} {value}"
 
 
 def clamped(call: Windowed, start: Tensor, end: Tensor) -> Finding | None:
+    """Report the rows whose window, as `start` and `end` give it, is not the one that the call states."""
     mask = torch.zeros_like(start, dtype=torch.bool) if call.starts is None else call.starts != start
     if call.seq_lens is not None:
         mask |= stated_ends(call) != (end - start if call.relative in RELATIVE_LENGTHS else end)
@@ -38,18 +39,22 @@ def clamped(call: Windowed, start: Tensor, end: Tensor) -> Finding | None:
 
 
 def no_table_row(name: str, call: AnyCall, rows: int) -> Finding | None:
-    """`name` is that of the table."""
+    """Report the rows whose request names no row of the table called `name`."""
     if (table := getattr(call, name)) is None:
         return None
     return rows_with(f"no_{name}_row", table_rows(table, call.requests, rows) < 0, f"a request outside {name}")
 
 
 def rows_with(kind: str, mask: Tensor, what: str) -> Finding | None:
-    rows, first = int(mask.sum()), int(mask.int().argmax())
+    """Report the rows that `mask` marks, and point at the first."""
+    rows = int(mask.sum())
+    first = int(mask.int().argmax())
     return Finding(kind, rows, first, f"{rows} row(s) with {what}, from row {first}") if rows else None
 
 
 def most(kind: str, counts: Tensor, what: str) -> Finding | None:
-    rows, worst = int(counts.count_nonzero()), int(counts.argmax())
+    """Report the rows whose count is not zero, and point at the one with the highest."""
+    rows = int(counts.count_nonzero())
+    worst = int(counts.argmax())
     text = f"{rows} row(s) with {what}: up to {int(counts[worst])}, in row {worst}"
     return Finding(kind, rows, worst, text) if rows else None

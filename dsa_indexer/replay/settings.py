@@ -11,6 +11,8 @@ from dsa_indexer.harness.errors import BadInput
 
 @dataclass(frozen=True)
 class Settings:
+    """How each input is run."""
+
     device: str = field(default_factory=lambda: "cuda" if torch.cuda.is_available() else "cpu")
     repeat: int = 3
     kernel: str | None = None  # MODULE:FUNCTION with cuDNN's signature, or None for `top_k`
@@ -32,6 +34,8 @@ class Settings:
 
 @dataclass(frozen=True)
 class Hints:
+    """What the flags say of the inputs."""
+
     supplied: dict[str, Any] = field(default_factory=dict)  # `top_k`'s arguments, for files that lack them
     keys: dict[str, str] = field(default_factory=dict)  # `top_k`'s names for a file's own
     lengths_are: Literal["ends", "counts"] | None = None
@@ -41,5 +45,6 @@ class Hints:
     ignore: tuple[str, ...] = ()  # patterns of a file's entries that are no arguments
 
     def require_fit(self, what: str, nbytes: int) -> None:
+        """Refuse `what` if it would take more memory than `max_gb` allows."""
         if not nbytes <= self.max_gb * 1e9:
             raise BadInput(f"{what} takes {nbytes / 1e9:.3g} GB, over the limit of {self.max_gb:g}: see --max-gb")

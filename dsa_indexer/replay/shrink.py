@@ -16,7 +16,7 @@ _log = logging.getLogger("dsa_indexer")
 
 
 def shrink(recording: Recording, fails: Callable[[Recording], bool], suspect: int | None) -> range:
-    """Consecutive rows that still fail: the suspect's alone if they do, or else what bisecting both ends leaves.
+    """Find consecutive rows that still fail: the suspect's request if it does, or what bisecting both ends leaves.
 
     Consecutive rows keep their stride, addresses and neighbours, and some faults need many rows. Requests stay whole,
     unless a single long one is left.
@@ -33,13 +33,16 @@ def shrink(recording: Recording, fails: Callable[[Recording], bool], suspect: in
 
 
 def take_rows(recording: Recording, rows: range) -> Recording:
-    """Views of the given rows, which must be whole requests or lie within one."""
+    """Make a recording that views the given rows, which must be whole requests or lie within one."""
     total = max(recording.rows, 1)
 
     def cut(tensor: Tensor) -> Tensor:  # it has an entry for each row, or for each request
-        return tensor[rows.start * len(tensor) // total : -(-rows.stop * len(tensor) // total)]
+        first = rows.start * len(tensor) // total
+        end = (rows.stop * len(tensor) + total - 1) // total
+        return tensor[first:end]
 
-    operator, tensors = recording.operator, tensors_of(recording.call)
+    operator = recording.operator
+    tensors = tensors_of(recording.call)
     names = tensors.keys() & operator.row_inputs
     if "requests" in names:  # which name rows of the whole tables
         names -= {"key_table", "page_table"}
@@ -52,18 +55,21 @@ def take_rows(recording: Recording, rows: range) -> Recording:
 
 
 def _narrow(rows: range, group: int, still_fails: Callable[[int, int], bool], suspect: int | None) -> range:
-    """In steps of `group` rows. What it settles on was seen to fail, even if failing is not monotone in the rows."""
-    if suspect is not None and suspect in rows and still_fails(first := suspect - suspect % group, first + group):
-        return range(first, first + group)
+    """Narrow `rows` in steps of `group`. The answer was seen to fail, even if failing is not monotone in the rows."""
+    if suspect is not None and suspect in rows:
+        first = suspect - suspect % group
+        if still_fails(first, first + group):
+            return range(first, first + group)
     ends = range(rows.start + group, rows.stop, group)
-    groups = 1 + bisect.bisect_left(ends, True, key=lambda end: still_fails(rows.start, end))
-    end = min(rows.stop, rows.start + group * groups)
+    kept_groups = 1 + bisect.bisect_left(ends, True, key=lambda end: still_fails(rows.start, end))
+    end = min(rows.stop, rows.start + group * kept_groups)
     firsts = range(rows.start + group, end, group)
-    return range(rows.start + group * bisect.bisect_left(firsts, True, key=lambda row: not still_fails(row, end)), end)
+    dropped_groups = bisect.bisect_left(firsts, True, key=lambda row: not still_fails(row, end))
+    return range(rows.start + group * dropped_groups, end)
 
 
 def _within_request(call: AnyCall, skipped: int, count: int) -> AnyCall:
-    """Gives `count` rows of the only request the ends that they had after `skipped` others."""
+    """Give `count` rows of the only request the ends that they had after `skipped` others."""
     lengths = call.seq_lens
     if lengths is not None and not is_staggered(lengths, call.next_n):
         lengths = lengths[:, skipped : skipped + count]

@@ -20,7 +20,10 @@ class Finding(NamedTuple):
 
 @dataclass
 class Verdict:
-    """`unsafe` is a right answer with sanitizer errors. `refused` is bad input, and `error` the tool's own failure."""
+    """The outcome for one input.
+
+    `unsafe` is a right answer with sanitizer errors, `refused` is bad input, and `error` is the tool's own failure.
+    """
 
     status: Status
     reason: str | None = None

@@ -15,14 +15,16 @@ from dsa_indexer.child import one_line
 from dsa_indexer.harness.errors import BadInput, is_out_of_memory
 from dsa_indexer.harness.guarded import Guard
 from dsa_indexer.ops.operator import device_of
-from dsa_indexer.replay.score.into import SCORE_INTO
-from dsa_indexer.replay.top_k.foreign import ForeignKernel, find_malformed
+from dsa_indexer.replay.foreign import ForeignKernel, find_malformed
+from dsa_indexer.replay.score import SCORE_INTO
 from dsa_indexer.replay.verdict import Status, Verdict
 
 _TIMED_CALLS = 3
 
 
-class Job(NamedTuple):
+class ReplayJob(NamedTuple):
+    """One input for the child, which gets it as a capture so that its layout survives the trip."""
+
     capture: Path
     device: str
     kernel: str | None
@@ -30,7 +32,7 @@ class Job(NamedTuple):
 
 
 class Step(NamedTuple):
-    """Announced before it is taken, so that the parent knows whom to blame if nothing follows."""
+    """A step that the child announces before taking it, so that the parent knows whom to blame if nothing follows."""
 
     name: str
     is_the_kernels: bool  # and not the checker's
@@ -41,7 +43,8 @@ class OwnKernel:
     """The recorded operator, into buffers that are laid out as the recorded ones."""
 
     def __init__(self, recording: Recording) -> None:
-        self.call, self._recording = recording.call, recording.with_result()
+        self.call = recording.call
+        self._recording = recording.with_result()
         self.operator = SCORE_INTO if recording.name == "score" and recording.outputs else recording.operator
 
     def describe(self) -> str:
@@ -52,7 +55,7 @@ class OwnKernel:
         self._fill(self._plain_result)
 
     def guarded(self, guard: Guard) -> Callable[[], Any]:
-        """A launch whose buffers are already allocated, which is the checker's work."""
+        """Allocate guarded buffers, which is the checker's work, and return the launch that fills them."""
         return functools.partial(self._fill, guard.outputs_like(self._recording.outputs))
 
     def _fill(self, result: Any) -> Any:
@@ -64,11 +67,11 @@ class OwnKernel:
         return self.operator.result(self.call, self._recording.new_buffers())
 
 
-Kernel = OwnKernel | ForeignKernel
+AnyKernel = OwnKernel | ForeignKernel
 
 
-def judge(job: Job) -> Iterator[Step | Verdict]:
-    """Each step, and at last the verdict."""
+def judge(job: ReplayJob) -> Iterator[Step | Verdict]:
+    """Run and check a job, yielding each step before it is taken, and at last the verdict."""
     logging.basicConfig(format="%(message)s")
     logging.getLogger("dsa_indexer").setLevel(logging.INFO)
     verdict = Verdict("exact")
@@ -84,20 +87,21 @@ def judge(job: Job) -> Iterator[Step | Verdict]:
         status: Status = "crashed" if step.is_the_kernels and not cannot_run else "error"
         if status == "error":
             logging.exception("dsa-indexer failed in the %s", step.name)
-        verdict.status, verdict.reason = status, f"{step.name}: {type(error).__name__}: {one_line(error)}"
+        verdict.status = status
+        verdict.reason = f"{step.name}: {type(error).__name__}: {one_line(error)}"
     yield verdict
 
 
-def launch_only(job: Job) -> None:
-    """For a sanitizer to watch."""
+def launch_only(job: ReplayJob) -> None:
+    """Launch the kernel with no check, for a sanitizer to watch."""
     kernel = _load(job)
     for _ in range(job.repeat):
         kernel.run()
         _wait(kernel)
 
 
-def _steps(job: Job, verdict: Verdict) -> Iterator[Step]:
-    """Fills in `verdict` on the way."""
+def _steps(job: ReplayJob, verdict: Verdict) -> Iterator[Step]:
+    """Take the checked runs and then the timed ones, and fill in `verdict` on the way."""
     kernel = _load(job)
     verdict.ran_on = kernel.describe()
     operator = kernel.operator
@@ -111,9 +115,11 @@ def _steps(job: Job, verdict: Verdict) -> Iterator[Step]:
         yield Step(f"check of {run}", False, verdict)
         problem = guard.find_damage() or (job.kernel and find_malformed(result, expected))
         if not problem and (fault := operator.find_fault(kernel.call, result, expected)):
-            problem, verdict.row = str(fault), fault.row
+            problem = str(fault)
+            verdict.row = fault.row
         if problem:
-            verdict.status, verdict.reason = "wrong", f"{run}: {problem}"
+            verdict.status = "wrong"
+            verdict.reason = f"{run}: {problem}"
             return
         verdict.runs += 1
         del guard, launch, result  # before the next run's are allocated
@@ -125,18 +131,18 @@ def _steps(job: Job, verdict: Verdict) -> Iterator[Step]:
     verdict.microseconds = min(times)  # never the first, which allocates
 
 
-def _load(job: Job) -> Kernel:
+def _load(job: ReplayJob) -> AnyKernel:
     recording = reading.read(job.capture, torch.device(job.device))
     return ForeignKernel(recording, job.kernel) if job.kernel else OwnKernel(recording)
 
 
-def _time(kernel: Kernel) -> float:
+def _time(kernel: AnyKernel) -> float:
     began = time.perf_counter()
     kernel.run()
     _wait(kernel)
     return (time.perf_counter() - began) * 1e6
 
 
-def _wait(kernel: Kernel) -> None:
+def _wait(kernel: AnyKernel) -> None:
     if device_of(kernel.call).type == "cuda":
         torch.cuda.synchronize()

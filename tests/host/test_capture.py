@@ -15,7 +15,6 @@ import dsa_indexer
 from dsa_indexer import capture
 from dsa_indexer.capture import file
 from dsa_indexer.capture.layout import Layout, surroundings
-from dsa_indexer.ops.top_k import reference
 
 ROOT = Path(__file__).parents[2]
 VERSION_1 = ROOT / "tests/data/capture-v1.safetensors"
@@ -82,9 +81,11 @@ def test_every_argument_is_kept(tmp_path, device):
 
 
 def test_the_file_is_there_before_the_launch(tmp_path, monkeypatch):
-    monkeypatch.setattr(reference, "outputs", lambda call: pytest.fail(f"launched after {saved_ks(tmp_path)}"))
-    with capture.Recorder(tmp_path), pytest.raises(pytest.fail.Exception, match=r"after \[3\]"):
-        dsa_indexer.top_k(torch.randn(2, 8), None, 3)
+    out, publish, seen = torch.full((2, 3), -7, dtype=torch.int32), file.publish, []
+    monkeypatch.setattr(file, "publish", lambda *arguments: (publish(*arguments), seen.append(int(out.max()))))
+    with capture.Recorder(tmp_path):
+        dsa_indexer.top_k(torch.randn(2, 8), None, 3, out=out)
+    assert (saved_ks(tmp_path), seen) == ([3], [-7]) and out.min() >= 0
 
 
 def test_only_the_innermost_block_records(tmp_path):
@@ -187,10 +188,22 @@ def test_a_bad_variable_is_named(tmp_path, monkeypatch, name, text):
         capture.recorder._from_environment()
 
 
-def test_files_follow_the_umask(tmp_path):
-    (tmp_path / "plain").touch()
-    path = capture.Recorder(tmp_path).save(torch.randn(2, 8), None, 3)
-    assert path.stat().st_mode == (tmp_path / "plain").stat().st_mode
+@pytest.mark.parametrize("umask", [0, 0o022])
+def test_files_and_new_folders_are_for_their_owner_alone_from_the_start(tmp_path, monkeypatch, umask):
+    def write_carelessly(tensors, path, metadata):
+        assert path.parent.stat().st_mode & 0o777 == 0o700
+        path.write_bytes(b"activations")
+
+    tmp_path.chmod(0o755)
+    before = os.umask(umask)
+    try:
+        paths = [capture.Recorder(tmp_path / "new/newer").save(torch.randn(2, 8), None, 3)]
+        monkeypatch.setattr(file, "save_file", write_carelessly)
+        paths.append(capture.Recorder(tmp_path).save(torch.randn(2, 8), None, 3))
+    finally:
+        os.umask(before)
+    modes = [path.stat().st_mode & 0o777 for path in (*paths, *paths[0].parents[:3])]
+    assert modes == [0o600, 0o600, 0o700, 0o700, 0o755]
 
 
 @pytest.mark.parametrize("inference", [False, True])
@@ -204,7 +217,7 @@ def test_a_call_is_repeated_in_the_mode_that_it_ran_in(tmp_path, inference, aske
         for path in (tmp_path / "ran").iterdir():
             dsa_indexer.top_k(**capture.load(path))
     modes = [capture.load(path)["deterministic"] for path in tmp_path.glob("*/*")]
-    assert modes == [not inference if asked is None else asked] * 4
+    assert modes == [asked is not False] * 4
 
 
 def test_save_refuses_what_top_k_refuses(tmp_path):

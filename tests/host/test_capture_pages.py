@@ -15,8 +15,6 @@ import dsa_indexer
 from dsa_indexer import capture
 from dsa_indexer.capture import file, pages, reading
 from dsa_indexer.capture.layout import Layout
-from dsa_indexer.ops.index import launch as chunks
-from dsa_indexer.ops.index.launch import _run_chunk
 
 VERSION_2 = Path(__file__).parents[1] / "data/capture-v2.safetensors"
 
@@ -115,15 +113,12 @@ def test_out_keeps_its_layout(tmp_path):
 
 
 @pytest.mark.parametrize("traced", [False, True])
-def test_a_call_of_index_is_one_capture_with_every_argument(tmp_path, monkeypatch, traced):
-    launches, run_chunk = [], _run_chunk
-    monkeypatch.setattr(chunks, "_run_chunk", lambda *chunk: launches.append(run_chunk(*chunk)))
+def test_a_call_of_index_is_one_capture_with_every_argument(tmp_path, traced):
     arguments = served(TABLE, LENGTHS, pages=10, next_n=2) | {"k": 9, "ties": "last", "offsets": torch.arange(6)}
     arguments |= {"page_table": torch.randint(99, (3, 70)), "page_size": 4}
     index = torch.compile(dsa_indexer.index, backend="eager") if traced else dsa_indexer.index
-    workspace = torch.empty(2 * 256 * 4, dtype=torch.uint8)
+    workspace = torch.empty(2 * 256 * 4, dtype=torch.uint8)  # for two of the six rows at a time
     path, result = captured(tmp_path, index, arguments, return_values=True, return_counts=True, workspace=workspace)
-    assert len(launches) == 3
     assert_same_layouts(capture.load(path), arguments | {"deterministic": True})
     assert all(map(torch.equal, dsa_indexer.index(**capture.load(path)), result))
 

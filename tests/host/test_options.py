@@ -14,11 +14,11 @@ from dsa_indexer.ops.index.reference import index_reference
 from dsa_indexer.ops.results import TopKOutputs
 from dsa_indexer.ops.top_k import reference
 from dsa_indexer.ops.top_k.reference import find_top_k_fault, top_k_outputs
-from dsa_indexer.replay.explainers import EXPLAINERS
+from dsa_indexer.replay.foreign import _in_cudnn_terms
+from dsa_indexer.replay.operators import REPLAYERS
+from dsa_indexer.replay.readers.arguments import to_recording
 from dsa_indexer.replay.settings import Hints
 from dsa_indexer.replay.shrink import take_rows
-from dsa_indexer.replay.top_k.arguments import to_recording
-from dsa_indexer.replay.top_k.foreign import _in_cudnn_terms
 
 INF, K = torch.inf, 9
 EVERYTHING = {"return_values": True, "return_counts": True}
@@ -142,9 +142,9 @@ def test_a_capture_repeats_them_whole_and_row_by_row(device, function, build, tm
 
 
 def test_a_request_outside_its_table_is_explained():
-    kinds = {finding.kind: finding.row for finding in EXPLAINERS["top_k"].explain(TopKCall(**selecting()))}
+    kinds = {finding.kind: finding.row for finding in REPLAYERS["top_k"].explain(TopKCall(**selecting()))}
     assert kinds["no_page_table_row"] == 2 and "clamped" not in kinds
-    findings = EXPLAINERS["index"].explain(IndexCall(**indexing()))
+    findings = REPLAYERS["index"].explain(IndexCall(**indexing()))
     kinds = {finding.kind: finding.rows for finding in findings}
     assert kinds["no_key_table_row"] == kinds["no_page_table_row"] == kinds["no_page"] == 3 and "clamped" not in kinds
 
@@ -152,7 +152,7 @@ def test_a_request_outside_its_table_is_explained():
 def test_a_foreign_file_may_hold_them_and_a_foreign_kernel_gets_the_same_windows():
     call = to_recording(selecting(), Hints()).call
     assert top_k(**call._asdict()).indices.tolist() == SLOTS
-    assert to_recording({"scores": call.scores, "k": 2, "requests": 4}, Hints()).ignored == ("requests",)
+    assert to_recording({"scores": call.scores, "k": 2, "requests": 10**6}, Hints()).ignored == ("requests",)
     plain = _in_cudnn_terms(call)
     assert plain.seq_lens.tolist() == [4, 6, 3, 5] and plain[8:] == TopKCall(call.scores, None, 1)[8:]
 

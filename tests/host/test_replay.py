@@ -91,6 +91,7 @@ def test_a_failure_is_plotted_and_cut_down_to_its_row(tmp_path, replay):
     small = capture.load(tmp_path / "small.safetensors")["scores"]
     assert torch.equal(small, scores[17:18]) and small.data_ptr() % 256 == scores[17].data_ptr() % 256
     assert "Row 17" in (tmp_path / "row.svg").read_text()
+    assert [each.stat().st_mode & 0o777 for each in tmp_path.iterdir()] == [0o600] * 3
 
 
 def test_a_kernel_that_cannot_be_imported_is_bad_input(replay):

@@ -17,7 +17,7 @@ from dsa_indexer.cli import main
 from dsa_indexer.harness.errors import BadInput
 from dsa_indexer.ops.top_k.reference import top_k_windows
 from dsa_indexer.replay import Hints, Verdict
-from dsa_indexer.replay.inputs import find_inputs, read_input
+from dsa_indexer.replay.readers import find_inputs, read_input
 
 SCORES = torch.arange(80.0).reshape(4, 20)
 LENGTHS = torch.tensor([10, 5, 0, 7], dtype=torch.int32)
@@ -132,10 +132,18 @@ def test_vllms_and_deepgemms_bounds_are_used(tmp_path, suffix, entries, windows)
         ({"a": (STARTS, LENGTHS)}, "a.0"),
         ({"a": SCORES > 9}, "a"),
         ({"meta": {"seq_lens": LENGTHS}}, "meta.seq_lens"),
-        ({"kvLen": 9}, "kvLen"),
-        ({"end": torch.tensor(9)}, "end"),
-        ({"causal": True}, "causal"),
-        ({"row_lengths": "10,5,0,7"}, "row_lengths"),
+        ({"a": 8}, "a"),
+        ({"a": 0}, "a"),
+        ({"a": 8.0}, "a"),
+        ({"a": torch.tensor(8)}, "a"),
+        ({"a": True}, "a"),
+        ({"a": "10,5,0,7"}, "a"),
+        ({"a": torch.tensor([100, 105, 107, 109])}, "a"),
+        ({"a": torch.ones(64, 3, dtype=torch.int32)}, "a"),
+        ({"a": torch.zeros(1, dtype=torch.int32).expand(2**40)}, "a"),
+        ({"a": (SCORES > 9).half()}, "a"),
+        ({"a": torch.zeros(20).masked_fill(SCORES[0] > 9, -torch.inf)}, "a"),
+        ({"topk_indices": LENGTHS}, "topk_indices"),
     ],
 )
 def test_what_might_be_a_bound_is_refused_until_it_is_ignored(tmp_path, known, entries, name):
@@ -146,9 +154,23 @@ def test_what_might_be_a_bound_is_refused_until_it_is_ignored(tmp_path, known, e
     assert name in read_input(path, Hints(ignore=("a*", name))).ignored
 
 
+@pytest.mark.parametrize("suffix", [".pt", ".npz", ".safetensors"])
+def test_a_number_is_judged_by_whether_it_could_end_these_rows(tmp_path, refusal, suffix):
+    entries = {"logits": torch.randn(4, 300), "top_k": 16}
+    path = save(tmp_path / f"a{suffix}", entries | {"kv_size": 120})
+    assert "REFUSED: 'kv_size' may bound the rows: give --key seq_lens=kv_size or" in refusal(path)
+    assert ends(read(path, keys={"seq_lens": "kv_size"})) == [120] * 4
+    assert ends(read(path, ignore=("kv_size",))) == [300] * 4
+    path = save(tmp_path / f"b{suffix}", entries | {"kv_size": 300})
+    assert ends(read(path)) == [300] * 4
+    for flag in "--compress-ratio", "--next-n":
+        assert "may bound" in refusal(path, flag, 2)
+
+
 def test_other_entries_are_named_as_ignored(tmp_path):
-    others = {"layer": 3, "filename": "run7", "indices": STARTS.repeat(2, 1).T, "weights": torch.rand(4), "q": SCORES}
-    path = save(tmp_path / "a.pt", {"scores": SCORES, "seq_lens": STARTS, "lengths": LENGTHS, "k": 2, **others})
+    others = {"step": 300, "kv_len": 10, "eps": 1e-6, "causal": False, "filename": "run7", "weights": torch.rand(4)}
+    others |= {"answer": STARTS.repeat(3, 1).T, "q": SCORES, "tokens": torch.tensor([900, 20, 77]), "names": ["a", "b"]}
+    path = save(tmp_path / "a.pt", {"scores": SCORES, "seq_lens": STARTS, "lengths": LENGTHS, "k": 3, **others})
     recording = read_input(path, Hints(keys={"seq_lens": "lengths"}))
     assert recording.ignored == ("seq_lens", *others) and ends(recording.call) == LENGTHS.tolist()
     assert "\n  ignored   layer, q" in str(Verdict("exact", ignored=["layer", "q"]))
@@ -241,6 +263,7 @@ def test_sglang_dumps_are_found_among_those_of_other_functions(tmp_path):
         ({"scores": SCORES.to("meta"), "k": 2}, "has no data"),
         ({"scores": torch.zeros(1).expand(2**30, 2**20), "k": 2}, "--max-gb"),
         ({"scores": torch.zeros(1).expand(2**28, 1), "k": 4096}, "--max-gb"),
+        ({"scores": SCORES, "seq_lens": torch.zeros(1, dtype=torch.int8).expand(2**33), "k": 2}, "--max-gb"),
         ([SCORES], "holds a list"),
     ],
 )

@@ -10,10 +10,10 @@ from dsa_indexer.harness.guarded import Guard
 from dsa_indexer.ops.calls import TopKCall
 from dsa_indexer.ops.top_k.api import dispatch_top_k
 from dsa_indexer.ops.top_k.reference import find_top_k_fault, top_k_reference
+from dsa_indexer.replay.foreign import ForeignKernel
+from dsa_indexer.replay.plot import draw_row
 from dsa_indexer.replay.shrink import shrink, take_rows
-from dsa_indexer.replay.top_k.explain import explain
-from dsa_indexer.replay.top_k.foreign import ForeignKernel
-from dsa_indexer.replay.top_k.plot import draw_row
+from dsa_indexer.replay.top_k import explain
 
 
 def poke(tensor, place):

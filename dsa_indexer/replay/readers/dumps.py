@@ -16,9 +16,9 @@ from torch import Tensor
 from dsa_indexer.capture.layout import Layout
 from dsa_indexer.capture.recording import Recording
 from dsa_indexer.harness.errors import BadInput
-from dsa_indexer.replay.containers import Entries, flatten, read_entries
+from dsa_indexer.replay.readers.arguments import to_recording
+from dsa_indexer.replay.readers.containers import Entries, flatten, read_entries
 from dsa_indexer.replay.settings import Hints
-from dsa_indexer.replay.top_k.arguments import to_recording
 
 INPUT_FILES = ("inputs.pt", "inputs.safetensors")
 _METADATA_FILES = ("metadata.jsonl", "metadata.json")  # FlashInfer's, SGLang's
@@ -44,17 +44,17 @@ _SELECTING = "input logits score values k top_k topk seq_lens lengths row_starts
 
 
 def is_dump(folder: Path) -> bool:
-    """A folder of one's own may hold a metadata.json too, so look inside."""
+    """Whether a folder holds one logged call. Others may have a metadata.json too, so it looks inside."""
     return _metadata(folder) is not None
 
 
 def snapshots(folder: Path) -> list[Path]:
-    """Each replay of a call in a graph. The folder's own tensors only repeat the last."""
+    """List the folder for each replay of a call in a graph. The folder's own tensors only repeat the last."""
     return sorted(folder.glob("graph_flushes/flush_*"), key=lambda path: (len(path.name), path.name))
 
 
 def why_not_replayed(folder: Path) -> str | None:
-    """What a search says of a dump that it leaves out."""
+    """Say why a search leaves this dump out, or return None if it does not."""
     metadata = _metadata(folder) or {}
     if _function(metadata) not in _PARAMETERS:
         return "dump(s) of functions that are no known top-k"
@@ -64,7 +64,7 @@ def why_not_replayed(folder: Path) -> str | None:
 
 
 def read_dump(folder: Path, hints: Hints) -> Recording:
-    """Positional arguments of an unknown function stay `arg_0`, `arg_1` and so on."""
+    """Read one logged call. Positional arguments of an unknown function stay `arg_0`, `arg_1` and so on."""
     metadata = _metadata(folder) or {}
     entries = _logged_arguments(folder, metadata, hints)
     if not (parameters := _PARAMETERS.get(_function(metadata), "").split()):
@@ -99,15 +99,17 @@ def _inputs_file(folder: Path) -> Path | None:
 
 
 def _as_rows(values: Any, dim: Any) -> Tensor:
-    """SGLang's `fast_topk` is `torch.topk`, along any dimension."""
+    """Make a matrix of the values of SGLang's `fast_topk`, which selects along any dimension."""
     if not isinstance(values, Tensor) or type(dim) is not int or not -values.dim() <= dim < values.dim():
         raise BadInput("the dump's arguments are not fast_topk's (values, topk, dim)")
     return torch.atleast_2d(values.movedim(dim, -1)).flatten(end_dim=-2)
 
 
 def _metadata(folder: Path) -> dict[str, Any] | None:
-    if folder.absolute().parent.name == "graph_flushes":  # the call's, since a crash may have cost the snapshot's copy
-        folder = folder.absolute().parents[1] if is_dump(folder.absolute().parents[1]) else folder
+    """Read the record of the call. A snapshot takes its call's, since a crash may have cost it its own copy."""
+    parent = folder.absolute().parent
+    if parent.name == "graph_flushes" and is_dump(parent.parent):
+        folder = parent.parent
     for path in (folder / name for name in _METADATA_FILES):
         if path.is_file():
             with path.open(errors="replace") as file:
@@ -126,7 +128,7 @@ def _function(metadata: dict[str, Any]) -> str:
 
 
 def _with_row_stride(tensor: Tensor, strides: list[int], hints: Hints) -> Tensor:
-    """The copy to the host drops the padding between rows. For a call in a graph, FlashInfer noted the stride first."""
+    """Restore the padding between rows, which the copy to the host dropped, from the stride that FlashInfer noted."""
     if tensor.dim() != 2 or strides[0] <= max(tensor.shape[1], tensor.stride(0)):
         return tensor
     layout = Layout(tuple(tensor.shape), (strides[0], 1))

@@ -25,7 +25,7 @@ def kind_of(path: Path) -> str:
 
 
 def read_entries(path: Path, hints: Hints) -> Entries:
-    """A bare array is named "scores". A safetensors file's metadata counts as entries too."""
+    """Read a file's entries by name. A bare array is named "scores", and safetensors metadata counts too."""
     kind = kind_of(path)
     if not path.is_file():
         raise BadInput("it is a broken link" if path.is_symlink() and not path.exists() else "it is no regular file")
@@ -44,13 +44,15 @@ def read_entries(path: Path, hints: Hints) -> Entries:
 
 
 def flatten(entries: Mapping[Any, Any], prefix: str = "") -> Entries:
-    """What lies in an inner dict, or in a list of arrays, gets a name such as `meta.lengths` or `bounds.0`."""
+    """Give what lies in an inner dict, or in a list of arrays, a name such as `meta.lengths` or `bounds.0`."""
     flat: Entries = {}
     for key, value in entries.items():
         if isinstance(value, list | tuple) and any(map(_is_container, value)):
             value = dict(enumerate(value))
-        is_inner = isinstance(value, Mapping) and key != HEADER_KEY
-        flat |= flatten(value, f"{prefix}{key}.") if is_inner else {f"{prefix}{key}": value}
+        if isinstance(value, Mapping) and key != HEADER_KEY:
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
     return flat
 
 

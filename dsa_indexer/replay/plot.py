@@ -8,22 +8,28 @@ from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from dsa_indexer.capture.private import private_file
 from dsa_indexer.ops.calls import TopKCall
 from dsa_indexer.ops.top_k.reference import order_keys, top_k_windows
-from dsa_indexer.replay.top_k.explain import coarse_bins
+from dsa_indexer.replay.top_k import coarse_bins
 
 FORMATS = tuple(FigureCanvasBase.get_supported_filetypes())
 
 
-def plot_row(call: TopKCall, row: int, path: Path, first_row: int = 0) -> None:
-    draw_row(call, row, first_row).savefig(path, dpi=150)
+def plot_row(call: TopKCall, row: int, path: Path, first_row: int = 0) -> Path:
+    """Save a row's picture for its owner alone, as PNG unless `path` has a suffix, and return its file."""
+    path = path if path.suffix else path.parent / f"{path.name}.png"
+    with private_file(path) as partial:
+        draw_row(call, row, first_row).savefig(partial, dpi=150)
+    return path
 
 
 def draw_row(call: TopKCall, row: int, first_row: int = 0) -> Figure:
-    """`call` may hold only the rows from `first_row` on."""
+    """Draw a row of `call`, which may hold only the rows from `first_row` on."""
     place = row - first_row
     start, end = (int(bound[place]) for bound in top_k_windows(call))
-    scores, columns = call.scores[place, start:end].float(), torch.arange(start, end)
+    scores = call.scores[place, start:end].float()
+    columns = torch.arange(start, end)
     best = order_keys(scores).argsort(descending=True, stable=True)[: call.k]
     chosen = torch.zeros_like(scores, dtype=torch.bool).index_fill_(0, best, True)
 
@@ -43,9 +49,11 @@ def draw_row(call: TopKCall, row: int, first_row: int = 0) -> Figure:
 
 
 def _scatter(axes: Axes, columns: Tensor, scores: Tensor, name: str, color: str) -> None:
-    """Scores that are not finite are ticks on the frame: -inf at the bottom, +inf and NaN at the top."""
+    """Draw scores as dots. The others are ticks on the frame: -inf at the bottom, +inf and NaN at the top."""
     finite = scores.isfinite()
-    label = f"{name}: {len(scores)}" + ("" if finite.all() else f" ({int((~finite).sum())} not finite, on the frame)")
+    label = f"{name}: {len(scores)}"
+    if not finite.all():
+        label += f" ({int((~finite).sum())} not finite, on the frame)"
     axes.plot(columns[finite].numpy(), scores[finite].numpy(), ".", color=color, markersize=2, label=label)
     edge = (~scores[~finite].isneginf()).float()
     axes.plot(columns[~finite].numpy(), edge.numpy(), "|", color=color, transform=axes.get_xaxis_transform())

@@ -9,16 +9,17 @@ import torch
 from dsa_indexer.capture import file, reading
 from dsa_indexer.capture.recording import Recording
 from dsa_indexer.harness.errors import BadInput, printable, refusing
-from dsa_indexer.replay.containers import READERS, kind_of, read_entries
+from dsa_indexer.replay.operators import replay_bytes
+from dsa_indexer.replay.readers import dumps
+from dsa_indexer.replay.readers.arguments import to_recording
+from dsa_indexer.replay.readers.containers import READERS, kind_of, read_entries
 from dsa_indexer.replay.settings import Hints
-from dsa_indexer.replay.top_k import dumps
-from dsa_indexer.replay.top_k.arguments import to_recording
 
 _log = logging.getLogger("dsa_indexer")
 
 
 def find_inputs(path: Path) -> list[Path]:
-    """The files and dump folders at or under `path`, sorted. What is left out is logged."""
+    """List the files and dump folders at or under `path`, sorted. What is left out is logged."""
     if not path.exists():
         raise BadInput("no such file or folder")
     if not path.is_dir() or dumps.is_dump(path):
@@ -35,25 +36,25 @@ def find_inputs(path: Path) -> list[Path]:
 
 
 def read_input(path: Path, hints: Hints) -> Recording:
+    """Read a capture, a dump or a file of scores. One that is too large to replay is refused before it takes memory."""
     if path.name in dumps.INPUT_FILES and dumps.is_dump(path.parent):
         path = path.parent
     if path.is_dir():
-        recording = dumps.read_dump(path, hints)
-    elif file.HEADER_KEY in (entries := read_entries(path, hints)):
-        del entries
-        if hints != Hints(max_gb=hints.max_gb):
-            _log.warning("%s is a capture, which has every argument: the flags that supply them are not used", path)
-        with refusing():
-            recording = reading.read(path, torch.device("cpu"), hints.max_gb)
-    else:
-        recording = to_recording(entries, hints)
-    # A small file can describe a huge call, through a stride of 0 or a wide output.
-    hints.require_fit("the call", recording.nbytes)
-    return recording
+        return dumps.read_dump(path, hints)
+    entries = read_entries(path, hints)
+    if file.HEADER_KEY not in entries:
+        return to_recording(entries, hints)
+    del entries
+    if hints != Hints(max_gb=hints.max_gb):
+        _log.warning("%s is a capture, which has every argument: the flags that supply them are not used", path)
+    with refusing():
+        needed = replay_bytes(reading.read_outline(path))
+        hints.require_fit("replaying the call", needed)
+        return reading.read(path, torch.device("cpu"), max_gb=hints.max_gb - needed / 1e9)
 
 
 def _search(folder: Path, seen: set[Path]) -> Iterator[tuple[Path, str | None]]:
-    """All under `folder`, and why it is no input, or None. What cannot be opened is one, so that it gets refused."""
+    """Give each path under `folder` with why it is no input, or None. A broken link is one, so that it is refused."""
     seen.add(folder.resolve())
     for path in sorted(folder.iterdir()):
         if path.name.startswith("."):

@@ -1,10 +1,11 @@
-"""Says what is unusual about an input, in the terms in which top-k kernels fail."""
+"""Replay of `top_k`: says what is unusual about the scores, in the terms in which top-k kernels fail."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from dsa_indexer.capture.recording import Recording
 from dsa_indexer.ops.calls import TopKCall
 from dsa_indexer.ops.top_k.reference import (
     column_chunks,
@@ -18,6 +19,7 @@ from dsa_indexer.replay.findings import clamped, dtype_and_shape, most, no_table
 from dsa_indexer.replay.verdict import Finding
 
 _FP16_MAX = torch.finfo(torch.float16).max
+REFERENCE_BYTES_PER_SLOT = 12  # an index, a value and a plain column
 
 
 class Census(NamedTuple):
@@ -30,11 +32,25 @@ class Census(NamedTuple):
     in_cutoff_bin: Tensor
 
 
+def example() -> Recording:
+    """Make the built-in example for `--kernel`: four requests of a decode step, in a buffer that is wider than they."""
+    scores = torch.randn(4, 32768, generator=torch.Generator().manual_seed(0))
+    lengths = torch.tensor([32768, 20000, 9000, 5000])
+    return Recording.with_dense_outputs(TopKCall(scores, lengths, 2048, deterministic=False))
+
+
+def working_bytes(call: TopKCall) -> int:
+    """Return the size of the reference's answer. The rest of the check works in chunks."""
+    return len(call.scores) * call.k * REFERENCE_BYTES_PER_SLOT
+
+
 def summarize(call: TopKCall) -> str:
+    """Describe the call in one line."""
     return ", ".join([dtype_and_shape(call.scores), f"k {call.k}", placement(call.scores), *options(call)])
 
 
 def explain(call: TopKCall) -> list[Finding]:
+    """List the traits of the call that have broken kernels."""
     if len(call.scores) == 0:
         return []
     start, end = top_k_windows(call)
@@ -54,25 +70,34 @@ def explain(call: TopKCall) -> list[Finding]:
 
 
 def coarse_bins(scores: Tensor) -> Tensor:
-    """The first radix pass of the usual public kernels, such as cuDNN's for fp32: 256 bins, by the top byte of fp16."""
+    """Bin the scores by the top byte of fp16, as the first radix pass of cuDNN and other public kernels does."""
     return order_keys(scores.half()) >> 8
 
 
 def take_census(call: TopKCall) -> Census:
+    """Count the unusual scores of each row, a few rows at a time."""
     return Census(*torch.cat([_count(part) for _, part in row_chunks(call)], 1))
 
 
 def _count(call: TopKCall) -> Tensor:
-    """Census's fields, stacked."""
+    """Return the fields of a `Census`, stacked."""
     start, end = top_k_windows(call)
     best = top_k_reference(call).values
     assert best is not None
     cutoff = best.gather(1, order_keys(best).argmin(1, keepdim=True))
     counts = torch.zeros(6, len(best), dtype=torch.int64)
     for column, scores in column_chunks(call.scores):
-        inside, finite, keys = (column >= start[:, None]) & (column < end[:, None]), scores.isfinite(), tie_keys(scores)
-        traits = [finite, scores.isnan(), finite & (scores.float().abs() > _FP16_MAX)]
-        traits += [keys == tie_keys(cutoff), coarse_bins(scores) == coarse_bins(cutoff), keys >= tie_keys(cutoff)]
+        inside = (column >= start[:, None]) & (column < end[:, None])
+        finite = scores.isfinite()
+        keys = tie_keys(scores)
+        traits = [
+            finite,
+            scores.isnan(),
+            finite & (scores.float().abs() > _FP16_MAX),
+            keys == tie_keys(cutoff),
+            coarse_bins(scores) == coarse_bins(cutoff),
+            keys >= tie_keys(cutoff),
+        ]
         counts += (torch.stack(traits) & inside).sum(2, dtype=torch.int32)
     *plain, tied, in_cutoff_bin, not_below = counts
     return torch.stack([*plain, tied * (not_below > call.k), in_cutoff_bin * (end - start > call.k)])

@@ -33,7 +33,9 @@ class ForeignKernel:
             raise BadInput(f"cannot import --kernel {name}: {type(error).__name__}: {one_line(error)}") from error
         if not callable(self._function):
             raise BadInput(f"--kernel {name} is no function")
-        self._name, self.call, self.operator = name, _in_cudnn_terms(recording.call), recording.operator
+        self._name = name
+        self.call = _in_cudnn_terms(recording.call)
+        self.operator = recording.operator
         self._keywords: dict[str, Any] = {"next_n": self.call.next_n, "return_val": "out_values" in recording.outputs}
         # The rest only when they matter, since earlier releases of cuDNN lack them.
         if self.call.starts is not None:
@@ -54,7 +56,7 @@ class ForeignKernel:
         return functools.partial(self.run_guarded, guard)
 
     def run_guarded(self, guard: Guard) -> TopKResult:
-        """It allocates its own outputs."""
+        """Run the kernel with the outputs and scratch that it allocates between guard bands."""
         with GuardedAllocations(guard):
             returned = self.run()
         if isinstance(returned, Mapping):
@@ -64,7 +66,7 @@ class ForeignKernel:
 
 
 def find_malformed(result: TopKResult, expected: AnyResult) -> str | None:
-    """Such a kernel may return anything."""
+    """Say what is wrong with the types or shapes that another kernel returned, or return None."""
     for name, got, want in zip(TopKResult._fields, result, expected[:3], strict=True):
         if want is None or (got is None and name != "indices"):
             continue
@@ -81,7 +83,7 @@ def _signature(tensor: Tensor) -> str:
 
 
 def _in_cudnn_terms(call: TopKCall) -> TopKCall:
-    """The same selection, written as plain columns. Lengths that cuDNN can take stay as they are, bad ones too."""
+    """Restate a selection as plain columns. Lengths that cuDNN can take stay as they are, bad ones too."""
     call = call._replace(offsets=None, page_table=None, page_size=None, requests=None, drop_masked=False)
     lengths = call.seq_lens
     if lengths is None or lengths.dim() != 1 or call.compress_ratio != 1 or call.relative in RELATIVE_LENGTHS:

@@ -15,9 +15,10 @@ from dsa_indexer.ops.calls import TopKCall
 from dsa_indexer.ops.operator import map_tensors
 from dsa_indexer.ops.top_k.api import SCORE_DTYPES, validate_top_k
 from dsa_indexer.ops.windows import RELATIVE_LENGTHS
-from dsa_indexer.replay.containers import Entries
+from dsa_indexer.replay.operators import replay_bytes
+from dsa_indexer.replay.readers.bounds import could_bound
+from dsa_indexer.replay.readers.containers import Entries
 from dsa_indexer.replay.settings import Hints
-from dsa_indexer.replay.top_k.bounds import might_be_bound
 
 _END_NAMES = ("cu_seqlen_ke", "row_ends")  # vLLM's, which leave no doubt that they are ends
 _NAMES = {argument: (argument,) for argument in TopKCall._fields} | {
@@ -33,20 +34,29 @@ _log = logging.getLogger("dsa_indexer")
 
 
 def to_recording(entries: Entries, hints: Hints) -> Recording:
+    """Make a call of `top_k` from a file's entries, or raise BadInput with the flag that would settle a doubt."""
     given = {name: value for name, value in entries.items() if value is not None}
     considered = {name: value for name, value in given.items() if not _is_ignored(name, hints)}
     names = _match_names({name: value for name, value in considered.items() if _can_be_argument(name, value)}, hints)
     call = _to_call(given, names, hints)
+    hints.require_fit("replaying the call", replay_bytes(Recording.with_dense_outputs(call, hints.return_values)))
+
+    ambiguous = call.starts is not None and call.seq_lens is not None and call.relative not in RELATIVE_LENGTHS
+    if ambiguous and _lengths_are(names, hints) == "counts":
+        call = call._replace(seq_lens=_ends(call))
+
     passed_over = [name for argument in hints.keys for name in _NAMES[argument]]  # for the entry that --key names
     for name, value in considered.items():
-        if name not in (*names.values(), *passed_over) and might_be_bound(name, value, call.scores):
-            uses = [f"--key {each}={name}" for each in ("seq_lens", "starts") if each not in names]
+        if name not in (*names.values(), *passed_over) and could_bound(value, call):
+            uses = [f"--key {argument}={name}" for argument in ("seq_lens", "starts") if argument not in names]
             raise BadInput(f"{name!r} may bound the rows: give {' or '.join([*uses, f'--ignore {name}'])}")
-    ignored = tuple(name for name in given if name not in names.values())
-    return Recording.with_dense_outputs(call, hints.return_values)._replace(ignored=ignored)
+
+    recording = Recording.with_dense_outputs(map_tensors(call, _placed), hints.return_values)
+    return recording._replace(ignored=tuple(name for name in given if name not in names.values()))
 
 
 def _to_call(entries: Entries, names: dict[str, str], hints: Hints) -> TopKCall:
+    """Make a valid call from the entries that `names` matches to arguments, and from the flags."""
     found = {argument: entries[name] for argument, name in names.items()}
     if overruled := [argument for argument in hints.supplied if argument in found]:
         _log.warning("the file has its own %s: flags only supply what it lacks", " and ".join(overruled))
@@ -54,15 +64,16 @@ def _to_call(entries: Entries, names: dict[str, str], hints: Hints) -> TopKCall:
     if "k" not in arguments:
         raise BadInput("it does not say how many to select: give --top-k")
     for argument, value in arguments.items():
-        if isinstance(value, Tensor) and (not value.is_cpu or value.layout is not torch.strided or value.is_nested):
-            raise BadInput(f"{argument} is a sparse, nested or meta tensor, which has no data that a kernel can read")
+        if isinstance(value, Tensor):
+            if not value.is_cpu or value.layout is not torch.strided or value.is_nested:
+                raise BadInput(f"{argument} is a sparse, nested or meta tensor, which has no data for a kernel to read")
+            # A stride of 0 lets a small file hold a huge tensor, which converting it would write out.
+            widened = value.itemsize if value.is_floating_point() or value.dtype in INDEX_DTYPES else 8
+            hints.require_fit(argument, value.numel() * widened)
     call = _typed(arguments, hints)
     with refusing():
         validate_top_k(call)
-    ambiguous = call.starts is not None and call.seq_lens is not None and call.relative not in RELATIVE_LENGTHS
-    if ambiguous and _lengths_are(names, hints) == "counts":
-        call = call._replace(seq_lens=_ends(call))
-    return map_tensors(call, _placed)
+    return call
 
 
 def _is_ignored(name: str, hints: Hints) -> bool:
@@ -70,12 +81,12 @@ def _is_ignored(name: str, hints: Hints) -> bool:
 
 
 def _can_be_argument(name: str, value: Any) -> bool:
-    """A tensor called `k` or `topk` is the attention's keys or a kernel's output."""
+    """Rule out a tensor called `k` or `topk`, which is the attention's keys or a kernel's output."""
     return not (name in _NAMES["k"] and isinstance(value, Tensor) and value.numel() != 1)
 
 
 def _match_names(entries: Entries, hints: Hints) -> dict[str, str]:
-    """The file's name for each argument that it has."""
+    """Find the file's name for each argument that it has."""
     names = {}
     for argument, usual in _NAMES.items():
         present = [name for name in usual if name in entries and name not in hints.keys.values()]
@@ -111,16 +122,18 @@ def _listed(entries: Entries) -> str:
 
 
 def _typed(arguments: dict[str, Any], hints: Hints) -> TopKCall:
-    """Files hold numbers as tensors, vectors as lists, and one length for all rows."""
+    """Give the arguments their types. Files hold numbers as tensors, vectors as lists, and one length for all rows."""
     scores = _scores(arguments["scores"], hints)
     typed: dict[str, Any] = {"seq_lens": None, **arguments, "scores": scores}
     for name in _SCALARS:
         if isinstance(value := typed.get(name), Tensor) and value.numel() == 1:
             typed[name] = value.item()
-    if isinstance(mode := typed.get("deterministic", False), Tensor) or mode not in (False, True):
-        raise BadInput(f"deterministic must be true or false, got {typed['deterministic']!r:.60}")
-    typed["deterministic"] = bool(typed.get("deterministic"))
-    rows, next_n = len(scores), typed.get("next_n", 1)
+    mode = typed.get("deterministic", False)  # the file is another kernel's, which may order its slots freely
+    if isinstance(mode, Tensor) or mode not in (False, True):
+        raise BadInput(f"deterministic must be true or false, got {mode!r:.60}")
+    typed["deterministic"] = bool(mode)
+    rows = len(scores)
+    next_n = typed.get("next_n", 1)
     requests = rows // next_n if type(next_n) is int and next_n > 0 else rows
     for name, count in (("seq_lens", requests), ("starts", rows)):
         if typed.get(name) is not None:
@@ -135,7 +148,8 @@ def _scores(scores: Any, hints: Hints) -> Tensor:
     if not _is_matrix(scores):
         got = f"{scores.dtype} {list(scores.shape)}" if isinstance(scores, Tensor) else type(scores).__name__
         raise BadInput(f"the scores must be a floating-point matrix, got {got}")
-    hints.require_fit("the score matrix", max(scores.numel(), len(scores)) * scores.itemsize)
+    converted = scores.numel() * (hints.dtype or scores.dtype).itemsize
+    hints.require_fit("the score matrix", converted + 16 * len(scores))  # with a length and a start for each row
     if hints.dtype is None and scores.dtype not in SCORE_DTYPES:
         raise BadInput(f"the scores are {scores.dtype}, which no kernel takes: give --dtype")
     return scores.detach().to(hints.dtype or scores.dtype)
@@ -154,8 +168,9 @@ def _bounds(name: str, value: Any, count: int) -> Tensor:
 
 
 def _lengths_are(names: dict[str, str], hints: Hints) -> str:
-    """`seq_lens` with `starts` is this library's and cuDNN's way. Under other names, libraries disagree."""
-    lengths, starts = names.get("seq_lens", "seq_lens"), names.get("starts", "starts")
+    """Say whether lengths are "ends" or "counts". They are ends under our names and vLLM's, and unknown otherwise."""
+    lengths = names.get("seq_lens", "seq_lens")
+    starts = names.get("starts", "starts")
     if hints.lengths_are is None and lengths not in _END_NAMES and (lengths, starts) != ("seq_lens", "starts"):
         raise BadInput(
             f"{lengths!r} may be where rows end or count from {starts!r}: "
@@ -165,6 +180,7 @@ def _lengths_are(names: dict[str, str], hints: Hints) -> str:
 
 
 def _ends(call: TopKCall) -> Tensor:
+    """Turn lengths that count from the starts into ends."""
     assert call.seq_lens is not None and call.starts is not None
     if call.next_n != 1 or call.compress_ratio != 1:
         raise BadInput("lengths that count from starts cannot go with next_n or compress_ratio")
@@ -173,6 +189,6 @@ def _ends(call: TopKCall) -> Tensor:
 
 
 def _placed(tensor: Tensor) -> Tensor:
-    """At the address that it had on the GPU, where storage is aligned. torch.save keeps a view's offset."""
+    """Copy a tensor to the alignment that it had on the GPU, which the offset that torch.save keeps gives away."""
     layout = Layout.of(tensor)._replace(alignment=int(tensor.storage_offset()) * tensor.itemsize % ALIGNMENT)
     return rebuild(*surroundings(tensor), layout, tensor.device)

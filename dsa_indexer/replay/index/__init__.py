@@ -1,1 +1,0 @@
-"""What replay knows of `index` alone."""
