@@ -1,17 +1,17 @@
-"""`warm`: from what a deployment will call to the binaries that it can need."""
+"""Which binaries a model needs, and `warm`, which puts them into the cache."""
 
 import itertools
 from collections.abc import Collection, Container, Iterable
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from dsa_indexer.jit.ahead import warm_configs
+from dsa_indexer.jit.config import Config
 from dsa_indexer.kernels.archs import ARCHS, arch_name
-from dsa_indexer.kernels.score.config import DIMS, KEY_ITEM_BYTES, MAX_HEADS, Layout, ScoreConfig
-from dsa_indexer.kernels.top_k.config import ITEM_BYTES, TopKConfig
+from dsa_indexer.kernels.score.config import DIMS, KEY_ITEM_BYTES, MAX_HEADS, Layout
+from dsa_indexer.kernels.top_k.config import ITEM_BYTES
 from dsa_indexer.ops.device import target_of
 from dsa_indexer.ops.index.launch import fused_variants
 from dsa_indexer.ops.score.api import PAGE_SIZES
@@ -19,6 +19,28 @@ from dsa_indexer.ops.score.launch import layout_of, score_variants
 from dsa_indexer.ops.top_k.launch import MAX_K, top_k_variants
 
 Dtypes = torch.dtype | str | Iterable[torch.dtype | str]
+
+
+class ScoredKeys(NamedTuple):
+    """What decides which of the scorer's binaries a model needs."""
+
+    dtype: str
+    dim: int
+    heads: int
+    layout: Layout
+
+
+def binaries_for(
+    arch: str, ks: Collection[int], dtypes: Collection[str], scored: Collection[ScoredKeys]
+) -> list[Config]:
+    """Return every config that some shape can choose, for `top_k` on scores of these dtypes and `score` on these keys.
+
+    `index` needs both, with float32 scores. Given those, its fused kernels are included.
+    """
+    selectors = [config for dtype in dtypes for k in ks for config in top_k_variants(dtype, k, arch)]
+    scorers = [config for keys in scored for config in score_variants(*keys, arch)]
+    fused = [config for k in ks for config in fused_variants(scorers, k)] if "float32" in dtypes else []
+    return [*fused, *selectors, *scorers]  # the slowest to compile go first
 
 
 def warm(
@@ -52,19 +74,14 @@ def warm(
     Returns:
         The cache entries, including those that were already there.
     """
-    scorers = _scorers(heads, dim, key_dtype, page_size)
-    if k is None and not scorers:
+    scored = _scored_keys(heads, dim, key_dtype, page_size)
+    if k is None and not scored:
         raise ValueError("there is nothing to warm: give k for top_k, or heads, dim and key_dtype for score")
     ks = [] if k is None else [checked_k(each) for each in _several(k)]
     dtypes = [_dtype_name("dtype", each, ITEM_BYTES) for each in _several(dtype)]
     archs = [arch_name(each) for each in _several(_current_arch() if arch is None else arch)]
-    configs: list[TopKConfig | ScoreConfig] = []
-    for arch in archs:
-        configs += [config for dtype in dtypes for k in ks for config in top_k_variants(dtype, k, arch)]
-        configs += [config for model in scorers for config in score_variants(*model, arch)]
-    both_forms = [replace(each, extended=flag) for flag in (False, True) for each in configs]
-    scoring = [each for each in configs if isinstance(each, ScoreConfig) and "float32" in dtypes]
-    return warm_configs([*both_forms, *(each for k in ks for each in fused_variants(scoring, k))], jobs, progress)
+    configs = [config for each in archs for config in binaries_for(each, ks, dtypes, scored)]
+    return warm_configs(configs, jobs, progress)
 
 
 def checked_k(k: int) -> int:
@@ -73,8 +90,8 @@ def checked_k(k: int) -> int:
     return k
 
 
-def _scorers(heads: Any, dim: Any, key_dtype: Any, page_size: Any) -> list[tuple[str, int, int, Layout]]:
-    """Each combination of a dtype, dim, heads and layout of keys."""
+def _scored_keys(heads: Any, dim: Any, key_dtype: Any, page_size: Any) -> list[ScoredKeys]:
+    """Return each combination of a dtype, dim, heads and layout of keys."""
     needed = {"heads": heads, "dim": dim, "key_dtype": key_dtype}
     missing = [name for name, value in needed.items() if value is None]
     if len(missing) == len(needed) and page_size is None:
@@ -88,7 +105,7 @@ def _scorers(heads: Any, dim: Any, key_dtype: Any, page_size: Any) -> list[tuple
         _checked_ints("heads", heads, range(1, MAX_HEADS + 1), f"an int from 1 to {MAX_HEADS}"),
         [layout_of(each) for each in (None, *page_sizes)],
     )
-    return list(combinations)
+    return [ScoredKeys(*each) for each in combinations]
 
 
 def _checked_ints(name: str, given: Any, allowed: Container[int], in_words: str) -> list[int]:

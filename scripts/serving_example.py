@@ -110,7 +110,7 @@ def random_queries(rows: int, cache: Cache) -> Queries:
     return Queries(indexer.to(FP8), weights, attention)
 
 
-@torch.inference_mode()  # as in a server, and here index may leave the order of its slots free
+@torch.inference_mode()
 def main(k: int = 512, next_n: int = 2) -> None:
     device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
     lengths, new_tokens = [1500, 40, 700], [60, 40, 10]

@@ -88,7 +88,7 @@ def main() -> None:
         sys.exit("serving_timing.py needs a CUDA GPU; serving_example.py runs without one")
     heads, page_size = example.INDEX_HEADS, example.PAGE_SIZE
     dsa_indexer.warm(K, heads=heads, dim=example.INDEX_DIM, key_dtype=example.FP8, page_size=page_size)
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {heads} heads, k = {K}, free order\n")
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {heads} heads, k = {K}\n")
     print_row(*COLUMNS)
     print_row("---", *["--:"] * (len(COLUMNS) - 1))
     for group, (requests, tokens) in STEPS.items():

@@ -9,15 +9,14 @@ import functools
 
 from dsa_indexer.harness.errors import refusing
 from dsa_indexer.jit import key, store
+from dsa_indexer.kernels.archs import ARCHS
 from dsa_indexer.kernels.score.config import KEY_ITEM_BYTES
 from dsa_indexer.kernels.top_k.config import ITEM_BYTES
-from dsa_indexer.ops.top_k.launch import ARCHS
 from dsa_indexer.warming import warm
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    several = functools.partial(add, nargs="+", action="extend")
+    several = functools.partial(parser.add_argument, nargs="+", action="extend")
     several("--k", type=int, help="for top_k: the values of k that will be used")
     several("--dtype", choices=ITEM_BYTES, help="for top_k: the scores' dtypes (float32)")
     several("--heads", type=int, metavar="N", help="for score: the model's heads")
@@ -25,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     several("--key-dtype", choices=KEY_ITEM_BYTES, help="for score: the dtype of the keys and queries")
     several("--page-size", type=int, metavar="P", help="for score: the keys per page, to build for paged keys too")
     several("--arch", help=f"any of {', '.join(ARCHS)} (the current GPU's)")
-    add("--jobs", type=int, metavar="N", help="compiles at once (one per core, up to 16)")
+    parser.add_argument("--jobs", type=int, metavar="N", help="compiles at once (one per core, up to 16)")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -1,8 +1,10 @@
 """Compiles ahead of time, in parallel, with or without a GPU."""
 
+import contextlib
+import logging
 import os
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from tqdm import tqdm
@@ -12,6 +14,8 @@ from dsa_indexer.jit import cache, key, store
 from dsa_indexer.jit.config import Config
 
 _MAX_JOBS = 16  # each one holds torch and the DSL in memory
+
+log = logging.getLogger("dsa_indexer")
 
 
 def warm_configs(configs: Iterable[Config], jobs: int | None = None, progress: bool = True) -> list[Path]:
@@ -27,7 +31,25 @@ def warm_configs(configs: Iterable[Config], jobs: int | None = None, progress: b
     return [store.path_of(name) for name in names.values()]
 
 
+def load_configs(configs: Sequence[Config]) -> None:
+    """Load these configs' kernels into this process, after compiling in parallel those that the cache lacks."""
+    missing = [config for config in configs if not store.read(key.entry_name(config))]
+    if missing and os.environ.get("DSA_INDEXER_NO_COMPILE", "") in ("", "0"):
+        log.warning(
+            "dsa_indexer: compiling %d binaries, once for %s. `dsa-indexer warm` does this ahead.",
+            len(missing),
+            store.folder(),
+        )
+        # A server's ranks start together. One compiles and the others wait, or each would start its own children.
+        # If the folder is read-only or a child fails, `cache.load` compiles in this process, and raises what is wrong.
+        with store.building(f"all-with-{key.entry_name(configs[0])}"), contextlib.suppress(OSError):
+            warm_configs(missing, progress=False)
+    for config in configs:
+        cache.load(config)
+
+
 def job_count(jobs: int | None) -> int:
+    """Return how many compiles run at once: `jobs`, or by default one for each core."""
     if jobs is not None and jobs < 1:
         raise ValueError(f"jobs must be at least 1, got {jobs}")
     return jobs or min(len(os.sched_getaffinity(0)), _MAX_JOBS)
@@ -42,7 +64,7 @@ def _require_writable(folder: Path) -> None:
 
 
 def _build_in(child: Child, config: Config) -> str | None:
-    """What went wrong, if anything. The other binaries are still built."""
+    """Build one binary in a child, and return what went wrong, if anything, so that the others are still built."""
     try:
         child.call(cache.build_entry, config, key.entry_name(config))
     except ChildProcessError as error:

@@ -10,11 +10,10 @@ from pathlib import Path
 import pytest
 import torch
 
-import dsa_indexer
-from dsa_indexer.integrations.servers import binaries, calls, coverage
-from dsa_indexer.integrations.servers.pending import PendingScores
+from dsa_indexer.integrations.servers import calls, sglang, vllm
 from dsa_indexer.integrations.servers.plugin import Plugin
-from dsa_indexer.jit import cache
+from dsa_indexer.ops.arguments import Refusal
+from dsa_indexer.ops.device import SM_LIMIT
 
 SERVER = {
     "__init__": "__version__ = '1.0+cu130'",
@@ -44,7 +43,7 @@ def toy(tmp_path, monkeypatch):
     @plugin.instead_of("toy.kernels:halve")
     def _halve(number: int, *, exactly: bool = False):
         if number % 2:
-            raise ValueError(f"{number} is odd")
+            raise Refusal(f"{number} is odd")
         return number // 2
 
     @plugin.around("toy.layer:Layer.forward")
@@ -87,22 +86,27 @@ def test_a_refused_call_is_the_servers_and_is_reported_once(toy, caplog):
     assert caplog.messages == ["dsa_indexer leaves halve to the server: 3 is odd", "dsa_indexer serves halve"]
 
 
+def test_an_error_that_is_no_refusal_is_raised(toy):
+    toy.install()
+    with pytest.raises(TypeError):
+        forward(None)
+
+
 @pytest.mark.parametrize(
     ("module", "old", "new", "reason"),
     [
-        ("__init__", "1.0", "1.0.1", "it is tested with toy 1.0, and this is 1.0.1+cu130"),
-        ("kernels", "False", "True", "toy.kernels.halve has changed to (number, *, exactly=True)"),
-        ("kernels", "False", "False, more=0", "toy.kernels.halve has changed to (number, *, exactly=False, more=0)"),
-        ("layer", "number", "count", "toy.layer.Layer.forward has changed to (self, count)"),
+        ("kernels", "False", "True", "should take (number, *, exactly=False), but takes (number, *, exactly=True)"),
+        ("kernels", "False", "False, more=0", "but takes (number, *, exactly=False, more=0)"),
+        ("layer", "number", "count", "but takes (self, count)"),
         (
             "layer",
             "def forward",
             "__getattr__ = lambda self, _: self.run\n    def run",
-            "toy.layer has no Layer.forward",
+            "toy.layer.Layer.forward is missing",
         ),
     ],
 )
-def test_another_server_turns_all_of_it_off(module, old, new, reason, toy, tmp_path, caplog):
+def test_a_changed_function_turns_all_of_it_off(module, old, new, reason, toy, tmp_path, caplog):
     path = tmp_path / "toy" / f"{module}.py"
     path.write_text(path.read_text().replace(old, new))
     toy.install()
@@ -111,16 +115,74 @@ def test_another_server_turns_all_of_it_off(module, old, new, reason, toy, tmp_p
     assert message.startswith("dsa_indexer is off") and message.endswith(reason)
 
 
-def pending_and_real():
+def test_a_module_that_has_moved_turns_all_of_it_off(toy, caplog):
+    toy.leaves("toy.gone:function", "for no reason")
+    toy.install()
+    assert forward(6) == "theirs" and caplog.messages[0].endswith("toy.gone is missing")
+
+
+def start(device, number):
+    """A trial in which both sides give 1 for 2, and differ for any other number."""
+    halve = importlib.import_module("toy.kernels").halve
+    return [(f"half of {number}", lambda: torch.tensor(1 if halve(number) == "theirs" else halve(number)))]
+
+
+def test_a_tested_release_gets_no_trial(toy, monkeypatch):
+    monkeypatch.setattr(calls, "arch_of", lambda device: "sm_90a")
+    toy.install()
+    assert toy.prepare(start, 4) and forward(6) == [3]
+
+
+@pytest.mark.parametrize(("version", "arch"), [("0.1.dev20073", "sm_90a"), ("1.0", "sm_100a")])
+@pytest.mark.parametrize(("number", "cause"), [(2, None), (4, "AssertionError"), (3, "3 is odd"), (None, "TypeError")])
+def test_an_untested_release_or_gpu_stays_on_only_if_its_trial_agrees(
+    version, arch, number, cause, toy, caplog, monkeypatch
+):
+    monkeypatch.setattr(calls, "arch_of", lambda device: arch)
+    monkeypatch.setattr("toy.__version__", version)
+    toy.install()
+    assert toy.prepare(start, number) is (cause is None)
+    assert forward(6) == ("theirs" if cause else [3])
+    if cause:
+        (message,) = caplog.messages
+        assert f"toy {version} on {arch} is untested, and the trial failed on half of {number}" in message
+        assert cause in message
+
+
+def test_binaries_that_do_not_load_stop_only_a_tested_server(toy, monkeypatch):
+    def failing(device, model):
+        raise RuntimeError("no binary")
+
+    monkeypatch.setattr(calls, "arch_of", lambda device: "sm_90a")
+    toy.install()
+    with pytest.raises(RuntimeError, match="no binary"):
+        toy.prepare(failing, "one model")
+    toy.tested_version = "0.9"
+    assert not toy.prepare(failing, "another") and forward(6) == "theirs"
+
+
+@pytest.mark.parametrize("plugin", [vllm.PLUGIN, sglang.PLUGIN], ids=lambda plugin: plugin.server)
+def test_the_release_that_counts_as_tested_is_the_one_that_is(plugin):
+    pins = Path(__file__).parents[1] / "stacks" / "requirements" / f"{plugin.server}.txt"
+    assert f"{plugin.server}=={plugin.tested_version}" in pins.read_text().splitlines()
+
+
+def pending_and_real(sms=None):
     queries, keys = (torch.randn(shape).to(torch.float8_e4m3fn) for shape in [(3, 4, 128), (50, 128)])
-    kv, weights, starts, ends = (keys, torch.rand(50)), torch.rand(3, 4), torch.zeros(3).int(), torch.full((3,), 50)
-    return [calls.score_packed(queries, kv, weights, starts, ends, may_wait=each) for each in (True, False)]
+    arguments = (queries, (keys, torch.rand(50)), torch.rand(3, 4), torch.zeros(3).int(), torch.full((3,), 50), sms)
+    return calls.score_packed(*arguments), calls.score_packed(*arguments).compute()
+
+
+def test_the_sm_limit_ends_with_the_call():
+    pending, _ = pending_and_real(sms=100)
+    calls.select(pending, torch.full((3,), 50), 1)
+    assert SM_LIMIT.get() is None
 
 
 def test_pending_scores_look_like_the_real_ones_without_being_computed():
     pending, real = pending_and_real()
     looks = [(each.shape, each.dtype, each.device, each.stride(0), each.stride(1)) for each in (pending, real)]
-    assert looks[0] == looks[1] and isinstance(pending, PendingScores) and pending.scores is None
+    assert looks[0] == looks[1] and isinstance(pending, calls.PendingScores) and pending.scores is None
 
 
 @pytest.mark.parametrize("read", [lambda x: x[1:], lambda x: x.clone(), lambda x: torch.cat([x, x]), torch.from_dlpack])
@@ -135,32 +197,13 @@ def test_a_change_to_pending_scores_counts():
 
 
 def test_index_is_chosen_while_it_takes_one_chunk():
-    assert coverage.index_is_fastest(128, 163840, packed=False)
-    assert not coverage.index_is_fastest(128, 2**20, packed=False)
-    assert coverage.index_is_fastest(1024, 2**17, packed=True)
-    assert not any(coverage.index_is_fastest(rows, cols, packed=True) for rows, cols in [(4096, 2**16), (1024, 2**15)])
+    assert calls.index_is_fastest(128, 163840, is_packed=False)
+    assert not calls.index_is_fastest(128, 2**20, is_packed=False)
+    assert calls.index_is_fastest(1024, 2**17, is_packed=True)
+    assert not any(calls.index_is_fastest(rows, cols, is_packed=True) for rows, cols in [(4096, 2**16), (1024, 2**15)])
 
 
 def test_amds_gpus_are_left_alone(monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "7.0")
-    with pytest.raises(NotImplementedError, match="NVIDIA"):
-        coverage.arch_of.__wrapped__(torch.device("cuda", 0))
-
-
-@pytest.mark.parametrize(("arch", "scores"), [("sm_90a", True), ("sm_100a", False)])
-def test_start_up_loads_what_warm_builds(arch, scores, monkeypatch):
-    loaded = []
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-    monkeypatch.setattr(coverage, "arch_of", lambda device: arch)
-    monkeypatch.setattr(cache, "load", loaded.append)
-    for name in "load_selectors", "load_scorers":
-        monkeypatch.setattr(binaries, name, getattr(binaries, name).__wrapped__)
-    binaries.load_model.__wrapped__(2048, 64, 128, has_fp8_keys=True)
-
-    monkeypatch.setattr(dsa_indexer.warming, "warm_configs", lambda configs, *_: set(configs))
-    model = {"heads": 64, "dim": 128, "key_dtype": torch.float8_e4m3fn, "page_size": 64} if scores else {}
-    warmed = dsa_indexer.warm(2048, arch=arch, **model)
-    # A paged call goes to `index` only if it fits one chunk, and so is never fused.
-    unused = {config for config in warmed if hasattr(config, "scorer") and config.scorer.layout != "packed"}
-    assert set(loaded) == warmed - unused and len(unused) == 2 * scores
+    with pytest.raises(Refusal, match="NVIDIA"):
+        calls.arch_of.__wrapped__(torch.device("cuda", 0))

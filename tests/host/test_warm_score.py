@@ -1,11 +1,10 @@
-"""Which of the scorer's binaries `warm` asks for. tests/compile builds them."""
-
-from dataclasses import replace
+"""Which of the scorer's binaries `warm` asks for, and how a server gets its own. tests/compile builds them."""
 
 import pytest
 import torch
 
 from dsa_indexer import cli, warm, warming
+from dsa_indexer.jit import ahead, cache, key, store
 from dsa_indexer.kernels.archs import ARCHS
 from dsa_indexer.ops.index.launch import fused_variant
 from dsa_indexer.ops.score.launch import choose_score, score_variants
@@ -25,8 +24,7 @@ def built(monkeypatch):
 def test_it_builds_all_that_a_model_can_choose_and_no_more(arch, built):
     warm(arch=arch, heads=[5, 32], dim=128, key_dtype=torch.bfloat16, page_size=[64, 256])
     assert built == {
-        replace(choose_score("bfloat16", 128, heads, layout, rows, arch), extended=extended)
-        for extended in (False, True)
+        choose_score("bfloat16", 128, heads, layout, rows, arch)
         for heads in (5, 32)
         for layout in ("packed", "paged")
         for rows in range(1, 40)
@@ -45,7 +43,7 @@ def test_both_operators_at_once_as_index_needs(built):
     scorers = score_variants("float8_e4m3fn", 128, 64, "packed", "sm_90a")
     configs = *scorers, *top_k_variants("float32", 2048, "sm_90a")
     fused = fused_variant(scorers[0], 2048)
-    assert built == {fused, *(replace(config, extended=extended) for config in configs for extended in (False, True))}
+    assert built == {fused, *configs}
 
 
 def test_the_command_in_a_miss_of_the_fused_kernels_fills_it(built):
@@ -73,3 +71,38 @@ def test_refusals(flags, message, built, capsys):
 def test_a_key_dtype_that_has_no_kernel():
     with pytest.raises(ValueError, match="key_dtype must be one of float8_e4m3fn, bfloat16, float16"):
         warm(arch="sm_90a", heads=4, dim=128, key_dtype=torch.float32)
+
+
+@pytest.fixture
+def loading(tmp_path, monkeypatch):
+    """Three configs, of which the cache holds the first, and a record of what is compiled together and loaded."""
+    monkeypatch.setenv("DSA_INDEXER_CACHE_DIR", str(tmp_path))
+    configs = top_k_variants("float32", 512, "sm_90a")[:3]
+    store.write(key.entry_name(configs[0]), b"binary")
+    events = []
+    monkeypatch.setattr(ahead, "warm_configs", lambda missing, progress: events.append(missing))
+    monkeypatch.setattr(cache, "load", events.append)
+    return configs, events
+
+
+def test_a_server_compiles_what_is_missing_together_and_then_loads_all(loading):
+    configs, events = loading
+    ahead.load_configs(configs)
+    assert events == [list(configs[1:]), *configs]
+
+
+def test_a_server_that_may_not_compile_starts_no_children(loading, monkeypatch):
+    monkeypatch.setenv("DSA_INDEXER_NO_COMPILE", "1")
+    configs, events = loading
+    ahead.load_configs(configs)
+    assert events == list(configs)
+
+
+def test_a_server_whose_cache_cannot_be_written_still_loads(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("DSA_INDEXER_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    configs = top_k_variants("float32", 512, "sm_90a")
+    loaded = []
+    monkeypatch.setattr(cache, "load", loaded.append)
+    ahead.load_configs(configs)
+    assert loaded == list(configs)

@@ -1,6 +1,5 @@
 """What the two servers' tests share: a step's tensors, and a record of what ran."""
 
-import contextlib
 import os
 import subprocess
 import sys
@@ -10,6 +9,10 @@ from unittest import mock
 
 import pytest
 import torch
+
+from dsa_indexer.compat import deep_gemm
+from dsa_indexer.integrations.servers import calls, plugin
+from dsa_indexer.ops.device import SM_LIMIT
 
 HEADS, DIM, PAGE_SIZE, MAX_LENGTH, K = 32, 128, 64, 1024, 128
 FP8 = torch.float8_e4m3fn
@@ -24,6 +27,28 @@ on_either_device = [pytest.mark.gpu] if DEVICE.type == "cuda" else []
 def allow_any_device(monkeypatch, module, name):
     """For a function that asserts CUDA tensors, which Triton's interpreter does not need."""
     monkeypatch.setattr(module, name, mock.patch.object(torch.Tensor, "is_cuda", True)(getattr(module, name)))
+
+
+def pretend_arch(monkeypatch, arch):
+    """Have the plugins choose as they would on such a GPU, without the trial that it would get."""
+    monkeypatch.setattr(calls, "arch_of", lambda device: arch)
+    monkeypatch.setattr(plugin, "_TESTED_ARCHS", (arch,))
+
+
+def always_fastest(monkeypatch, is_index):
+    monkeypatch.setattr(calls, "index_is_fastest", lambda rows, cols, is_packed: is_index)
+
+
+def spoil(monkeypatch, name):
+    """Make one of the plugins' calls of this library subtly wrong: `top_k` sees one column less, and scores double."""
+    if name == "top_k":
+        top_k = calls.top_k
+        monkeypatch.setattr(
+            calls, name, lambda scores, lengths, *rest, **more: top_k(scores, lengths - 1, *rest, **more)
+        )
+    else:
+        score = getattr(deep_gemm, name)
+        monkeypatch.setattr(deep_gemm, name, lambda *args: 2 * score(*args))
 
 
 def ints(values):
@@ -58,23 +83,27 @@ def assert_same_slots(ours, theirs):
     assert (ours >= 0).int().diff().le(0).all()
 
 
-@contextlib.contextmanager
 def turned_off(plugin):
-    assert plugin.is_on
-    plugin.is_on = False
-    try:
-        yield
-    finally:
-        plugin.is_on = True
+    return mock.patch.object(plugin, "is_on", False)
+
+
+class SmSetting:
+    """The part of DeepGEMM through which the servers keep SMs for communication."""
+
+    sms = 132
+
+    def get_num_sms(self):
+        return self.sms
+
+    def set_num_sms(self, sms):
+        self.sms = sms
 
 
 class Calls(Counter):
-    """Counts the plugins' calls of this library by name, and keeps the last one's keywords."""
+    """Counts the plugins' calls of this library by name, and keeps their SM limits and the last one's keywords."""
 
     def watch(self, monkeypatch):
-        from dsa_indexer.compat import deep_gemm
-        from dsa_indexer.integrations.servers import calls
-
+        self.sm_limits = []
         watched = [(calls, "index"), (calls, "top_k")]
         watched += [(deep_gemm, "fp8_mqa_logits"), (deep_gemm, "fp8_paged_mqa_logits")]
         for module, name in watched:
@@ -86,6 +115,7 @@ class Calls(Counter):
             result = function(*args, **kwargs)
             self["score" if scores else function.__name__] += 1
             self.keywords = kwargs
+            self.sm_limits.append(SM_LIMIT.get())
             return result
 
         return counted

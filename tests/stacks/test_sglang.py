@@ -16,7 +16,9 @@ from serving import (
     MAX_LENGTH,
     PAGE_SIZE,
     K,
+    SmSetting,
     allow_any_device,
+    always_fastest,
     assert_same_slots,
     draw_cache,
     draw_queries,
@@ -24,12 +26,14 @@ from serving import (
     ints,
     modules_after,
     on_either_device,
+    pretend_arch,
+    spoil,
     turned_off,
 )
 from stream_order import capture
 
-from dsa_indexer.integrations.servers import binaries, coverage
-from dsa_indexer.jit import cache as jit_cache
+from dsa_indexer.jit import cache
+from dsa_indexer.warming import ScoredKeys, binaries_for
 
 pytestmark = on_either_device
 
@@ -50,6 +54,7 @@ with mock.patch("torch.cuda.is_available", return_value=False):
     from sglang.srt.layers.attention.dsa.dsa_topk_backend import DSATopKBackend, TopkTransformMethod
     from sglang.srt.layers.attention.dsv4.indexer import topk_transform_pytorch_vectorized
     from sglang.srt.layers.attention.dsv4.v41_indexer.selector import TopKSelector
+    from sglang.srt.layers.deep_gemm_wrapper import entrypoint
     from sglang.srt.model_executor.forward_batch_info import ForwardMode
     from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
     from sglang.srt.runtime_context import get_context
@@ -57,6 +62,8 @@ with mock.patch("torch.cuda.is_available", return_value=False):
     get_context().override_server_args(device="cpu").install()
 
 from dsa_indexer.integrations.servers.sglang import PLUGIN
+
+PLUGIN.tested_version = sys.modules["sglang"].__version__.partition("+")[0]  # the trial has tests of its own
 
 # Each request's length and new tokens.
 PREFILL = [(700, 9), (90, 90), (1000, 5)]
@@ -80,6 +87,7 @@ def plugin():
 def _metadata_kernels(monkeypatch):
     """The plan and the schedule are for its compiled kernels. Neither its torch paths nor ours read them."""
     monkeypatch.setattr(layer, "resolve_paged_mqa_logits_metadata_fn", lambda: lambda *_: None)
+    monkeypatch.setattr(layer, "resolve_num_sms", lambda: 4)
     allow_any_device(monkeypatch, dsa_backend, "seqlens_expand_triton")
     monkeypatch.setattr(kernels, "plan_topk_v2", lambda lengths: lengths.new_empty(len(lengths) + 1, 2))
 
@@ -91,11 +99,11 @@ class OnNumberedDevice(torch.Tensor):
     device = torch.device(DEVICE.type, 0)
 
 
-def build_indexer(kind=layer.Indexer, heads=HEADS, **config):
+def build_indexer(kind=layer.Indexer, heads=HEADS, enable_flashindexer=False, **config):
     indexer = kind(
-        hidden_size=16, index_n_heads=heads, index_head_dim=DIM, rope_head_dim=0, index_topk=K, q_lora_rank=16,
+        hidden_size=64, index_n_heads=heads, index_head_dim=DIM, rope_head_dim=0, index_topk=K, q_lora_rank=16,
         max_position_embeddings=MAX_LENGTH, rope_theta=1e4, layer_id=0, scale_fmt=None,
-        config=SimpleNamespace(**config),
+        config=SimpleNamespace(**config), enable_flashindexer=enable_flashindexer,
     )  # fmt: skip
     indexer.sm_count = 4
     return indexer
@@ -190,7 +198,7 @@ def test_a_verify_step_as_its_graphs_describe_it(calls):
 
 @pytest.mark.parametrize("step", STEPS)
 def test_wide_calls_score_and_then_select(step, calls, monkeypatch):
-    monkeypatch.setattr(coverage, "index_is_fastest", lambda rows, cols, packed: False)
+    always_fastest(monkeypatch, is_index=False)
     Step(*STEPS[step]).check()
     assert calls == {"score": 1, "top_k": 1}
 
@@ -293,19 +301,23 @@ def test_v41s_selector(calls):
     assert calls == {"top_k": 3}
 
 
-@pytest.mark.parametrize(
-    ("variable", "value", "expected"),
-    [
-        ("SGLANG_TOPK_V2_MODE", "1", False),
-        ("SGLANG_TOPK_V2_MODE", "2", True),
-        ("SGLANG_ENABLE_DETERMINISTIC_INFERENCE", "1", True),
-    ],
-)
-def test_the_servers_switches_fix_the_order(variable, value, expected, calls, monkeypatch):
-    monkeypatch.setenv(variable, value)
-    for step in STEPS.values():
-        Step(*step).run()
-        assert calls.keywords["deterministic"] is expected
+@pytest.mark.parametrize("step", STEPS)
+def test_the_order_is_fixed(step, calls):
+    Step(*STEPS[step]).run()
+    assert calls.keywords["deterministic"]
+
+
+@pytest.mark.parametrize(("is_index", "count"), [(True, 1), (False, 2)])
+def test_a_pipeline_stage_keeps_an_sm_for_its_receive(is_index, count, calls, monkeypatch):
+    library = SmSetting()
+    monkeypatch.setattr(entrypoint, "ENABLE_JIT_DEEPGEMM", True)
+    monkeypatch.setattr(entrypoint, "deep_gemm", library, raising=False)
+    always_fastest(monkeypatch, is_index)
+    step = Step(*STEPS["paged_prefill"])
+    step.indexer.sm_count = 132
+    for step.indexer.logits_with_pp_recv in True, False:
+        step.check()
+    assert calls.sm_limits == [131] * count + [132] * count
 
 
 def test_the_context_parallel_merge_gets_the_first_ties():
@@ -322,21 +334,74 @@ def test_under_torch_compile(calls):
     assert calls == {"index": 1}
 
 
-def test_building_an_indexer_loads_its_binaries(monkeypatch):
-    models = []
-    monkeypatch.setattr(binaries, "load_model", lambda *args, has_fp8_keys: models.append((*args, has_fp8_keys)))
-    build_indexer()
+@pytest.mark.parametrize(("enable_flashindexer", "prefill_heads"), [(False, HEADS), (True, 8)])
+def test_building_an_indexer_loads_its_binaries(enable_flashindexer, prefill_heads, loaded, monkeypatch):
+    pretend_arch(monkeypatch, "sm_90a")
+    build_indexer(enable_flashindexer=enable_flashindexer)
+    packed = ScoredKeys("float8_e4m3fn", DIM, prefill_heads, "packed")
+    paged = ScoredKeys("float8_e4m3fn", DIM, HEADS, "paged")
+    assert loaded == {*binaries_for("sm_90a", [K], ["float32"], [packed]), *binaries_for("sm_90a", [], [], [paged])}
+
+
+def test_fp4_keys_load_only_the_selection(loaded, monkeypatch):
+    pretend_arch(monkeypatch, "sm_90a")
     build_indexer(Fp4Indexer)
-    assert models == [(K, HEADS, DIM, True), (K, HEADS, DIM, False)]
+    assert loaded == set(binaries_for("sm_90a", [K], ["float32"], []))
+
+
+@pytest.fixture
+def torch_top_k(monkeypatch):
+    """The server's compiled top-k v2 module, made of its torch selection."""
+
+    def columns(scores, lengths, starts, out):
+        return DSATopKBackend.TORCH.topk_func(scores, lengths, out.shape[1], starts)
+
+    def ragged(scores, lengths, starts, offsets, out):
+        chosen = columns(scores, lengths, starts, out)
+        out.copy_((chosen + offsets[:, None]).where(chosen >= 0, -1))
+
+    def packed(scores, lengths, starts, table, out, page_size, requests):
+        chosen = columns(scores, lengths, starts, out)
+        pages = table.gather(1, chosen.long().clamp(min=0) // page_size)
+        out.copy_((pages * page_size + chosen % page_size).where(chosen >= 0, -1))
+
+    def paged(scores, lengths, table, out, page_size, plan, raw):
+        topk_transform_pytorch_vectorized(scores, lengths, table, out, page_size, raw)
+
+    module = SimpleNamespace(topk_transform_ragged=ragged, topk_transform_packed=packed, topk_transform_paged=paged)
+    monkeypatch.setattr(kernels, "_jit_topk_v2_module", lambda *args, **kwargs: module)
+
+
+def test_an_untested_release_is_served_after_a_trial(untested, torch_top_k, calls, said):
+    indexer = build_indexer()
+    assert said() == [] and calls == {"score": 2, "top_k": 6}
+    calls.clear()
+    Step(*STEPS["verify"], indexer=indexer).check()
+    assert calls == {"index": 1}
+
+
+@pytest.mark.parametrize(
+    ("name", "check"),
+    [
+        ("top_k", "the ragged selection"),
+        ("fp8_mqa_logits", "a prefill's scores"),
+        ("fp8_paged_mqa_logits", "a decode step's scores"),
+    ],
+)
+def test_a_trial_that_disagrees_leaves_all_to_the_server(name, check, untested, torch_top_k, calls, said, monkeypatch):
+    spoil(monkeypatch, name)
+    step = Step(*STEPS["verify"])
+    calls.clear()
+    step.check()
+    (line,) = said()
+    assert not calls and line.startswith("dsa_indexer is off") and f"the trial failed on {check}" in line
 
 
 @pytest.mark.gpu
-def test_nothing_is_loaded_after_an_indexer_is_built(monkeypatch):
-    for loader in binaries.load_model, binaries.load_selectors, binaries.load_scorers:
-        loader.cache_clear()
-    monkeypatch.setattr(jit_cache, "_loaded", {})
+def test_nothing_is_loaded_after_an_indexer_is_built(unprepared, monkeypatch):
+    monkeypatch.setattr(cache, "_loaded", {})
     build_indexer()
-    monkeypatch.setattr(jit_cache, "_fetch", pytest.fail)
+    monkeypatch.setattr(cache, "_fetch", pytest.fail)
     for step in STEPS.values():
         Step(*step).check()
 
@@ -345,7 +410,7 @@ def test_nothing_is_loaded_after_an_indexer_is_built(monkeypatch):
 @pytest.mark.parametrize("wide", [False, True])
 @pytest.mark.parametrize(("mode", "new"), [(ForwardMode.DECODE, 1), (ForwardMode.TARGET_VERIFY, 3)])
 def test_a_decode_graph(mode, new, wide, monkeypatch):
-    monkeypatch.setattr(coverage, "index_is_fastest", lambda rows, cols, packed: not wide)
+    always_fastest(monkeypatch, is_index=not wide)
     step, outputs = Step(mode, [(MAX_LENGTH, new)] * 4, padding=2), []
     step.run()
     graph, captured = capture(lambda: outputs.append(step.run())), step.metadata.attn_metadata

@@ -3,9 +3,10 @@
 Without it, the compiled kernels are replaced by vLLM's torch statements of them.
 """
 
+import functools
+import inspect
 import os
 from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 import torch
@@ -17,7 +18,9 @@ from serving import (
     MAX_LENGTH,
     PAGE_SIZE,
     K,
+    SmSetting,
     allow_any_device,
+    always_fastest,
     assert_same_slots,
     draw_cache,
     draw_queries,
@@ -25,13 +28,16 @@ from serving import (
     ints,
     modules_after,
     on_either_device,
+    pretend_arch,
+    spoil,
     turned_off,
 )
 from stream_order import capture
 
 from dsa_indexer import top_k
-from dsa_indexer.integrations.servers import binaries, coverage
-from dsa_indexer.jit import cache as jit_cache
+from dsa_indexer.integrations.patching import apply_patches
+from dsa_indexer.jit import cache
+from dsa_indexer.warming import ScoredKeys, binaries_for
 
 pytestmark = on_either_device
 
@@ -55,7 +61,7 @@ from vllm.plugins import load_general_plugins
 load_general_plugins()
 
 from vllm import _custom_ops, forward_context
-from vllm.config import AttentionConfig, CUDAGraphMode, ParallelConfig
+from vllm.config import AttentionConfig, CUDAGraphMode, KernelConfig, ParallelConfig
 from vllm.distributed import parallel_state
 from vllm.model_executor.layers import indexer_topk, sparse_attn_indexer
 from vllm.utils import deep_gemm
@@ -64,12 +70,16 @@ from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.attention.backends.mla import indexer as metadata_module
 from vllm.v1.attention.ops import rocm_aiter_mla_sparse as torch_scoring
 from vllm.v1.kv_cache_interface import MLAAttentionSpec
+from vllm.v1.worker import ubatch_utils
 from vllm.v1.worker.workspace import init_workspace_manager
 
+from dsa_indexer.integrations import servers
 from dsa_indexer.integrations.servers.vllm import PLUGIN
+from scripts import vllm_engine
 from scripts.vllm_peers import PEERS
 
 init_workspace_manager(DEVICE)
+PLUGIN.tested_version = vllm.__version__.partition("+")[0]  # the trial has tests of its own
 
 # Each request's length and new tokens.
 PREFILL = [(700, 9), (90, 90), (1000, 5)]
@@ -100,11 +110,14 @@ def _torch_kernels(monkeypatch):
         top_k_decode(scores, 1, ends, out, rows, row_stride, column_stride, k)
 
     def top_k_decode(scores, next_n, lengths, out, rows, row_stride, column_stride, k):
-        with mock.patch.object(PLUGIN, "is_on", False):
-            padded = torch.nn.functional.pad(scores, (0, k))
-            indexer_topk.get_indexer_topk("torch")(padded, lengths, next_n, out, k, MAX_LENGTH)
+        unhooked = inspect.unwrap(indexer_topk.SparseIndexerTopk.forward)
+        padded = torch.nn.functional.pad(scores, (0, k))
+        unhooked(indexer_topk.get_indexer_topk("torch"), padded, lengths, next_n, out, k, MAX_LENGTH)
 
+    library = SmSetting()
     monkeypatch.setattr(deep_gemm, "_lazy_init", lambda: None)
+    monkeypatch.setattr(deep_gemm, "_import_deep_gemm", lambda: library)
+    monkeypatch.setattr(deep_gemm, "_get_paged_mqa_logits_metadata_impl", lambda *args: None)
     monkeypatch.setattr(deep_gemm, "_fp8_fp4_mqa_logits_impl", packed)
     monkeypatch.setattr(deep_gemm, "_fp8_fp4_paged_mqa_logits_impl", paged)
     monkeypatch.setattr(_custom_ops, "cp_gather_indexer_k_quant_cache", gather_into)
@@ -174,6 +187,11 @@ class Step:
         assert self.buffer[len(self.queries) :].eq(-2).all()
         return self.buffer[: len(self.queries)].clone()
 
+    def profile(self):
+        """The run at start-up that measures memory."""
+        self.metadata = None
+        self.run()
+
     def stock(self):
         with turned_off(PLUGIN):
             return self.run()
@@ -224,7 +242,7 @@ def test_a_prefill_in_the_servers_chunks(calls, monkeypatch):
 
 
 def test_wide_calls_score_and_then_select(calls, monkeypatch):
-    monkeypatch.setattr(coverage, "index_is_fastest", lambda rows, cols, packed: False)
+    always_fastest(monkeypatch, is_index=False)
     Step(MIXED).check()
     assert calls == {"score": 2, "top_k": 2}
 
@@ -257,10 +275,8 @@ def test_the_context_parallel_merge_gets_real_scores(calls, monkeypatch):
     assert calls == {"score": 2, "top_k": 2}
 
 
-def test_other_gpus_keep_the_servers_scoring(calls, said, monkeypatch):
-    monkeypatch.setattr(coverage, "arch_of", lambda device: "sm_100a")
-    monkeypatch.setattr(binaries, "load_model", lambda *args, **kwargs: None)
-    monkeypatch.setattr(binaries, "load_selectors", lambda *args: None)
+def test_other_gpus_keep_the_servers_scoring(calls, said, loaded, monkeypatch):
+    pretend_arch(monkeypatch, "sm_100a")
     step = Step(MIXED)
     step.check()
     step.check()
@@ -290,24 +306,44 @@ def test_fp4_keys_stay_with_the_server(calls, said, monkeypatch):
     assert not calls and "FP4" in said()[0]
 
 
-@pytest.mark.parametrize("invariant", [False, True])
-def test_batch_invariance_fixes_the_order(invariant, calls, monkeypatch):
-    monkeypatch.setenv("VLLM_BATCH_INVARIANT", str(int(invariant)))
-    for requests in PREFILL, DECODE:
-        Step(requests).check()
-        assert calls.keywords["deterministic"] is invariant
+def test_keys_that_are_refused_late_are_scored_by_the_server(calls, said):
+    step = Step(DECODE)
+    shifted = step.cache.new_empty(step.cache.numel() + 4)[4:]  # no longer on 16 bytes
+    step.cache = shifted.view(step.cache.shape).copy_(step.cache)
+    step.check()
+    (line,) = said()
+    assert calls == {"top_k": 1} and "leaves fp8_fp4_paged_mqa_logits to the server" in line
 
 
-def test_an_invariant_row_is_the_same_in_every_kind_of_step(calls, monkeypatch):
-    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-    step = Step([(900, 4)], page_size=32)
+@pytest.mark.parametrize(("is_index", "count"), [(True, 2), (False, 4)])
+def test_overlapped_batches_keep_their_sms_for_communication(is_index, count, calls, monkeypatch):
+    always_fastest(monkeypatch, is_index)
+    monkeypatch.setattr(ubatch_utils, "current_platform", SimpleNamespace(is_cuda=lambda: True, is_rocm=lambda: False))
+    monkeypatch.setattr(ubatch_utils, "num_compute_units", lambda device: 132)
+    monkeypatch.setattr(ubatch_utils, "has_deep_gemm", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
+    step = Step(MIXED)
+    with ubatch_utils.create_sm_control_context(ParallelConfig()):
+        step.check()
+    step.check()
+    assert calls.sm_limits == [112] * count + [132] * count
+
+
+def test_slots_are_in_ascending_order_and_ties_go_to_the_first():
+    step = Step(MIXED)
+    step.weights.zero_()
+    assert step.run()[[0, -1], :K].tolist() == [list(range(K))] * 2
+
+
+def test_a_row_is_the_same_in_every_kind_of_step(calls, monkeypatch):
+    step = Step([(900, 4)])
     step.weights.normal_()  # so that the sums round
     in_prefill = step.run()[-1]
     step.queries, step.weights = step.queries[-1:], step.weights[-1:]
     step.buffer.fill_(-2)
     step.build([(900, 1)])
     assert torch.equal(step.run()[0], in_prefill)
-    monkeypatch.setattr(coverage, "index_is_fastest", lambda rows, cols, packed: False)
+    always_fastest(monkeypatch, is_index=False)
     assert torch.equal(step.run()[0], in_prefill)
     assert calls == {"index": 2, "score": 1, "top_k": 1}
 
@@ -340,23 +376,105 @@ def test_under_torch_compile(calls):
     assert calls == {"index": 2}
 
 
-def test_the_profiling_run_loads_the_models_binaries(monkeypatch):
-    step, models = Step(DECODE), []
-    monkeypatch.setattr(binaries, "load_model", lambda *args, **kwargs: models.append((args, kwargs)))
-    step.metadata = None
-    step.run()
-    assert models == [((K, HEADS, DIM), {"has_fp8_keys": True})]
+def test_the_profiling_run_loads_the_models_binaries(loaded, monkeypatch):
+    pretend_arch(monkeypatch, "sm_90a")
+    Step(DECODE).profile()
+    packed, paged = (ScoredKeys("float8_e4m3fn", DIM, HEADS, layout) for layout in ("packed", "paged"))
+    assert loaded == {*binaries_for("sm_90a", [K], ["float32"], [packed]), *binaries_for("sm_90a", [], [], [paged])}
+
+
+@pytest.mark.parametrize(
+    ("logits", "has_deep_select", "backend", "dtypes"),
+    [
+        ("bfloat16", True, "auto", ["bfloat16"]),
+        ("bfloat16", False, "auto", ["bfloat16", "float32"]),  # a prefill then selects from a copy
+        ("float32", True, "auto", ["float32"]),
+        ("float32", True, "persistent", []),
+    ],
+)
+def test_blackwell_loads_the_binaries_for_the_scores_in_use(
+    logits, has_deep_select, backend, dtypes, loaded, monkeypatch
+):
+    pretend_arch(monkeypatch, "sm_100a")
+    selector = indexer_topk.get_indexer_topk("auto")
+    for name, value in {
+        "_is_cuda": True,
+        "_cooperative_capable": True,
+        "_prefill_deep_select": has_deep_select,
+    }.items():
+        monkeypatch.setattr(selector, name, value)
+    monkeypatch.setattr(indexer_topk, "get_deep_select_stride_requirement", lambda: (1024, 32))
+    config = SimpleNamespace(
+        attention_config=AttentionConfig(indexer_logits_dtype=logits),
+        kernel_config=KernelConfig(sparse_indexer_topk_backend=backend),
+    )
+    monkeypatch.setattr("vllm.config.get_current_vllm_config_or_none", lambda: config)
+    Step(DECODE, k=512).profile()
+    assert loaded == set(binaries_for("sm_100a", [512], dtypes, []))
+
+
+def test_an_untested_release_is_served_after_a_trial(untested, calls, said):
+    random_state = torch.get_rng_state()
+    sparse_attn_indexer.use_fused_mqa_topk(query_shape=(HEADS, DIM), topk=K, fp4_cache=False, full_context=True)
+    assert calls == {"score": 2, "top_k": 6} and torch.equal(torch.get_rng_state(), random_state)
+    calls.clear()
+    Step(MIXED).check()
+    assert (calls, said()) == ({"index": 2}, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "check"),
+    [
+        ("top_k", "a prefill's selection"),
+        ("fp8_mqa_logits", "a prefill's scores"),
+        ("fp8_paged_mqa_logits", "a decode step's scores"),
+    ],
+)
+def test_a_trial_that_disagrees_leaves_all_to_the_server(name, check, untested, calls, said, monkeypatch):
+    spoil(monkeypatch, name)
+    Step(DECODE).profile()
+    calls.clear()
+    Step(MIXED).check()
+    (line,) = said()
+    assert not calls and line.startswith("dsa_indexer is off") and f"the trial failed on {check}" in line
+
+
+def test_a_model_that_only_selects_gets_a_trial_too(untested, said, monkeypatch):
+    spoil(monkeypatch, "top_k")
+    out = ints(0).repeat(1, K)
+    indexer_topk.get_indexer_topk("auto")(torch.arange(512.0, device=DEVICE)[None], ints([[512]]), 1, out, K, 512)
+    assert sorted(out[0].tolist()) == list(range(512 - K, 512)) and "the trial failed" in said()[0]
+
+
+def judged(step):
+    judge = vllm_engine.Judge()
+    with apply_patches(judge.patches):
+        step.run()
+    return {phase: tally for (_, phase), tally in judge.tallies.items()}
+
+
+@pytest.mark.parametrize(("requests", "drafts"), [(MIXED, 0), ([(1024, 2), (300, 2), *PREFILL], 1)])
+def test_the_engine_comparison_tells_ties_from_faults(requests, drafts, monkeypatch):
+    step = Step(requests, drafts)
+    assert [(each.rows, each.differing) for each in judged(step).values()] == [(104, 0), (4, 0)]
+
+    select = servers.vllm.select
+    monkeypatch.setattr(servers.vllm, "select", functools.partial(select, ties="last"))
+    weights = step.weights.clone()
+    step.weights.zero_()
+    assert all(each.ties == each.differing > 0 for each in judged(step).values())
+
+    step.weights.copy_(weights)
+    monkeypatch.setattr(servers.vllm, "select", lambda scores, *args, **more: select(-scores[:], *args, **more))
+    for each in judged(step).values():
+        assert each.faults == each.differing > 0 and each.stock_worst_miss < 1e-6
 
 
 @pytest.mark.gpu
-def test_nothing_is_loaded_after_the_profiling_run(monkeypatch):
-    for loader in binaries.load_model, binaries.load_selectors, binaries.load_scorers:
-        loader.cache_clear()
-    monkeypatch.setattr(jit_cache, "_loaded", {})
-    profile = Step(DECODE)
-    profile.metadata = None
-    profile.run()
-    monkeypatch.setattr(jit_cache, "_fetch", pytest.fail)
+def test_nothing_is_loaded_after_the_profiling_run(unprepared, monkeypatch):
+    monkeypatch.setattr(cache, "_loaded", {})
+    Step(DECODE).profile()
+    monkeypatch.setattr(cache, "_fetch", pytest.fail)
     Step(MIXED).check()
 
 
@@ -364,7 +482,7 @@ def test_nothing_is_loaded_after_the_profiling_run(monkeypatch):
 @pytest.mark.parametrize("wide", [False, True])
 @pytest.mark.parametrize("drafts", [0, 1, 2])
 def test_decode_graphs_that_share_a_pool(drafts, wide, monkeypatch):
-    monkeypatch.setattr(coverage, "index_is_fastest", lambda rows, cols, packed: not wide)
+    always_fastest(monkeypatch, is_index=not wide)
     steps, graphs, pool = (
         [Step([(9, drafts + 1)] * batch, drafts) for batch in (4, 2)],
         [],

@@ -1,5 +1,7 @@
-"""The three calls that both servers make, in this library's terms.
+"""The calls that both servers make, in this library's terms: score packed keys, score paged keys, and select.
 
+A server scores and then selects. So that one call of `index` can do both, scoring only returns `PendingScores`.
+A step with any prefill runs all of this eagerly in every layer, so it leaves checking the tensors to the operators.
 Scratch comes from torch's allocator, as the servers' own scores do, so it is as safe as theirs in a graph's pool.
 """
 
@@ -7,16 +9,88 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from dsa_indexer import index, top_k
 from dsa_indexer.compat import deep_gemm
-from dsa_indexer.integrations.servers import binaries, coverage
-from dsa_indexer.integrations.servers.pending import PendingScores, computed
-from dsa_indexer.ops.calls import ScoreCall
-from dsa_indexer.ops.score.api import require_aligned_keys, validate_score
+from dsa_indexer.kernels.score.config import DIMS, MAX_HEADS
+from dsa_indexer.ops.arguments import Refusal
+from dsa_indexer.ops.calls import ScoreCall, shape_of
+from dsa_indexer.ops.device import SM_LIMIT, target_of
+from dsa_indexer.ops.index.launch import MAX_INDEX_COLS, fusing_pays
+
+FAST_PAGE_SIZE = 64  # on smaller pages DeepGEMM is faster
+_KEYS_PER_ROW = 32  # a prefill with so many keys for each of its rows has long windows
+
+
+class PendingScores:
+    """Stands in for a score matrix that is not computed unless something other than `select` reads it.
+
+    It is no tensor, on purpose. Python code and torch's operators get the real scores through it, and a kernel that
+    bypasses both raises an error, where a tensor would have given it unwritten memory.
+
+    Attributes:
+        call: What to score. With `starts`, each row's window begins at column 0 of the matrix.
+        sms: How many SMs the server allowed when it asked. It has restored the setting by the time that it selects.
+        scores: The matrix, once it has been computed.
+        fall_back: Reports a refusal, and returns the server's own scores.
+    """
+
+    dtype = torch.float32
+    scores: Tensor | None = None
+    fall_back: Callable[[Refusal], Tensor] | None = None
+
+    def __init__(self, call: ScoreCall, shape: tuple[int, int], sms: int | None, scorer: Callable[[], Tensor]) -> None:
+        self.call = call
+        self.shape = shape
+        self.sms = sms
+        self._scorer = scorer
+
+    def compute(self) -> Tensor:
+        """Return the real scores, the same tensor each time."""
+        if self.scores is None:
+            token = SM_LIMIT.set(self.sms)
+            try:
+                self.scores = self._scorer()
+            except Refusal as refusal:
+                if self.fall_back is None:
+                    raise
+                self.scores = self.fall_back(refusal)
+            finally:
+                SM_LIMIT.reset(token)
+        return self.scores
+
+    @property
+    def device(self) -> torch.device:
+        return self.call.queries.device
+
+    def stride(self, dim: int) -> int:
+        if self.scores is not None:
+            return self.scores.stride(dim)
+        return (deep_gemm.padded(self.shape[1]), 1)[dim]
+
+    def new_empty(self, size: tuple[int, ...], dtype: torch.dtype = dtype) -> Tensor:
+        return self.call.queries.new_empty(size, dtype=dtype)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.compute(), name)
+
+    def __getitem__(self, key: Any) -> Tensor:
+        return self.compute()[key]
+
+    @classmethod
+    def __torch_function__(cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return function(*tree_map(computed, args), **tree_map(computed, kwargs or {}))
+
 
 Scores = Tensor | PendingScores
+
+
+def computed(value: Any) -> Any:
+    """Return the real scores in place of pending ones, and any other value as it is."""
+    return value.compute() if type(value) is PendingScores else value
 
 
 def score_packed(
@@ -25,70 +99,118 @@ def score_packed(
     weights: Tensor,
     starts: Tensor,
     ends: Tensor,
-    *,
+    sms: int | None,
     compressed_width: int = 0,
-    may_wait: bool = True,
-) -> Scores:
-    """DeepGEMM's `fp8_mqa_logits`, not cleaned. With a `compressed_width`, each window begins at column 0."""
-    coverage.require_faster_scoring(queries.device)
+) -> PendingScores:
+    """Stand in for DeepGEMM's `fp8_mqa_logits`. With a `compressed_width`, each window begins at column 0."""
+    rows, heads, dim = queries.shape
+    require_faster_scoring(queries.device, heads, dim)
     keys, scales = kv
-    call = ScoreCall(queries, keys, weights, None, scales, starts=starts if compressed_width else None)
-    compute = functools.partial(deep_gemm.fp8_mqa_logits, queries, kv, weights, starts, ends, False, compressed_width)
-    return _now_or_later(call, compressed_width or keys.shape[0], compute, may_wait)
+    call = ScoreCall(queries, keys, weights, None, scales, None, starts if compressed_width else None)
+    scorer = functools.partial(deep_gemm.fp8_mqa_logits, queries, kv, weights, starts, ends, False, compressed_width)
+    return PendingScores(call, (rows, compressed_width or keys.shape[0]), sms, scorer)
 
 
 def score_paged(
-    queries: Tensor,
-    cache: Tensor,
-    weights: Tensor,
-    lengths: Tensor,
-    table: Tensor,
-    width: int,
-    *,
-    deterministic: bool,
-    may_wait: bool = True,
-) -> Scores:
-    """DeepGEMM's `fp8_paged_mqa_logits`, not cleaned."""
-    coverage.require_faster_scoring(queries.device, cache.shape[1], deterministic)
-    keys, scales = deep_gemm.split_cache(cache, queries.shape[-1], queries.device)
-    call = ScoreCall(queries.flatten(0, 1), keys, weights, lengths, scales, table, next_n=queries.shape[1])
-    compute = functools.partial(deep_gemm.fp8_paged_mqa_logits, queries, cache, weights, lengths, table, None, width)
-    return _now_or_later(call, width, compute, may_wait)
+    queries: Tensor, cache: Tensor, weights: Tensor, lengths: Tensor, table: Tensor, width: int, sms: int | None
+) -> PendingScores:
+    """Stand in for DeepGEMM's `fp8_paged_mqa_logits`."""
+    batch, next_n, heads, dim = queries.shape
+    device = queries.device
+    require_faster_scoring(device, heads, dim, cache.shape[1])
+    keys, scales = deep_gemm.split_cache(cache, dim, device)
+    call = ScoreCall(queries.flatten(0, 1), keys, weights, lengths, scales, table, None, next_n)
+    scorer = functools.partial(deep_gemm.fp8_paged_mqa_logits, queries, cache, weights, lengths, table, None, width)
+    return PendingScores(call, (batch * next_n, width), sms, scorer)
 
 
 def select(
     scores: Scores, lengths: Tensor, k: int, *, starts: Tensor | None = None, next_n: int = 1, **options: Any
 ) -> Tensor:
-    """One call of `index` or of `top_k`. In both servers, lengths and indices count from the starts."""
-    binaries.load_selectors(k, scores.dtype, scores.device)
-    if isinstance(scores, PendingScores) and _can_join(scores, starts):
-        call = scores.call
-        starts = call.starts if starts is None else starts
-        if next_n != call.next_n:  # a length for each row, though a request's rows read its keys together
-            lengths = lengths.reshape(-1, call.next_n)
-        return index(
-            call.queries, call.keys, call.weights, lengths, k, key_scales=call.key_scales, key_table=call.key_table,
-            starts=starts, next_n=call.next_n, relative=_relative(starts), **options,
-        ).indices  # fmt: skip
-    relative = _relative(starts)
-    return top_k(computed(scores), lengths, k, starts=starts, next_n=next_n, relative=relative, **options).indices
+    """Select with one call of `index` or of `top_k`. In both servers, lengths and indices count from the starts."""
+    if not isinstance(scores, PendingScores):
+        relative = None if starts is None else "both"
+        return top_k(
+            scores, lengths, k, starts=starts, next_n=next_n, relative=relative, deterministic=True, **options
+        ).indices
+    token = SM_LIMIT.set(scores.sms)
+    try:
+        indices = _score_and_select(scores, lengths, k, starts, next_n, options)
+        if indices is None:
+            indices = select(scores.compute(), lengths, k, starts=starts, next_n=next_n, **options)
+        return indices
+    finally:
+        SM_LIMIT.reset(token)
 
 
-def _now_or_later(call: ScoreCall, width: int, compute: Callable[[], Tensor], may_wait: bool) -> Scores:
-    """Any refusal comes now, while the server can still score for itself."""
-    rows, cols = validate_score(call)
-    require_aligned_keys(call.keys)
-    _, heads, dim = call.queries.shape
-    binaries.load_scorers(heads, dim, None if call.key_table is None else call.keys.shape[1], call.queries.device)
-    waits = may_wait and coverage.index_is_fastest(rows, cols, packed=call.key_table is None)
-    return PendingScores(call, width, compute) if waits else compute()
-
-
-def _can_join(pending: PendingScores, starts: Tensor | None) -> bool:
-    """Scores that have been read may have been changed too. Starts must count the keys of a plain packed call."""
+def _score_and_select(
+    pending: PendingScores, lengths: Tensor, k: int, starts: Tensor | None, next_n: int, options: dict[str, Any]
+) -> Tensor | None:
+    """Run `index` in place of the server's two calls, or return None if they must stay apart."""
     call = pending.call
-    return pending.scores is None and (starts is None or (call.starts is None and call.key_table is None))
+    is_packed = call.key_table is None
+    if pending.scores is not None:  # scores that have been read may have been changed too
+        return None
+    if starts is None:
+        starts = call.starts
+    elif call.starts is not None or not is_packed:  # the selection's starts do not count the keys
+        return None
+    if not index_is_fastest(*shape_of(call), is_packed):
+        return None
+    if next_n != call.next_n:  # a length for each row, though a request's rows read its keys together
+        lengths = lengths.reshape(-1, call.next_n)
+    try:
+        return index(
+            call.queries,
+            call.keys,
+            call.weights,
+            lengths,
+            k,
+            key_scales=call.key_scales,
+            key_table=call.key_table,
+            starts=starts,
+            next_n=call.next_n,
+            relative=None if starts is None else "both",
+            deterministic=True,
+            **options,
+        ).indices
+    except Refusal:  # the half that is at fault will say why, and the other is still served
+        return None
 
 
-def _relative(starts: Tensor | None) -> str | None:
-    return None if starts is None else "both"
+def index_is_fastest(rows: int, cols: int, is_packed: bool) -> bool:
+    """Say whether `index` beats `score` and then `top_k`, for whose matrix the server has set memory aside.
+
+    Beyond one chunk it leads on long windows only. A table's width says nothing of those, but few rows on many packed
+    keys do.
+    """
+    if rows * cols <= MAX_INDEX_COLS:
+        return True
+    return is_packed and fusing_pays(cols, item_bytes=1) and cols >= _KEYS_PER_ROW * rows
+
+
+def require_faster_scoring(device: torch.device, heads: int, dim: int, page_size: int = FAST_PAGE_SIZE) -> None:
+    """Raise a `Refusal` where DeepGEMM should score.
+
+    The size of a batch has no say, since the two scorers' bits differ and a row's must not depend on its batch.
+    """
+    arch = arch_of(device)
+    if arch not in ("sm_90a", None):
+        raise Refusal(f"our scorer is tuned for sm_90a, and this GPU is {arch}")
+    if heads > MAX_HEADS or dim not in DIMS:
+        raise Refusal(f"our scorer takes 1 to {MAX_HEADS} heads with a dim in {DIMS}, not {heads} of {dim}")
+    if page_size < FAST_PAGE_SIZE:
+        raise Refusal(f"our scorer is slower on pages of {page_size} keys")
+
+
+@functools.cache
+def arch_of(device: torch.device) -> str | None:
+    """Return a GPU's arch, or None for the CPU, where the references run. Refuse a device without kernels."""
+    if device.type == "cpu":
+        return None
+    if device.type != "cuda" or torch.version.hip:  # torch calls AMD's GPUs "cuda" too, and gfx90a 9.0
+        raise Refusal(f"there are kernels for NVIDIA's GPUs only, and {device} is none")
+    try:
+        return target_of(device).arch
+    except RuntimeError as error:
+        raise Refusal(str(error)) from None

@@ -1,140 +1,221 @@
-"""Puts hooks into a server's modules, if it is the release and has the signatures that they were written for."""
+"""Puts hooks into a server's modules, and keeps them on for as long as nothing speaks against them.
+
+A changed signature turns them all off. So does a failed trial, which an untested release or GPU gets at start-up.
+"""
 
 import functools
 import importlib
-import inspect
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
 import wrapt
+from torch import Tensor
 
-from dsa_indexer.integrations.servers.pending import computed
+from dsa_indexer.integrations.patching import Function, Patch, TargetChanged, apply_patches, parameters_of
+from dsa_indexer.integrations.servers import calls
+from dsa_indexer.integrations.servers.calls import PendingScores, computed
+from dsa_indexer.ops.arguments import Refusal
 
-Function = Callable[..., Any]
+_TESTED_ARCHS = ("sm_90a", None)  # None is the CPU
 
-# What this library raises, before any launch, for a call that it does not take.
-_REFUSALS = (NotImplementedError, TypeError, ValueError)
+# A name, and a call through the server's functions whose result must not depend on who serves them.
+Check = tuple[str, Callable[[], Tensor]]
 
 
 class Plugin:
-    """A hook's target is "module:function" or "module:Class.method". Its parameters must be the target's own.
+    """The hooks for one server. A hook's target is "module:function" or "module:Class.method".
 
-    A function that the module defines is replaced for all its callers, and one that it imports for that module alone.
+    A hook's parameters must be its target's own. A function that the module defines is replaced for all its callers,
+    and one that it imports for that module alone.
+
+    Attributes:
+        is_on: While it is False, every hook passes its call straight to the server.
+        tested_version: Any other release of the server gets a trial. With None, all do.
     """
 
-    def __init__(self, server: str, version: str) -> None:
-        self.server, self.version = server, version
+    def __init__(self, server: str, tested_version: str | None) -> None:
+        self.server = server
+        self.tested_version = tested_version
         self.is_on = False
-        self._hooks: dict[str, list[tuple[str, Function]]] = {}
+        self._is_installed = False
+        self._is_in_trial = False
+        self._patches: dict[str, list[Patch]] = {}
+        self._prepared: set[tuple[Any, ...]] = set()
+        self._served: set[str] = set()
+        self._left: set[str] = set()
         self._log = logging.getLogger(f"{server}.dsa_indexer")  # so that it has the server's handlers and level
-        self._said: set[tuple[str, int]] = set()
 
     def install(self) -> None:
-        """Each module is patched once the server imports it. Any earlier, its import could start CUDA, or read
-        settings that the server has yet to make."""
-        found = importlib.import_module(self.server).__version__
-        if found.partition("+")[0] != self.version:
-            self._turn_off(f"it is tested with {self.server} {self.version}, and this is {found}")
-        elif not self.is_on:
-            self.is_on = True
-            for module in self._hooks:
-                wrapt.register_post_import_hook(self._patch, module)
+        """Have each module patched once the server imports it.
+
+        To import it any earlier could start CUDA, or read settings that the server has yet to make.
+        """
+        if self._is_installed:
+            return
+        self._is_installed = True
+        folders = importlib.import_module(self.server).__path__
+        for module in self._patches:
+            paths = [Path(folder, *module.split(".")[1:]) for folder in folders]
+            if not any(path.is_dir() or path.with_suffix(".py").exists() for path in paths):
+                self._turn_off(f"{module} is missing")  # its hooks would never be placed, nor found to have changed
+                return
+        self.is_on = True
+        for module in self._patches:
+            wrapt.register_post_import_hook(self._patch, module)
 
     def around(self, target: str) -> Callable[[Function], Function]:
-        """Decorates a hook that gets the server's function, and then the arguments."""
-        module, _, path = target.partition(":")
+        """Decorate a hook that gets the server's function, and then the arguments."""
 
         def register(hook: Function) -> Function:
-            self._hooks.setdefault(module, []).append((path, hook))
+            parameters = parameters_of(functools.partial(hook, None))
+            self._add(target, parameters, lambda original: functools.partial(hook, original))
             return hook
 
         return register
 
     def instead_of(self, target: str) -> Callable[[Function], Function]:
-        """Decorates an adapter that stands in for the server's function. A call that it refuses goes to that one."""
-        path = target.partition(":")[2]
+        """Decorate an adapter that stands in for the server's function. A call that it refuses goes to that one."""
 
         def register(adapter: Function) -> Function:
-            def hook(original: Function, *args: Any, **kwargs: Any) -> Any:
-                try:
-                    result = adapter(*args, **kwargs)
-                except _REFUSALS as refusal:
-                    self._say_once(path, logging.WARNING, "dsa_indexer leaves %s to the server: %s", refusal)
-                else:
-                    self._say_once(path, logging.INFO, "dsa_indexer serves %s")
-                    return result
-                return original(*map(computed, args), **{name: computed(each) for name, each in kwargs.items()})
-
-            hook.__signature__ = _with_original(inspect.signature(adapter))  # type: ignore[attr-defined]
-            self.around(target)(hook)
+            name = target.partition(":")[2]
+            self._add(target, parameters_of(adapter), functools.partial(self._with_fall_back, name, adapter))
             return adapter
 
         return register
 
     def leaves(self, target: str, reason: str) -> None:
-        """Only says so, when the server takes a path that has no adapter."""
+        """Log the reason when the server first takes a path that has no adapter."""
 
         @self.instead_of(target)
         def refuse(*args: Any, **kwargs: Any) -> None:
-            raise NotImplementedError(reason)
+            raise Refusal(reason)
+
+    def prepare(self, start: Callable[..., Iterable[Check]], *model: Any, **aids: Any) -> bool:
+        """Run `start(device, *model, **aids)` once for each model, and return whether the plugin is still on.
+
+        `start` loads binaries, and returns the checks that make up the trial. They run only on an untested release or
+        GPU, and there any failure turns the plugin off, rather than stop the server.
+        """
+        if (start, model) not in self._prepared and self.is_on:
+            self._prepared.add((start, model))
+            device = _current_device()
+            try:
+                untested = self._name_untested(device)
+            except Refusal as refusal:
+                self._turn_off(str(refusal))
+                return False
+            if untested:
+                self._try(untested, device, functools.partial(start, device, *model, **aids))
+            else:
+                start(device, *model, **aids)
+        return self.is_on
+
+    def _name_untested(self, device: torch.device) -> str | None:
+        version = getattr(sys.modules[self.server], "__version__", "of an unknown version")
+        arch = calls.arch_of(device)
+        if version.partition("+")[0] == self.tested_version and arch in _TESTED_ARCHS:
+            return None
+        return f"{self.server} {version} on {arch or 'the CPU'}"
+
+    def _try(self, untested: str, device: torch.device, start: Callable[[], Iterable[Check]]) -> None:
+        """Run each check with the plugin off and then on, and leave it on only if all agree."""
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            self._turn_off(f"{untested} is untested, and its first call is in a CUDA graph, where no trial can run")
+            return
+        stage = "at its start"
+        agreed = []
+        try:
+            checks = start()
+            if not self.is_on:  # `start` has prepared a part of the model, whose trial failed
+                return
+            self._is_in_trial = True
+            for name, check in checks:
+                stage = f"on {name}"
+                self.is_on = False
+                theirs = check()
+                self.is_on = True
+                ours = check()
+                torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=0)
+                agreed.append(name)
+        except Exception as error:
+            cause = " ".join(f"{type(error).__name__}: {error}".split())
+            self._turn_off(f"{untested} is untested, and the trial failed {stage} ({cause})")
+        else:
+            if agreed:
+                self._log.info("dsa_indexer is untested with %s, but agrees on %s", untested, ", ".join(agreed))
+        finally:
+            self._is_in_trial = False
+
+    def _add(self, target: str, parameters: str, bind: Callable[[Function], Function]) -> None:
+        """Register a hook, which `bind` makes from the server's function."""
+
+        def wrap(original: Function) -> Function:
+            hook = bind(original)
+            opaque = torch.compiler.disable(lambda *args, **kwargs: hook(*args, **kwargs))
+
+            def replacement(*args: Any, **kwargs: Any) -> Any:
+                if not self.is_on:
+                    return original(*args, **kwargs)
+                if torch.compiler.is_compiling():  # Dynamo cannot trace the server's kernels either
+                    return opaque(*args, **kwargs)
+                return hook(*args, **kwargs)
+
+            return replacement
+
+        passes_all_on = parameters.endswith("*args, **kwargs)")
+        patch = Patch(target, None if passes_all_on else parameters, wrap)
+        self._patches.setdefault(target.partition(":")[0], []).append(patch)
+
+    def _with_fall_back(self, name: str, adapter: Function, original: Function) -> Function:
+        def fall_back(args: tuple[Any, ...], kwargs: dict[str, Any], refusal: Refusal) -> Any:
+            if self._is_in_trial:  # or the server would be compared with itself
+                raise refusal
+            if name not in self._left:
+                self._left.add(name)
+                self._log.warning("dsa_indexer leaves %s to the server: %s", name, refusal)
+            return original(*map(computed, args), **{key: computed(value) for key, value in kwargs.items()})
+
+        def hook(*args: Any, **kwargs: Any) -> Any:
+            try:
+                result = adapter(*args, **kwargs)
+            except Refusal as refusal:
+                return fall_back(args, kwargs, refusal)
+            if type(result) is PendingScores:
+                result.fall_back = functools.partial(fall_back, args, kwargs)
+            if name not in self._served and not self._is_in_trial:
+                self._served.add(name)
+                self._log.info("dsa_indexer serves %s", name)
+            return result
+
+        return hook
 
     def _patch(self, module: ModuleType) -> None:
-        for path, hook in self._hooks[module.__name__]:
-            class_name, _, name = path.rpartition(".")
-            owner = getattr(module, class_name, None) if class_name else module
-            original = getattr(owner, name, None)
-            if original is None:
-                self._turn_off(f"{module.__name__} has no {path}")
-            elif not _fits(hook, original):
-                self._turn_off(f"the signature of {module.__name__}.{path} has changed to {_parameters(original)}")
-            else:
-                hooked = self._wrap(original, hook)
-                setattr(owner, name, hooked)
-                if owner is module and original.__module__ == module.__name__:
-                    self._rebind(name, original, hooked)
-
-    def _wrap(self, original: Function, hook: Function) -> Function:
-        opaque = torch.compiler.disable(hook)  # Dynamo cannot trace the server's kernels either
-
-        @functools.wraps(original)
-        def hooked(*args: Any, **kwargs: Any) -> Any:
-            return opaque(original, *args, **kwargs) if self.is_on else original(*args, **kwargs)
-
-        return hooked
-
-    def _rebind(self, name: str, original: Function, hooked: Function) -> None:
-        """In the modules that have imported it by name already."""
-        for importer, module in sys.modules.copy().items():
-            if importer.startswith(f"{self.server}.") and getattr(module, "__dict__", {}).get(name) is original:
-                setattr(module, name, hooked)
+        """Place a module's hooks, also in the server's modules that have imported its functions by name already."""
+        before = vars(module).copy()
+        try:
+            apply_patches(self._patches[module.__name__])
+        except TargetChanged as error:
+            self._turn_off(str(error))
+            return
+        importers = [each for name, each in sys.modules.copy().items() if name.startswith(f"{self.server}.")]
+        for name, original in before.items():
+            replacement = vars(module)[name]
+            if replacement is original or original.__module__ != module.__name__:
+                continue
+            for importer in importers:
+                if getattr(importer, "__dict__", {}).get(name) is original:
+                    setattr(importer, name, replacement)
 
     def _turn_off(self, reason: str) -> None:
-        """All of it, since the hooks rely on each other."""
+        """Turn all hooks off, since they rely on each other."""
         self.is_on = False
         self._log.error("dsa_indexer is off despite DSA_INDEXER_PLUGIN, so the server's own indexer runs: %s", reason)
 
-    def _say_once(self, path: str, level: int, message: str, *more: Any) -> None:
-        if (path, level) not in self._said:
-            self._said.add((path, level))
-            self._log.log(level, message, path, *more)
 
-
-def _with_original(signature: inspect.Signature) -> inspect.Signature:
-    original = inspect.Parameter("original", inspect.Parameter.POSITIONAL_ONLY)
-    return signature.replace(parameters=[original, *signature.parameters.values()])
-
-
-def _fits(hook: Function, original: Function) -> bool:
-    """A hook that takes any arguments only passes them on."""
-    expected = _parameters(functools.partial(hook, original))
-    return expected.endswith("*args, **kwargs)") or expected == _parameters(original)
-
-
-def _parameters(function: Function) -> str:
-    """Their names, kinds and defaults."""
-    plain = [each.replace(annotation=each.empty) for each in inspect.signature(function).parameters.values()]
-    return str(inspect.Signature(plain))
+def _current_device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")

@@ -3,26 +3,35 @@
 No kernel of ours needs a plan or a schedule, or writes to the scores.
 """
 
+import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
-from sglang.srt.environ import envs
+import torch
 from torch import Tensor
 
-from dsa_indexer.integrations.servers import binaries
-from dsa_indexer.integrations.servers.calls import Scores, score_packed, score_paged, select
-from dsa_indexer.integrations.servers.plugin import Plugin
+from dsa_indexer.integrations.servers import startup
+from dsa_indexer.integrations.servers.calls import FAST_PAGE_SIZE, Scores, score_packed, score_paged, select
+from dsa_indexer.integrations.servers.plugin import Check, Plugin
+from dsa_indexer.ops.arguments import Refusal
 
 PLUGIN = Plugin("sglang", "1.0.1")
 
 _INDEXER = "sglang.srt.layers.attention.dsa.dsa_indexer"
 _BACKEND = "sglang.srt.layers.attention.dsa.dsa_topk_backend"
 _KERNELS = "sglang.kernels.ops.attention.dsv4.topk"
+_DEEP_GEMM = "sglang.srt.layers.deep_gemm_wrapper.entrypoint"
+
+_UNFUSED_K = 2048  # the only k of the server's unfused kernel
+_MAX_SMALL_COLS = 16384  # of its bf16 kernel
+
+# The server's modules are imported when they are first needed, which is after it has made its settings.
+_module = functools.cache(importlib.import_module)
 
 # The indexer whose decode step is running, and its rows for each request.
-_decoding: ContextVar[tuple[Any, int]] = ContextVar("decoding")
+_decoding: ContextVar[tuple[Any, int]] = ContextVar("decoding", default=(None, 1))
 
 PLUGIN.leaves(f"{_KERNELS}:topk_transform_kpool_v2", "pooled keys are not covered")
 PLUGIN.leaves(f"{_KERNELS}:topk_transform_kpool_ragged_v2", "pooled keys are not covered")
@@ -34,17 +43,20 @@ PLUGIN.leaves(f"{_INDEXER}:Indexer._run_sampled_prefill_topk", "it is the server
 @PLUGIN.around(f"{_INDEXER}:Indexer.__init__")
 def _build_indexer(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
     original(self, *args, **kwargs)
-    importlib.import_module(_KERNELS)  # the server would in its first call, which is late to find a changed signature
-    binaries.load_model(self.index_topk, self.n_heads, self.head_dim, has_fp8_keys=_scores_plain_fp8(self))
+    _module(_KERNELS)  # the server would import it in its first call, which is late to find a changed signature
+    # A model has an indexer in every layer, and those that are alike need one start between them.
+    sizes = [getattr(self, name, None) for name in ("index_topk", "n_heads", "head_dim")]
+    has_gate = getattr(self, "linear_gate", None) is not None
+    PLUGIN.prepare(_start_indexer, type(self), *sizes, has_gate, indexer=self)
 
 
 @PLUGIN.instead_of(f"{_INDEXER}:Indexer._mqa_logits")
 def _score_prefill(
     self: Any, q_fp8: Tensor, kv_fp8: tuple[Tensor, Tensor], weights: Tensor, ks: Tensor, ke: Tensor
 ) -> Scores:
-    if envs.SGLANG_DSA_INDEXER_BF16_LOGITS.get():
-        raise NotImplementedError("bf16 scores are not covered")
-    return score_packed(q_fp8, kv_fp8, weights, ks, ke)
+    if _module(_INDEXER).use_bf16_indexer_logits():
+        raise Refusal("bf16 scores are not covered")
+    return score_packed(q_fp8, kv_fp8, weights, ks, ke, _allowed_sms())
 
 
 @PLUGIN.around(f"{_INDEXER}:Indexer._get_topk_paged")
@@ -57,9 +69,10 @@ def _decode(
     weights: Tensor,
     metadata: Any,
 ) -> Tensor:
-    """On Hopper the server makes each draft token a request. Only in a verify step do all requests have as many."""
-    next_n, requests = 1, metadata.get_seqlens_int32().shape[0]
-    if forward_batch.forward_mode.is_target_verify() and requests:
+    """Note how many rows each request has, since on Hopper the server makes each draft token a request of its own."""
+    next_n = 1
+    requests = metadata.get_seqlens_int32().shape[0]
+    if forward_batch.forward_mode.is_target_verify() and requests:  # only then do all have equally many
         next_n = sum(metadata.get_dsa_extend_len_cpu()) // requests
     token = _decoding.set((self, max(next_n, 1)))
     try:
@@ -81,24 +94,24 @@ def _score_decode(
     *,
     q_offset: int,
 ) -> Scores:
-    """Above the method that calls DeepGEMM, so that a batch of more rows than SMs is not cut up and copied together."""
+    """Score a whole batch. Below this function, the server would cut one of more rows than SMs up and copy it."""
     indexer, next_n = _decoding.get()
     if not _scores_plain_fp8(indexer):
-        raise NotImplementedError(f"{type(indexer).__name__} scores in its own way")
+        raise Refusal(f"{type(indexer).__name__} scores in its own way")
     if ctx_lens_2d.shape != (q_offset, 1) or block_tables.shape[0] != q_offset or q_offset % next_n:
-        raise NotImplementedError("the lengths and the table do not have a row for each token")
+        raise Refusal("the lengths and the table do not have a row for each token")
     batch = q_offset // next_n
-    return score_paged(
-        q_fp8[:q_offset].unflatten(0, (batch, next_n)), kv_cache_fp8, weights[:q_offset],
-        ctx_lens_2d.view(batch, next_n), block_tables[::next_n], max_seq_len, deterministic=_is_deterministic(),
-    )  # fmt: skip
+    queries = q_fp8[:q_offset].unflatten(0, (batch, next_n))
+    lengths = ctx_lens_2d.view(batch, next_n)
+    table = block_tables[::next_n]
+    return score_paged(queries, kv_cache_fp8, weights[:q_offset], lengths, table, max_seq_len, _allowed_sms())
 
 
 @PLUGIN.instead_of(f"{_BACKEND}:DSATopKBackend.topk_func")
 def _select_unfused(self: Any, score: Scores, lengths: Tensor, topk: int, row_starts: Tensor | None = None) -> Tensor:
     if not self.is_sgl_kernel():
-        raise NotImplementedError(f"the backend {self.value!r} was asked for by name")
-    return select(score, lengths, topk, starts=row_starts, deterministic=_is_deterministic())
+        raise Refusal(f"the backend {self.value!r} was asked for by name")
+    return _select(score, lengths, topk, starts=row_starts)
 
 
 @PLUGIN.instead_of(f"{_KERNELS}:topk_transform_paged_v2")
@@ -115,12 +128,16 @@ def _select_paged(
     trigger_at_entry: bool = False,
 ) -> None:
     if trigger_at_entry:
-        raise NotImplementedError("the next kernel is meant to run beside it")
-    select(
-        scores, seq_lens, out_page_indices.shape[1], deterministic=deterministic or _is_deterministic(),
-        page_table=page_tables, page_size=None if page_tables is None else page_size,
-        out=out_page_indices, out_columns=out_raw_indices,
-    )  # fmt: skip
+        raise Refusal("the next kernel is meant to run beside it")
+    _select(
+        scores,
+        seq_lens,
+        out_page_indices.shape[1],
+        page_table=page_tables,
+        page_size=None if page_tables is None else page_size,
+        out=out_page_indices,
+        out_columns=out_raw_indices,
+    )
 
 
 @PLUGIN.instead_of(f"{_KERNELS}:topk_transform_ragged_v2")
@@ -133,10 +150,7 @@ def _select_ragged(
     row_starts: Tensor | None = None,
     deterministic: bool = False,
 ) -> None:
-    select(
-        scores, seq_lens, out_indices.shape[1], starts=row_starts, deterministic=deterministic or _is_deterministic(),
-        offsets=out_offsets, out=out_indices,
-    )  # fmt: skip
+    _select(scores, seq_lens, out_indices.shape[1], starts=row_starts, offsets=out_offsets, out=out_indices)
 
 
 @PLUGIN.instead_of(f"{_KERNELS}:topk_transform_packed_v2")
@@ -151,28 +165,134 @@ def _select_packed(
     row_to_batch: Tensor | None = None,
     deterministic: bool = False,
 ) -> None:
-    select(
-        scores, seq_lens, out_page_indices.shape[1], starts=row_starts,
-        deterministic=deterministic or _is_deterministic(),
-        page_table=page_tables, page_size=page_size, requests=row_to_batch, out=out_page_indices,
-    )  # fmt: skip
+    _select(
+        scores,
+        seq_lens,
+        out_page_indices.shape[1],
+        starts=row_starts,
+        page_table=page_tables,
+        page_size=page_size,
+        requests=row_to_batch,
+        out=out_page_indices,
+    )
 
 
 @PLUGIN.instead_of(f"{_KERNELS}:topk_transform_bf16_small")
 def _select_bf16(
     scores: Tensor, seq_lens: Tensor, page_table: Tensor, out_page_indices: Tensor, page_size: int
 ) -> None:
-    select(
-        scores, seq_lens, out_page_indices.shape[1], deterministic=_is_deterministic(),
-        page_table=page_table, page_size=page_size, out=out_page_indices,
-    )  # fmt: skip
+    k = out_page_indices.shape[1]
+    _select(scores, seq_lens, k, page_table=page_table, page_size=page_size, out=out_page_indices)
+
+
+def _select(scores: Scores, lengths: Tensor, k: int, **options: Any) -> Tensor:
+    """Select, unless a trial objects. Some models select without an `Indexer`, and so are first seen here."""
+    if not PLUGIN.prepare(_start_selection, k, scores.dtype):
+        raise Refusal("it was turned off at start-up")
+    return select(scores, lengths, k, **options)
+
+
+def _allowed_sms() -> int | None:
+    """Return how many SMs DeepGEMM may use just now. The server's own `resolve_num_sms` remembers its first answer."""
+    wrapper = _module(_DEEP_GEMM)
+    return wrapper.deep_gemm.get_num_sms() if wrapper.ENABLE_JIT_DEEPGEMM else None
 
 
 def _scores_plain_fp8(indexer: Any) -> bool:
-    """A subclass, such as the one for FP4 keys, may bring its own scoring."""
-    plain = importlib.import_module(_INDEXER).Indexer
-    return type(indexer)._paged_mqa_logits is plain._paged_mqa_logits
+    """Say whether an indexer scores as the plain one does. A subclass, such as the one for FP4 keys, may not."""
+    return getattr(type(indexer), "_paged_mqa_logits", None) is _module(_INDEXER).Indexer._paged_mqa_logits
 
 
-def _is_deterministic() -> bool:
-    return envs.SGLANG_ENABLE_DETERMINISTIC_INFERENCE.get() or envs.SGLANG_TOPK_V2_MODE.get() == 2
+def _start_indexer(device: torch.device, *_: Any, indexer: Any) -> Iterable[Check]:
+    """Load all the binaries that an indexer will use, prepare its selections, and return the checks of its scoring."""
+    layer = _module(_INDEXER)
+    k = indexer.index_topk
+    # With --enable-flashindexer, a gate picks a few of the heads for a prefill.
+    prefill_heads = indexer.n_heads if indexer.linear_gate is None else layer.FLASHINDEXER_TOPK_HEADS
+    scoring = startup.Scoring(prefill_heads, indexer.n_heads, indexer.head_dim)
+    is_scored = _scores_plain_fp8(indexer) and startup.is_scored(device, scoring)
+    dtypes = [torch.float32, torch.bfloat16] if layer.use_bf16_indexer_logits() else [torch.float32]
+    dtypes = [dtype for dtype in dtypes if startup.is_selected(k, dtype)]
+    startup.load_model(device, k, dtypes, scoring if is_scored else None)
+    for dtype in dtypes:
+        PLUGIN.prepare(_start_selection, k, dtype)
+    return _scoring_checks(device, indexer, scoring) if is_scored else []
+
+
+def _start_selection(device: torch.device, k: int, dtype: torch.dtype) -> Iterable[Check]:
+    """Load the binaries that select from such scores, and return their checks."""
+    if not startup.is_selected(k, dtype):
+        return []
+    startup.load_model(device, k, [dtype])
+    return (check for shape in startup.SELECTION_SHAPES for check in _selection_checks(device, shape, k, dtype))
+
+
+def _scoring_checks(device: torch.device, indexer: Any, scoring: startup.Scoring) -> Iterator[Check]:
+    layer = _module(_INDEXER)
+    packed = startup.TrialKeys(device, scoring.prefill_heads, scoring.dim)
+    paged = startup.TrialKeys(device, scoring.decode_heads, scoring.dim)
+
+    def prefill() -> Tensor:
+        scores = indexer._mqa_logits(packed.queries, packed.kv, packed.weights, packed.starts, packed.ends)
+        return packed.within_windows(scores, packed.starts)
+
+    def decode() -> Tensor:
+        lengths = paged.lengths[:, None]
+        schedule = layer.resolve_paged_mqa_logits_metadata_fn()(lengths, FAST_PAGE_SIZE, layer.resolve_num_sms())
+        inputs = (paged.queries, paged.cache, paged.weights, lengths, paged.table, schedule, paged.width)
+        token = _decoding.set((indexer, 1))
+        try:
+            scores = layer.deepgemm_paged_mqa_logits_split(indexer._paged_mqa_logits, *inputs, q_offset=len(lengths))
+        finally:
+            _decoding.reset(token)
+        return paged.within_windows(scores)
+
+    if not layer.use_bf16_indexer_logits():
+        yield "a prefill's scores", prefill
+    yield "a decode step's scores", decode
+
+
+def _selection_checks(device: torch.device, shape: tuple[int, int], k: int, dtype: torch.dtype) -> Iterator[Check]:
+    """Yield a check for each kernel that takes such scores. Those with starts write into them, so they get a copy."""
+    rows, cols = shape
+    kernels = _module(_KERNELS)
+    trial = startup.TrialScores(device, rows, cols, k, dtype)
+    lengths = trial.lengths
+    starts = trial.starts
+    table = trial.page_table
+
+    def ragged() -> Tensor:
+        slots = trial.new_slots()
+        scores = trial.scores.clone()
+        kernels.topk_transform_ragged_v2(scores, lengths, out_offsets=starts, out_indices=slots, row_starts=starts)
+        return trial.chosen(slots)
+
+    def paged() -> Tensor:
+        slots = trial.new_slots()
+        plan = kernels.plan_topk_v2(lengths)
+        kernels.topk_transform_paged_v2(trial.scores, lengths, table, slots, FAST_PAGE_SIZE, plan)
+        return trial.chosen(trial.columns_of(slots))
+
+    def packed() -> Tensor:
+        slots = trial.new_slots()
+        scores = trial.scores.clone()
+        kernels.topk_transform_packed_v2(scores, lengths, table, slots, FAST_PAGE_SIZE, row_starts=starts)
+        return trial.chosen(trial.columns_of(slots), starts)
+
+    def unfused() -> Tensor:
+        columns = _module(_BACKEND).DSATopKBackend.SGL_KERNEL.topk_func(trial.scores, lengths, k, starts)
+        return trial.chosen(columns, starts)
+
+    def small() -> Tensor:
+        slots = trial.new_slots()
+        kernels.topk_transform_bf16_small(trial.scores, lengths, table, slots, FAST_PAGE_SIZE)
+        return trial.chosen(trial.columns_of(slots))
+
+    yield f"the ragged selection from {cols} scores", ragged
+    if dtype == torch.float32:
+        yield f"the paged selection from {cols} scores", paged
+        yield f"the packed selection from {cols} scores", packed
+    if dtype == torch.float32 and k == _UNFUSED_K:
+        yield f"the unfused selection from {cols} scores", unfused
+    if dtype == torch.bfloat16 and cols <= _MAX_SMALL_COLS:
+        yield f"the bf16 selection from {cols} scores", small

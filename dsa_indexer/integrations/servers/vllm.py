@@ -3,22 +3,29 @@
 The op is opaque to `torch.compile`, and it looks these functions up each time it runs or is captured.
 """
 
-from collections.abc import Callable
+import functools
+import importlib
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor
-from vllm import envs
 
-from dsa_indexer.integrations.servers import binaries
-from dsa_indexer.integrations.servers.calls import Scores, score_packed, score_paged, select
-from dsa_indexer.integrations.servers.plugin import Plugin
+from dsa_indexer.integrations.servers import startup
+from dsa_indexer.integrations.servers.calls import FAST_PAGE_SIZE, Scores, score_packed, score_paged, select
+from dsa_indexer.integrations.servers.plugin import Check, Plugin
+from dsa_indexer.ops.arguments import Refusal
 
-PLUGIN = Plugin("vllm", "0.35.0")
+PLUGIN = Plugin("vllm", "0.36.0")
 
 _OP = "vllm.model_executor.layers.sparse_attn_indexer"
-_SELECTOR = "vllm.model_executor.layers.indexer_topk:SparseIndexerTopk"
+_TOP_K = "vllm.model_executor.layers.indexer_topk"
+_DEEP_GEMM = "vllm.utils.deep_gemm"
+_PARALLEL = "vllm.distributed.parallel_state"
+
+# The server's modules are imported when they are first needed, which is after the server has imported them.
+_module = functools.cache(importlib.import_module)
 
 # Whether the top-k is the only reader of the running op's scores. Overlapped batches run it on two threads.
 _only_selected = ContextVar("only_selected", default=False)
@@ -37,16 +44,17 @@ def _begin_op(
     full_context: bool,
     candidate_selection: bool = False,
 ) -> bool:
-    """The op asks this first, also in the run that profiles memory at start-up."""
-    from vllm.distributed.parallel_state import get_dcp_world_size_and_rank
-
-    binaries.load_model(topk, *query_shape, has_fp8_keys=not fp4_cache)
-    # Candidate blocks are taken from the scores or mask them, and the context-parallel merge reads the chosen ones.
-    _only_selected.set(not candidate_selection and get_dcp_world_size_and_rank()[0] == 1)
+    """Note what the op is about to do. It asks this first, also in the run that profiles memory at start-up."""
+    if PLUGIN.prepare(_start_op, topk, query_shape, fp4_cache):
+        # Candidate blocks are taken from the scores or mask them, and the context-parallel merge reads the chosen ones.
+        _only_selected.set(not candidate_selection and _context_ranks() == 1)
     return original(
-        query_shape=query_shape, topk=topk, fp4_cache=fp4_cache, full_context=full_context,
+        query_shape=query_shape,
+        topk=topk,
+        fp4_cache=fp4_cache,
+        full_context=full_context,
         candidate_selection=candidate_selection,
-    )  # fmt: skip
+    )
 
 
 @PLUGIN.instead_of(f"{_OP}:fp8_fp4_mqa_logits")
@@ -59,10 +67,10 @@ def _score_prefill(
     max_seqlen_k: int,
     logits_dtype: torch.dtype = torch.float32,
 ) -> Scores:
-    return score_packed(
-        _plain_fp8(q, logits_dtype), kv, weights, cu_seqlen_ks, cu_seqlen_ke,
-        compressed_width=max_seqlen_k, may_wait=_only_selected.get(),
-    )  # fmt: skip
+    queries = _plain_fp8(q, logits_dtype)
+    sms = _module(_DEEP_GEMM).get_num_sms()
+    scores = score_packed(queries, kv, weights, cu_seqlen_ks, cu_seqlen_ke, sms, max_seqlen_k)
+    return scores if _only_selected.get() else scores.compute()
 
 
 @PLUGIN.instead_of(f"{_OP}:fp8_fp4_paged_mqa_logits")
@@ -77,38 +85,123 @@ def _score_decode(
     logits_dtype: torch.dtype = torch.float32,
     indices: Tensor | None = None,
 ) -> Scores:
-    return score_paged(
-        _plain_fp8(q, logits_dtype), kv_cache, weights, context_lens, block_tables, max_model_len,
-        deterministic=envs.VLLM_BATCH_INVARIANT, may_wait=_only_selected.get(),
-    )  # fmt: skip
+    queries = _plain_fp8(q, logits_dtype)
+    sms = _module(_DEEP_GEMM).get_num_sms()
+    scores = score_paged(queries, kv_cache, weights, context_lens, block_tables, max_model_len, sms)
+    return scores if _only_selected.get() else scores.compute()
 
 
-@PLUGIN.instead_of(f"{_SELECTOR}.forward_prefill")
+@PLUGIN.instead_of(f"{_TOP_K}:SparseIndexerTopk.forward_prefill")
 def _select_prefill(
     self: Any, logits: Scores, row_starts: Tensor | None, row_ends: Tensor, topk_indices: Tensor, topk_tokens: int
 ) -> None:
-    _require_default_backend(self)
+    _require_selection(self, topk_tokens, logits.dtype)
     if row_starts is not None:
-        raise NotImplementedError("it has starts, which only Intel's GPUs give")
-    select(logits, row_ends, topk_tokens, deterministic=envs.VLLM_BATCH_INVARIANT, out=topk_indices)
+        raise Refusal("it has starts, which only Intel's GPUs give")
+    select(logits, row_ends, topk_tokens, out=topk_indices)
 
 
-@PLUGIN.instead_of(f"{_SELECTOR}.forward")
+@PLUGIN.instead_of(f"{_TOP_K}:SparseIndexerTopk.forward")
 def _select_decode(
     self: Any, logits: Scores, seq_lens: Tensor, next_n: int, topk_indices: Tensor, topk_tokens: int, max_seq_len: int
 ) -> None:
-    _require_default_backend(self)
-    select(logits, seq_lens, topk_tokens, next_n=next_n, deterministic=envs.VLLM_BATCH_INVARIANT, out=topk_indices)
+    _require_selection(self, topk_tokens, logits.dtype)
+    select(logits, seq_lens, topk_tokens, next_n=next_n, out=topk_indices)
 
 
 def _plain_fp8(q: tuple[Tensor, Tensor | None], logits_dtype: torch.dtype) -> Tensor:
     queries, block_scales = q
     if block_scales is not None or logits_dtype != torch.float32:
-        raise NotImplementedError("FP4, MXFP8 and bf16 scores are not covered")
+        raise Refusal("FP4, MXFP8 and bf16 scores are not covered")
     return queries
 
 
-def _require_default_backend(selector: Any) -> None:
-    """A model that names a backend may count on its order of slots."""
-    if selector._backend != "auto":
-        raise NotImplementedError(f"the backend {selector._backend!r} was asked for by name")
+def _require_selection(selector: Any, k: int, dtype: torch.dtype) -> None:
+    """Refuse unless this selection is ours. Some models select without the op, and so are first seen here."""
+    backend = getattr(selector, "_backend", None)
+    if backend != "auto":  # a model that names a backend may count on its order of slots
+        raise Refusal(f"the backend {backend!r} was asked for by name")
+    if not PLUGIN.prepare(_start_selection, k, dtype):
+        raise Refusal("it was turned off at start-up")
+
+
+def _context_ranks() -> int:
+    return _module(_PARALLEL).get_dcp_world_size_and_rank()[0]
+
+
+def _start_op(device: torch.device, k: int, query_shape: tuple[int, int], has_fp4_keys: bool) -> Iterable[Check]:
+    """Load all the binaries that the op will use, prepare its selections, and return the checks of its scoring."""
+    heads, dim = query_shape
+    scoring = startup.Scoring(heads, heads, dim)
+    is_scored = not has_fp4_keys and startup.is_scored(device, scoring)
+    dtypes = [dtype for dtype in _selected_dtypes(device, k) if startup.is_selected(k, dtype)]
+    startup.load_model(device, k, dtypes, scoring if is_scored else None)
+    for dtype in dtypes:
+        PLUGIN.prepare(_start_selection, k, dtype)
+    return _scoring_checks(device, heads, dim) if is_scored else []
+
+
+def _start_selection(device: torch.device, k: int, dtype: torch.dtype) -> Iterable[Check]:
+    """Load the binaries that select from such scores, and return their checks."""
+    if not startup.is_selected(k, dtype):
+        return []
+    startup.load_model(device, k, [dtype])
+    return (check for shape in startup.SELECTION_SHAPES for check in _selection_checks(device, shape, k, dtype))
+
+
+def _selected_dtypes(device: torch.device, k: int) -> set[torch.dtype]:
+    """Return the dtypes in which the op will hand its scores to the dispatcher, by asking what it asks."""
+    config = _module("vllm.config").get_current_vllm_config_or_none()
+    if config is None:
+        return {torch.float32}
+    if config.kernel_config.sparse_indexer_topk_backend != "auto":
+        return set()
+    dtype = getattr(torch, config.attention_config.resolve_indexer_logits_dtype("float32"))
+    selector = _module(_TOP_K).get_indexer_topk("auto")
+    row = torch.empty(1, 1024, dtype=dtype, device=device)
+    decodes_in_bf16 = _context_ranks() == 1 and selector.takes_bf16_logits(row, k, 1)
+    dtypes = {torch.bfloat16 if decodes_in_bf16 else torch.float32}
+    if not selector.prefill_takes_bf16_logits(row, k, _context_ranks()):  # or else DeepSelect serves the prefill
+        dtypes.add(torch.float32)
+    return dtypes
+
+
+def _scoring_checks(device: torch.device, heads: int, dim: int) -> Iterator[Check]:
+    op = _module(_OP)
+    trial = startup.TrialKeys(device, heads, dim)
+
+    def prefill() -> Tensor:
+        q = (trial.queries, None)
+        scores = op.fp8_fp4_mqa_logits(q, trial.kv, trial.weights, trial.starts, trial.ends, trial.width)
+        return trial.within_windows(scores)
+
+    def decode() -> Tensor:
+        q = (trial.queries[:, None], None)
+        lengths = trial.lengths[:, None]
+        schedule = op.get_paged_mqa_logits_metadata(lengths, FAST_PAGE_SIZE, _module(_DEEP_GEMM).get_num_sms())
+        scores = op.fp8_fp4_paged_mqa_logits(q, trial.cache, trial.weights, lengths, trial.table, schedule, trial.width)
+        return trial.within_windows(scores)
+
+    yield "a prefill's scores", prefill
+    yield "a decode step's scores", decode
+
+
+def _selection_checks(device: torch.device, shape: tuple[int, int], k: int, dtype: torch.dtype) -> Iterator[Check]:
+    rows, cols = shape
+    selector = _module(_TOP_K).get_indexer_topk("auto")
+    trial = startup.TrialScores(device, rows, cols, k, dtype)
+
+    def prefill() -> Tensor:
+        columns = trial.new_slots()
+        selector.forward_prefill(trial.scores, None, trial.lengths, columns, k)
+        return trial.chosen(columns)
+
+    def decode(next_n: int) -> Tensor:
+        columns = trial.new_slots()
+        selector(trial.scores, trial.lengths.view(-1, next_n), next_n, columns, k, cols)
+        return trial.chosen(columns)
+
+    if dtype == torch.float32:  # the server's kernel takes no other
+        yield f"a prefill's selection from {cols} scores", prefill
+    yield f"a decode step's selection from {cols} scores", functools.partial(decode, 1)
+    yield f"the drafts' selection from {cols} scores", functools.partial(decode, 2)

@@ -1,0 +1,135 @@
+"""What both plugins do at start-up: load a model's binaries, and draw the inputs of a trial."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dsa_indexer.integrations.servers import calls
+from dsa_indexer.integrations.servers.calls import FAST_PAGE_SIZE
+from dsa_indexer.jit.ahead import load_configs
+from dsa_indexer.kernels.score.config import FP8
+from dsa_indexer.kernels.top_k.config import ITEM_BYTES
+from dsa_indexer.ops.arguments import Refusal
+from dsa_indexer.ops.top_k.launch import MAX_K
+from dsa_indexer.warming import ScoredKeys, binaries_for
+
+# A trial's rows and columns of scores. Long rows are shared by clusters, and short ones take the smaller blocks.
+SELECTION_SHAPES = ((4, 65536), (48, 6144))
+_REQUESTS = 4
+_KEYS = 2048  # of each request
+
+
+class Scoring(NamedTuple):
+    """The sizes of a model's FP8 indexer."""
+
+    prefill_heads: int
+    decode_heads: int
+    dim: int
+
+
+def is_selected(k: int, dtype: torch.dtype) -> bool:
+    """Say whether `top_k` takes such a selection. The first call of any other logs why not."""
+    return 1 <= k <= MAX_K and str(dtype).removeprefix("torch.") in ITEM_BYTES
+
+
+def is_scored(device: torch.device, scoring: Scoring) -> bool:
+    """Say whether the plugins score such a model. The first call of any other logs why not."""
+    try:
+        calls.require_faster_scoring(device, max(scoring.prefill_heads, scoring.decode_heads), scoring.dim)
+    except Refusal:
+        return False
+    return True
+
+
+def load_model(device: torch.device, k: int, dtypes: Collection[torch.dtype], scoring: Scoring | None = None) -> None:
+    """Load the binaries that select from scores of these dtypes and that score, so that no request waits for one."""
+    arch = calls.arch_of(device)
+    if arch is None:
+        return
+    names = [str(dtype).removeprefix("torch.") for dtype in dtypes]
+    packed = [ScoredKeys(FP8, scoring.dim, scoring.prefill_heads, "packed")] if scoring else []
+    paged = [ScoredKeys(FP8, scoring.dim, scoring.decode_heads, "paged")] if scoring else []
+    # A paged call goes to `index` only if it fits one chunk, so it needs no fused kernels for any k.
+    load_configs([*binaries_for(arch, [k], names, packed), *binaries_for(arch, [], [], paged)])
+
+
+class TrialScores:
+    """Random scores with uneven windows. They come from a generator of their own, so the server's is not advanced.
+
+    Attributes:
+        scores: `[rows, cols]`.
+        lengths: Of each row's window. Some are shorter than k.
+        starts: A start for each window that leaves room for it.
+        page_table: A permutation of pages for each row.
+    """
+
+    def __init__(self, device: torch.device, rows: int, cols: int, k: int, dtype: torch.dtype) -> None:
+        generator = torch.Generator("cpu").manual_seed(0)
+        with torch.device("cpu"):
+            scores = torch.randn(rows, cols, generator=generator, dtype=torch.float32)
+            lengths = torch.randint(cols // 2, cols - 8, (rows,), generator=generator)
+            lengths[0] = 1
+            lengths[1] = k + 1
+            starts = torch.arange(rows) % 8
+            page_table = torch.stack([torch.randperm(cols // FAST_PAGE_SIZE, generator=generator) for _ in range(rows)])
+        self.k = k
+        self.scores = scores.to(device, dtype)
+        self.lengths = lengths.to(device, torch.int32)
+        self.starts = starts.to(device, torch.int32)
+        self.page_table = page_table.to(device, torch.int32)
+
+    def new_slots(self) -> Tensor:
+        return self.lengths.new_full((len(self.lengths), self.k), -1)
+
+    def columns_of(self, slots: Tensor) -> Tensor:
+        """Undo the lookup in `page_table`."""
+        pages = (slots.long() // FAST_PAGE_SIZE).clamp(0, self.page_table.shape[1] - 1)
+        columns = self.page_table.argsort().gather(1, pages) * FAST_PAGE_SIZE + slots % FAST_PAGE_SIZE
+        return columns.where(slots >= 0, -1)
+
+    def chosen(self, columns: Tensor, starts: Tensor | None = None) -> Tensor:
+        """Return the scores of the chosen columns in ascending order, so that neither their order nor a tie matters."""
+        absolute = columns if starts is None else columns + starts[:, None]
+        values = self.scores.gather(1, absolute.long().clamp(0, self.scores.shape[1] - 1)).float()
+        return values.where(columns >= 0, -torch.inf).sort().values
+
+
+class TrialKeys:
+    """A few requests' queries and keys, packed and paged. They are small integers, so every sum is exact.
+
+    Attributes:
+        queries, weights: One row for each request.
+        kv: All requests' keys and scales, one request after the other.
+        starts, ends, lengths: Each row's window in `kv`.
+        cache, table: The same keys in shuffled pages, as the servers lay them out.
+    """
+
+    def __init__(self, device: torch.device, heads: int, dim: int) -> None:
+        generator = torch.Generator("cpu").manual_seed(0)
+        pages = _REQUESTS * _KEYS // FAST_PAGE_SIZE
+        with torch.device("cpu"):
+            queries = torch.randint(-1, 2, (_REQUESTS, heads, dim), generator=generator).to(torch.float8_e4m3fn)
+            weights = torch.randint(-3, 4, (_REQUESTS, heads), generator=generator).float()
+            keys = torch.randint(-1, 2, (_REQUESTS * _KEYS, dim), generator=generator).to(torch.float8_e4m3fn)
+            scales = torch.randint(-2, 3, (_REQUESTS * _KEYS,), generator=generator).float().exp2()
+            lengths = torch.randint(1, _KEYS, (_REQUESTS,), generator=generator)
+            starts = torch.arange(_REQUESTS) * _KEYS
+            table = torch.randperm(pages, generator=generator)
+        in_order = torch.cat([each.view(torch.uint8).view(pages, -1) for each in (keys, scales)], dim=1)
+        self.width = _KEYS
+        self.queries = queries.to(device)
+        self.weights = weights.to(device)
+        self.kv = (keys.to(device), scales.to(device))
+        self.lengths = lengths.to(device, torch.int32)
+        self.starts = starts.to(device, torch.int32)
+        self.ends = self.starts + self.lengths
+        self.cache = in_order[table.argsort()].view(pages, FAST_PAGE_SIZE, 1, -1).to(device)
+        self.table = table.view(_REQUESTS, -1).to(device, torch.int32)
+
+    def within_windows(self, scores: calls.Scores, starts: Tensor | None = None) -> Tensor:
+        """Return each row's window, from column 0 and followed by zeros. Neither scorer writes what lies outside."""
+        positions = torch.arange(self.width, device=self.lengths.device).expand(_REQUESTS, -1)
+        columns = positions if starts is None else positions + starts[:, None]
+        return calls.computed(scores).gather(1, columns).where(positions < self.lengths[:, None], 0)
