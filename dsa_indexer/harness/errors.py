@@ -19,7 +19,7 @@ class BadInput(ValueError):
 
 @contextlib.contextmanager
 def refusing() -> Iterator[None]:
-    """For the library's checks of arguments, which raise plain ValueError and TypeError."""
+    """Turn the ValueError or TypeError of the library's own checks of arguments into `BadInput`."""
     try:
         yield
     except (ValueError, TypeError) as error:
@@ -27,19 +27,22 @@ def refusing() -> Iterator[None]:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Here or in a child. No fault of a kernel ends in SIGKILL, but that is how Linux takes memory back."""
+    """Tell whether this process or a child ran out of memory.
+
+    No fault of a kernel ends in SIGKILL, but that is how Linux takes memory back.
+    """
     if isinstance(error, ChildDied):
         return error.code == -signal.SIGKILL
     return bool(_OUT_OF_MEMORY.search(f"{type(error).__name__}: {error}"))
 
 
 def explain_error(error: BaseException) -> str:
-    """A child's error in one line."""
+    """Put a child's error in one line."""
     killed = isinstance(error, ChildDied) and is_out_of_memory(error)
     return f"{error}, probably for lack of memory" if killed else str(error)
 
 
 def printable(text: str) -> str:
-    """Without colours, and with escapes for what no terminal or XML file takes, such as a Latin-1 name's bytes."""
+    """Drop colours, and escape what no terminal or XML file takes, such as the bytes of a Latin-1 name."""
     plain = re.sub(r"\x1b\[[0-?]*[ -/]*[@-~]", "", text)
     return "".join(each if each.isprintable() or each in "\n\t" else ascii(each)[1:-1] for each in plain)

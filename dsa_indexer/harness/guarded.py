@@ -38,24 +38,26 @@ class Guard:
 
     def __init__(self, call: AnyCall, operator: Operator | None = None, watches_inputs: bool = True) -> None:
         self.device = device_of(call)
-        self._call, self._operator = call, operator or operator_of(call)
+        self._call = call
+        self._operator = operator or operator_of(call)
         self._outputs = self._operator.outputs(call)
         self._buffers: list[_Buffer] = []
         watched = tensors_of(call) if watches_inputs else {}
         self._inputs = {name: (tensor, _fingerprint(tensor).clone()) for name, tensor in watched.items()}
 
     def outputs(self, **wanted: bool) -> Any:
-        """A result of contiguous buffers, but for the fields that are switched off, as in `values=False`."""
+        """Allocate a result of contiguous buffers, but for the fields that are switched off, as in `values=False`."""
         fields = zip(self._outputs, self._operator.result_type._fields, strict=True)
         names = [name for name, field in fields if wanted.get(field, True)]
         return self.outputs_like({name: Layout.dense(self._outputs[name].shape) for name in names})
 
     def outputs_like(self, layouts: dict[str, Layout]) -> Any:
-        """A result of buffers with the given layouts, which are under the outputs' keywords."""
+        """Allocate a result of buffers with the given layouts, which are under the outputs' keywords."""
         made = {name: self.allocate(name, layout, self._outputs[name].dtype) for name, layout in layouts.items()}
         return self._operator.result(self._call, made)
 
     def allocate(self, name: str, layout: Layout, dtype: torch.dtype) -> Tensor:
+        """Allocate a poisoned tensor between two guard bands. A report calls it `name`."""
         lead = BAND + layout.alignment
         memory = aligned_bytes(lead + layout.extent * dtype.itemsize + BAND, self.device).fill_(POISON)
         tensor = memory.view(dtype).as_strided(layout.shape, layout.strides, lead // dtype.itemsize)
@@ -63,7 +65,7 @@ class Guard:
         return tensor
 
     def find_damage(self) -> str | None:
-        """What was written that should not have been, or None."""
+        """Say what was written that should not have been, or return None."""
         changed = {name: (_fingerprint(tensor) != before).any() for name, (tensor, before) in self._inputs.items()}
         strays = [_stray_bytes(buffer) for buffer in self._buffers]
         if not torch.stack([*changed.values(), *(stray.any() for stray in strays)]).any():  # one wait for the GPU
@@ -94,25 +96,29 @@ class GuardedAllocations(TorchFunctionMode):
 
 
 def _fingerprint(tensor: Tensor) -> Tensor:
-    """The bytes under and around it, or their checksum if there may be no room for a copy, as for a server's cache."""
+    """View the bytes under and around a tensor, or sum them if a copy may not fit, as of a server's cache."""
     memory = surroundings(tensor)[0].view(torch.uint8)
     if len(memory) <= _MAX_COPIED_BYTES:
         return memory
-    first = -int(memory.storage_offset()) % 8
+    first = (-int(memory.storage_offset())) % 8  # the checksum takes whole, aligned words
     end = len(memory) - (len(memory) - first) % 8
     return torch.cat([memory[:first], memory[first:end].view(torch.int64).sum()[None].view(torch.uint8), memory[end:]])
 
 
 def _stray_bytes(buffer: _Buffer) -> Tensor:
-    """Which bytes of the buffer's memory were written, and are not the tensor's."""
-    tensor, size = buffer.tensor, buffer.tensor.itemsize
-    stray, first = buffer.memory != POISON, int(tensor.storage_offset()) * size
+    """Mark the bytes of the buffer's memory that were written, and are not the tensor's."""
+    tensor = buffer.tensor
+    size = buffer.tensor.itemsize
+    stray = buffer.memory != POISON
+    first = int(tensor.storage_offset()) * size
     stray.as_strided((*tensor.shape, size), (*(stride * size for stride in tensor.stride()), 1), first).fill_(False)
     return stray
 
 
 def _place(stray: Tensor, buffer: _Buffer) -> str:
-    tensor, size = buffer.tensor, buffer.tensor.itemsize
+    """Say where the first stray byte lies, as seen from the tensor."""
+    tensor = buffer.tensor
+    size = buffer.tensor.itemsize
     byte = int(stray.view(torch.uint8).argmax()) - int(tensor.storage_offset()) * size
     past_end = byte - Layout.of(tensor).extent * size
     if byte < 0:

@@ -27,6 +27,7 @@ class Report:
 
 
 def executable() -> str:
+    """Find compute-sanitizer on PATH or in the CUDA toolkit."""
     toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
     if found := shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit):
         return found
@@ -54,6 +55,7 @@ def run(
 
 
 def _problem(log: str, code: int | None) -> str | None:
+    """Sum up in one line what the log and the exit code show to be wrong, or return None."""
     counts = [int(count) for count in _SUMMARY.findall(log)]
     if any(counts):
         return f"{max(counts)} error(s), the first: {_first_message(log)}"
@@ -65,6 +67,6 @@ def _problem(log: str, code: int | None) -> str | None:
 
 
 def _first_message(log: str) -> str:
-    """Messages are paragraphs. The first lines of one say what happened and where."""
+    """Take the first lines of the log's first paragraph, which say what happened and where."""
     paragraph = log.replace("COMPUTE-SANITIZER", "").strip().partition("\n\n")[0]
     return " ".join(" ".join(paragraph.splitlines()[:5]).split())

@@ -1,6 +1,7 @@
 """The gate's cases on the CPU: they are what they claim to be, and the reference agrees with a naive sort on them."""
 
 import dataclasses
+import re
 
 import numpy as np
 import pytest
@@ -13,9 +14,10 @@ from dsa_indexer.gate.cases.top_k.suite import CASES, FAMILIES, SAMPLE, TopKFami
 from dsa_indexer.gate.runner import describe, run_case, sanitize_case
 from dsa_indexer.gate.suite import Trial
 from dsa_indexer.kernels.top_k.config import ITEM_BYTES
+from dsa_indexer.ops.paging import table_rows
 from dsa_indexer.ops.top_k.api import TOP_K
 from dsa_indexer.ops.top_k.launch import shrunken_top_k, top_k_variants
-from dsa_indexer.ops.top_k.reference import fill_reference
+from dsa_indexer.ops.top_k.reference import fill_reference, top_k_outputs
 
 BY_NAME = {case.name: case for case in CASES}
 
@@ -71,6 +73,7 @@ def naive_slots(call, row, columns):
         request, size = requests[row * len(requests) // len(call.scores)], call.page_size
         pages = call.page_table[request].tolist() if 0 <= request < len(call.page_table) else []
         slots = [pages[p // size] * size + p % size if 0 <= p < len(pages) * size else -1 for p in slots]
+    slots = [slot if 0 <= slot < 2**31 else -1 for slot in slots]
     return slots + [-1] * (call.k - len(slots))
 
 
@@ -173,6 +176,69 @@ def swaps_plain_columns(call, result, run):
 def test_a_kernel_with_a_wrong_option_fails(name, kernel, monkeypatch):
     assert faults_of(name) == []
     launching(monkeypatch, lambda call, result, *_: kernel(call, result, fill_reference))
+    assert faults_of(name)
+
+
+def wrapping(when):
+    """A kernel that computes the slots in 32 bits, but only in the calls and rows that `when` picks."""
+
+    def kernel(call, result, *_):
+        fill_reference(call, result)
+        columns = top_k_outputs(call).columns.long()
+        slots = columns if call.offsets is None else columns + call.offsets[:, None]
+        valid = columns >= 0
+        if call.page_table is not None:
+            rows = table_rows(call.page_table, call.requests, len(columns))[:, None]
+            entries, places = slots // call.page_size, slots % call.page_size
+            valid &= (rows >= 0) & (entries >= 0) & (entries < call.page_table.shape[1])
+            slots = call.page_table[rows, entries * valid].long() * call.page_size + places
+        slots = slots.int()
+        padded = columns[:, -1:] < 0
+        result.indices.copy_(slots.where(valid & when(call, result, padded, slots), result.indices))
+
+    return kernel
+
+
+def has_fast_path(call, result):
+    aligned = call.k % 4 == 0 and result.indices.data_ptr() % 16 == 0
+    return aligned and call.page_size == 64 and call.page_table.dtype == torch.int32
+
+
+WRAPPING = {
+    "to a negative slot": lambda call, result, padded, slots: slots < -1,
+    "to a slot that looks valid": lambda call, result, padded, slots: slots >= 0,
+    "in full rows on the fast path": lambda call, result, padded, slots: ~padded & has_fast_path(call, result),
+    "in padded rows": lambda call, result, padded, slots: padded,
+    "for an odd k": lambda call, *_: call.k % 4 != 0,
+    "into misaligned rows": lambda call, result, *_: result.indices.data_ptr() % 16 != 0,
+    "for pages of 48": lambda call, *_: call.page_size == 48,
+    "with relative indices": lambda call, *_: call.relative is not None,
+    "with requests": lambda call, *_: call.requests is not None,
+    "with plain columns": lambda call, result, *_: result.columns is not None,
+}
+
+
+@pytest.mark.parametrize("when", WRAPPING.values(), ids=WRAPPING)
+def test_a_page_that_wraps_fails(when, monkeypatch):
+    launching(monkeypatch, wrapping(when))
+    assert faults_of("wrapping_pages")
+
+
+@pytest.mark.parametrize("name", [name for name in WRAPPING if not re.search("fast|48|requests", name)])
+def test_an_offset_that_wraps_fails(name, monkeypatch):
+    launching(monkeypatch, wrapping(WRAPPING[name]))
+    assert faults_of("wrapping_offsets")
+
+
+@pytest.mark.parametrize(("name", "argument"), [("wrapping_pages", "page_table"), ("wrapping_offsets", "offsets")])
+def test_reading_only_the_low_half_fails(name, argument, monkeypatch):
+    launching(monkeypatch, wrapping(lambda *_: False))
+    assert faults_of(name) == []
+
+    def low_half(call, result, *_):
+        fill_reference(call._replace(**{argument: getattr(call, argument).int()}), result)
+
+    launching(monkeypatch, low_half)
     assert faults_of(name)
 
 

@@ -87,6 +87,20 @@ def test_a_planted_fault_is_caught(case, name, faulty, monkeypatch):
     assert faults_of(case)
 
 
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize(("name", "argument"), [("wrapping_pages", "page_table"), ("wrapping_offsets", "offsets")])
+def test_reading_only_the_low_half_is_caught_in_chunks_and_fused(name, argument, fused, monkeypatch):
+    def low_half(call, result, workspace, variant):
+        if bool(variant.fused) == fused:
+            call = call._replace(**{argument: getattr(call, argument).int()})
+        chunks.launch_index(call, result)
+
+    monkeypatch.setattr(suite, "launch_index", low_half)
+    monkeypatch.setattr(runner, "_MAX_FAULTS", 1)
+    (fault,) = runner.run_case(FAMILY, CASES[name], CONFIGS, "cpu", small=True)
+    assert any(config.label in fault for config in CONFIGS if type(config) is IndexConfig) == fused
+
+
 def test_lengths_that_are_fixed_at_capture_are_caught(monkeypatch):
     def frozen(step, device):
         return functools.partial(step.func, step.args[0]._replace(seq_lens=step.args[0].seq_lens + 0), *step.args[1:])
@@ -100,7 +114,7 @@ def test_memory_that_creeps_is_caught(monkeypatch):
     assert "from (0, 1) to (0, 63)" in faults_of("creeping_memory")[0]
 
 
-@pytest.mark.parametrize(("tool", "launches", "fused"), [("memcheck", 48, 24), ("racecheck", 4, 4)])
+@pytest.mark.parametrize(("tool", "launches", "fused"), [("memcheck", 56, 28), ("racecheck", 4, 4)])
 def test_the_sanitizers_watch_few_launches(tool, launches, fused, monkeypatch):
     plans = []
 

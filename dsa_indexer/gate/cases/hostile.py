@@ -5,13 +5,16 @@ import random
 import torch
 from torch import Tensor
 
-INT32, INT64 = torch.iinfo(torch.int32), torch.iinfo(torch.int64)
+INT32 = torch.iinfo(torch.int32)
+INT64 = torch.iinfo(torch.int64)
+INDEX_DTYPES = (torch.int32, torch.int64)
 
 
 def scattered(table: Tensor, chance: random.Random, dtype: torch.dtype, wild: float = 0.3) -> tuple[Tensor, Tensor]:
-    """A taller table with these rows in any order, and strided `requests` that name them, or by chance no row.
+    """Put a table's rows anywhere in a taller one, and return it with strided `requests` that name them.
 
-    Its other rows hold negative numbers, which name no key's page and give no valid slot.
+    A share `wild` of the requests names no row. The other rows hold negative numbers, which name no key's page and
+    give no valid slot.
     """
     height = 2 * len(table) + 1
     named = chance.sample(range(height), len(table))
@@ -25,7 +28,7 @@ def scattered(table: Tensor, chance: random.Random, dtype: torch.dtype, wild: fl
 
 
 def wild_windows(cols: int, dtype: torch.dtype, device: torch.device | str = "cpu") -> tuple[Tensor, Tensor]:
-    """Starts, and lengths that count from them, in every pair: some of their sums wrap to sane ends."""
+    """Make every pair of a wild start and a length that counts from it. Some of their sums wrap to sane ends."""
     bounds = [INT32.min, -3, 0, 5, cols // 2, cols - 5, cols, INT32.max]
     if dtype is torch.int64:
         bounds += [INT64.min, 9 - 2**32, 2**32 + 5, INT64.max]

@@ -1,5 +1,6 @@
-"""The list of hard inputs. `dsa-indexer check` and the tests both run this one."""
+"""Calls that are hard for `index`: for its chunks, for the fused kernels' threshold, or for either of its steps."""
 
+import functools
 import itertools
 import random
 from collections.abc import Callable, Iterator
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dsa_indexer.gate.cases import slots
 from dsa_indexer.gate.cases.hostile import scattered
 from dsa_indexer.gate.cases.index.draw import IndexDraw, sampled
 from dsa_indexer.gate.cases.score import large, values
@@ -21,7 +23,7 @@ _SMALL_K = 23  # below the lengths of score's cases
 
 
 def through_scales(distribution: Distribution, draw: IndexDraw) -> Iterator[IndexCall]:
-    """Rows that top_k holds in shared memory, and rows that it streams, packed and paged."""
+    """Score as a distribution, in rows that top_k holds in shared memory and rows that it streams, packed and paged."""
     for (style, k), page_size in zip(draw.random.sample(tour(draw.scores), 2), (None, 64), strict=True):
         lengths = k + k // 4 + 3, max(draw.scores.longest_resident, 2 * k) + 37
         call = _giving(draw, [row for n in lengths for row in distribution(draw.scores, n, k)])
@@ -29,8 +31,9 @@ def through_scales(distribution: Distribution, draw: IndexDraw) -> Iterator[Inde
 
 
 def misleading_threshold(draw: IndexDraw) -> Iterator[IndexCall]:
-    """Equal keys, every key better than the last, and a packed batch whose first request dwarfs the others."""
-    k, n = draw.scores.max_k, 2 * draw.scores.longest_resident + 5
+    """Try equal keys, every key better than the last, and a packed batch whose first request dwarfs the others."""
+    k = draw.scores.max_k
+    n = 2 * draw.scores.longest_resident + 5
     yield draw.selecting(_giving(draw, [torch.ones(n), torch.arange(float(n))]), k)
     ends = n * torch.arange(1, 4)[:, None] - torch.arange(5, -1, -1)
     call = draw.call(ends, 3 * n, normal=True, starts=(n * torch.arange(3)).repeat_interleave(6))
@@ -40,7 +43,7 @@ def misleading_threshold(draw: IndexDraw) -> Iterator[IndexCall]:
 
 
 def against_the_sample(draw: IndexDraw) -> Iterator[IndexCall]:
-    """Rows that are high in just the columns that the fused kernels sample, or low, and so are scored again."""
+    """Make rows high or low in just the columns that the fused kernels sample, so that they are scored again."""
     k = draw.scores.max_k
     n = 2 * k + (1024 if draw.small else 8192)
     bias = 20 * sampled(3 * n).view(3, n) * torch.tensor([[1], [-1], [0]])
@@ -49,15 +52,16 @@ def against_the_sample(draw: IndexDraw) -> Iterator[IndexCall]:
 
 
 def windows_around_k(draw: IndexDraw) -> Iterator[IndexCall]:
-    """A window of at most k is not scored unless values are wanted. Such rows share a tile with those that are."""
+    """Put windows of at most k, which are not scored unless values are wanted, in one tile with longer ones."""
     k = draw.scores.max_k
     call = draw.call([k + 12], k + 12, normal=True, next_n=21, starts=[row % 3 for row in range(21)])
     yield from (draw.selecting(form.call, k) for form in in_each_layout(draw, call).forms)
 
 
 def requests_across_chunks(draw: IndexDraw) -> Iterator[IndexCall]:
-    """A paged prefill, with each kind of lengths, and with its two tables by request and by row."""
-    tokens, lengths = 37, torch.tensor([300, 30, 2**31 - 1])
+    """Make a paged prefill with each kind of lengths, and with its two tables by request and by row."""
+    tokens = 37
+    lengths = torch.tensor([300, 30, 2**31 - 1])
     staggered = draw.call(lengths, 256, normal=True, next_n=tokens, compress_ratio=2)
     each_row = staggered._replace(seq_lens=draw.indices(draw.integers(-9, 600, 3, tokens)))
     lowest = staggered._replace(seq_lens=torch.tensor([-(2**31), 400, 1 - 2**31], dtype=torch.int32))
@@ -69,13 +73,15 @@ def requests_across_chunks(draw: IndexDraw) -> Iterator[IndexCall]:
 
 
 def option_chunks(draw: IndexDraw) -> Iterator[IndexCall]:
-    """Those calls, with lengths and indices that count from a start, and requests that name rows of both tables."""
+    """Repeat `requests_across_chunks` with lengths and indices that count from a start, and with wild `requests`."""
     for number, call in enumerate(requests_across_chunks(draw)):
-        rows, lengths = len(call.queries), call.seq_lens
+        rows = len(call.queries)
+        lengths = call.seq_lens
         if number % 2 == 0 and lengths is not None and lengths.dim() == 1:
             lengths = lengths[:, None]
         tables = {name: table for name in ("key_table", "page_table") if (table := getattr(call, name)) is not None}
-        height, seed = max(map(len, tables.values()), default=0), draw.random.random()
+        height = max(map(len, tables.values()), default=0)
+        seed = draw.random.random()
         named: dict[str, Any] = {}
         for name, table in tables.items():  # under one seed, so that the same requests serve both
             even = table.repeat_interleave(height // len(table), 0)
@@ -85,7 +91,7 @@ def option_chunks(draw: IndexDraw) -> Iterator[IndexCall]:
 
 
 def option_masked(draw: IndexDraw) -> Iterator[IndexCall]:
-    """Windows around k over missing pages. Even the short ones must be scored, to know what to drop."""
+    """Lay windows around k over missing pages. Even the short ones must be scored, to know what to drop."""
     k = draw.scores.max_k
     call = draw.call([k + 12], k + 12, normal=True, next_n=21, starts=[row % 3 for row in range(21)])
     for page_size, style in (64, PLAIN), (8, PAGED), (64, WINDOWED):
@@ -95,20 +101,32 @@ def option_masked(draw: IndexDraw) -> Iterator[IndexCall]:
         yield draw.selecting(holey, k, style)._replace(drop_masked=True)
 
 
+def wrapping_pages(draw: IndexDraw) -> Iterator[Trial]:
+    """Map the winners through pages whose slots are negative, or would wrap."""
+    max_k = draw.scores.max_k
+    return slots.wrapping_pages(functools.partial(_of_lengths, draw), max_k, 3 * max_k, draw.random)
+
+
+def wrapping_offsets(draw: IndexDraw) -> Iterator[Trial]:
+    """Shift the winners by offsets whose sums are negative, or would wrap."""
+    max_k = draw.scores.max_k
+    return slots.wrapping_offsets(functools.partial(_of_lengths, draw), max_k, 3 * max_k, draw.random)
+
+
 def as_scored(build: Callable[[IndexDraw], Iterator[Trial]], draw: IndexDraw) -> Iterator[IndexCall]:
-    """One form of each trial of a case of `score`."""
+    """Select from one form of each trial of a case of `score`."""
     for trial in build(draw):
         yield draw.selecting(draw.random.choice(trial.forms).call, _SMALL_K)
 
 
 def stale_schedule(draw: IndexDraw) -> Iterator[IndexCall]:
-    """The same shapes every time, with other lengths and new tables."""
+    """Repeat the same shapes with other lengths and new tables, as the replays of a graph do."""
     for trial in large.stale_schedule(draw):
         yield draw.selecting(trial.forms[1].call, draw.scores.max_k, PAGED._replace(strided_indices=False))
 
 
 def creeping_memory(draw: IndexDraw) -> Iterator[IndexCall]:
-    """A prefill that grows in 64 steps, to a million keys."""
+    """Grow a prefill in 64 steps, to a million keys."""
     rows, step = (4, 64) if draw.small else (128, 2**14)
     call = moved(draw.call([step], step, normal=True, next_n=rows), draw.device)
     keys = call.keys.view(torch.uint8).repeat(64, 1).view(draw.dtype)
@@ -118,8 +136,16 @@ def creeping_memory(draw: IndexDraw) -> Iterator[IndexCall]:
         yield IndexCall(**grown._asdict(), k=draw.scores.max_k)
 
 
+def _of_lengths(draw: IndexDraw, lengths: list[int], k: int) -> IndexCall:
+    """Make a deterministic call on packed keys whose windows have these lengths, and start at various columns."""
+    starts = draw.integers(0, 41, len(lengths))
+    ends = starts + torch.tensor(lengths)
+    scoring = draw.call(ends, int(ends.max()), normal=True, starts=starts)
+    return IndexCall(**scoring._asdict(), k=k, deterministic=True)
+
+
 def _giving(draw: IndexDraw, rows: list[Tensor]) -> ScoreCall:
-    """A packed batch whose windows score as `rows`."""
+    """Make a packed batch whose windows score as `rows`."""
     ends = torch.tensor([len(row) for row in rows]).cumsum(0)
     call = values.giving(draw, torch.cat(rows), len(rows))
     return call._replace(seq_lens=draw.indices(ends), starts=draw.indices([0, *ends[:-1]]))

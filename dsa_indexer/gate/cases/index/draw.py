@@ -1,4 +1,4 @@
-"""Seeded raw material for the cases: that of `score`, with `top_k`'s scores and output options."""
+"""Seeded raw material for the cases of `index`: that of `score`, with `top_k`'s scores and output options."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,7 +19,7 @@ _GOLDEN_RATIO = 0x9E3779B9
 
 
 class IndexDraw(ScoreDraw):
-    """`configs` are those of all the kernels. If `small`, rows are sized for top_k's shrunken variants."""
+    """Builds calls for the `configs` of all the kernels. If `small`, rows are sized for top_k's shrunken variants."""
 
     def __init__(self, configs: Sequence[Any], heads: int, device: str, seed: str, small: bool = False) -> None:
         super().__init__([each for each in configs if isinstance(each, ScoreConfig)], heads, device, seed, small)
@@ -28,7 +28,7 @@ class IndexDraw(ScoreDraw):
         self.scores = TopKDraw(list(map(shrunken_top_k, self.selectors)) if small else self.selectors, "cpu", seed)
 
     def selecting(self, scoring: ScoreCall, k: int, style: Style | None = None) -> IndexCall:
-        """With the order, ties, offsets and page table of `style`, or of one by chance."""
+        """Make a call that selects from `scoring`, with the output options of `style`, or of one by chance."""
         call = IndexCall(**scoring._asdict(), k=k)
         shape_alone = selection_of(call, torch.empty(shape_of(scoring), device="meta"))
         styled = with_outputs(self.scores, shape_alone, style or self.random.choice(tour(self.scores))[0])._asdict()
@@ -37,7 +37,11 @@ class IndexDraw(ScoreDraw):
 
 
 def sampled(cols: int, device: torch.device | str = "cpu") -> Tensor:
-    """A mask. It repeats `scatter` of kernels/primitives/ptx.py, and tests/gpu/test_fused.py shows that they agree."""
-    run, offset = (each(torch.arange(cols, device=device), SPARSITY) for each in (torch.floor_divide, torch.remainder))
-    hashed = run * _GOLDEN_RATIO % 2**32
-    return ((hashed ^ hashed >> 15) * _GOLDEN_RATIO % 2**32) * SPARSITY >> 32 == offset
+    """Mark the columns that the fused kernels sample.
+
+    It repeats `scatter` of kernels/primitives/ptx.py, and tests/gpu/test_fused.py shows that they agree.
+    """
+    column = torch.arange(cols, device=device)
+    hashed = (column // SPARSITY * _GOLDEN_RATIO) % 2**32
+    hashed = ((hashed ^ (hashed >> 15)) * _GOLDEN_RATIO) % 2**32
+    return column % SPARSITY == (hashed * SPARSITY) >> 32

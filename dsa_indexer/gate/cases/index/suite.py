@@ -46,6 +46,8 @@ CASES = (
     _case(calls.requests_across_chunks, sanitized=2),
     _case(calls.option_chunks, sanitized=2),
     _case(calls.option_masked, sanitized=2, racechecked=1),
+    _case(calls.wrapping_pages, max_launches=3, sanitized=1),
+    _case(calls.wrapping_offsets, max_launches=3, sanitized=1),
     _case(calls.stale_schedule, method="graphs"),
     _case(calls.creeping_memory, method="memory", max_launches=1, large=True),
 )

@@ -1,4 +1,7 @@
-"""Seeded raw material for the cases. It is made on the host, so every device sees the same inputs."""
+"""Seeded raw material for the cases of `score`: calls, and layouts of their keys with NaN where no window reaches.
+
+It is made on the host, so every device sees the same inputs.
+"""
 
 import math
 import random
@@ -25,7 +28,10 @@ class ScoreDraw:
     """Builds calls for `configs`, which serve one model. `small` asks for few tiles, as a sanitizer needs."""
 
     def __init__(self, configs: Sequence[ScoreConfig], heads: int, device: str, seed: str, small: bool = False) -> None:
-        self.configs, self.heads, self.device, self.small = configs, heads, device, small
+        self.configs = configs
+        self.heads = heads
+        self.device = device
+        self.small = small
         self.dtype: torch.dtype = getattr(torch, configs[0].dtype)
         self.dim = configs[0].dim
         self.row_tile = max(config.warpgroups * config.query_tile_rows for config in configs)  # the tallest
@@ -35,16 +41,20 @@ class ScoreDraw:
     def call(
         self, lengths: Any, cols: int, normal: bool = False, heads: int | None = None, **options: Any
     ) -> ScoreCall:
-        """Packed keys. Unless `normal`, it has small integers and scales that are powers of two, so no sum rounds.
+        """Make a call on packed keys.
 
         Args:
             lengths: As `seq_lens`. Each entry of its first dimension is a request, and gets pages of its own.
+            normal: Draw normal numbers. Otherwise they are small integers and the scales powers of two, so that no sum
+                rounds.
         """
-        seq_lens, heads = self.indices(lengths), heads or self.heads
+        seq_lens = self.indices(lengths)
+        heads = heads or self.heads
         rows = seq_lens.numel() * (options.get("next_n", 1) if seq_lens.dim() == 1 else 1)
         if "starts" in options:
             options["starts"] = self.indices(options["starts"])
-        queries, keys = self.vectors(rows, heads, normal=normal), self.vectors(cols, normal=normal)
+        queries = self.vectors(rows, heads, normal=normal)
+        keys = self.vectors(cols, normal=normal)
         scales = 0.5 + torch.rand(cols, generator=self._generator) if normal else 2.0 ** self.integers(-3, 4, cols)
         return ScoreCall(queries, keys, self.numbers(rows, heads, normal=normal), seq_lens, scales, **options)
 
@@ -56,18 +66,18 @@ class ScoreDraw:
         return made.view(*shape, self.dim)
 
     def numbers(self, *shape: int, normal: bool = False) -> Tensor:
-        """fp32. The integers are so small that a product of two vectors fits the 14 bits that Hopper gives FP8."""
+        """Draw fp32 numbers. Integers are so small that a dot product fits the 14 bits that Hopper gives FP8."""
         return torch.randn(shape, generator=self._generator) if normal else self.integers(-3, 4, *shape).float()
 
     def integers(self, low: int, high: int, *shape: int) -> Tensor:
-        """From `low` up to but not including `high`."""
+        """Draw integers from `low` up to but not including `high`."""
         return torch.randint(low, high, shape, generator=self._generator)
 
     def permutation(self, count: int) -> Tensor:
         return torch.randperm(count, generator=self._generator)
 
     def indices(self, values: Any) -> Tensor:
-        """As int32 or int64, by chance if both hold them."""
+        """Make an int32 or an int64 tensor, by chance if both hold the values."""
         wide = torch.as_tensor(values, dtype=torch.int64)
         return wide.int() if self.random.random() < 0.7 and torch.equal(wide.int().long(), wide) else wide
 
@@ -75,18 +85,19 @@ class ScoreDraw:
 def in_each_layout(
     draw: ScoreDraw, call: ScoreCall, accuracy: Accuracy = "exact", page_sizes: Sequence[int] = ()
 ) -> Trial:
-    """A packed call as it is, in pages of a tile or more, and in smaller pages."""
+    """Make a trial of a packed call as it is, in pages of a tile or more, and in smaller pages."""
     sizes = page_sizes or (draw.random.choice((64, 64, 128, 256)), draw.random.choice((1, 2, 4, 8, 16, 32)))
     return alike([packed(call), *(paged(draw, call, size) for size in sizes)], accuracy)
 
 
 def alike(calls: Sequence[ScoreCall], accuracy: Accuracy = "exact") -> Trial:
-    """Calls that differ only in layout. Pages may round the columns up."""
+    """Make a trial of calls that differ only in layout. Pages may round the columns up."""
     shared = slice(None), slice(min(shape_of(call)[1] for call in calls))
     return Trial([Form(call, shared) for call in calls], accuracy)
 
 
 def packed(call: ScoreCall) -> ScoreCall:
+    """Turn the packed keys and scales that no window reaches into NaN."""
     unused = ~_in_windows(call, len(call.keys)).any(0)
     keys = call.keys.view(torch.uint8).masked_fill(unused[:, None], STALE).view(call.keys.dtype)
     scales = None if call.key_scales is None else call.key_scales.masked_fill(unused, torch.nan)
@@ -96,15 +107,17 @@ def packed(call: ScoreCall) -> ScoreCall:
 def paged(
     draw: ScoreDraw, call: ScoreCall, page_size: int, gap: int = 0, padding: int | None = None, pages: int | None = None
 ) -> ScoreCall:
-    """A server's cache, in which each request has shuffled pages of its own, and only those that its windows touch.
+    """Move the keys into a server's cache. Each request has shuffled pages of its own, just where its windows lie.
 
     Args:
         gap: Bytes between pages.
         padding: What the table holds for the other pages. Page 0 is always free.
-        pages: In the cache, if it is to have more than it needs.
+        pages: How many the cache has, if it is to have more than it needs.
     """
-    (rows, cols), key_bytes = shape_of(call), draw.dim * draw.dtype.itemsize
-    requests, entries = rows // call.next_n if call.seq_lens is None else len(call.seq_lens), -(-cols // page_size)
+    rows, cols = shape_of(call)
+    key_bytes = draw.dim * draw.dtype.itemsize
+    requests = rows // call.next_n if call.seq_lens is None else len(call.seq_lens)
+    entries = math.ceil(cols / page_size)
     live = _in_windows(call, entries * page_size).view(requests, rows // max(requests, 1), entries, page_size).any(1)
     used = live.any(2)
     count = int(used.sum())
@@ -112,10 +125,11 @@ def paged(
     table = torch.full((requests, entries), draw.random.choice(TABLE_PADDINGS) if padding is None else padding)
     table[used] = 1 + draw.permutation(pages - 1)[:count]
 
-    page_bytes = -(-page_size * (key_bytes + 4) // KEY_ALIGNMENT) * KEY_ALIGNMENT + gap
+    page_bytes = math.ceil(page_size * (key_bytes + 4) / KEY_ALIGNMENT) * KEY_ALIGNMENT + gap
     keys, scales = split_pages(draw, torch.full((pages, page_bytes), STALE, dtype=torch.uint8), page_size)
     request, entry, slot = live.nonzero().unbind(1)
-    place, column = (table[request, entry], slot), entry * page_size + slot
+    place = (table[request, entry], slot)
+    column = entry * page_size + slot
     keys.view(torch.int64)[place] = call.keys.view(torch.int64)[column]
     if call.key_scales is not None:
         scales[place] = call.key_scales[column]
@@ -125,14 +139,15 @@ def paged(
 
 
 def split_pages(draw: ScoreDraw, cache: Tensor, page_size: int) -> tuple[Tensor, Tensor]:
-    """Views of `[pages, bytes]`. A page holds all its keys, then all their scales."""
+    """View a cache of `[pages, bytes]` as keys and scales. A page holds all its keys, then all their scales."""
     key_bytes = page_size * draw.dim * draw.dtype.itemsize
-    keys, scales = cache[:, :key_bytes], cache[:, key_bytes : key_bytes + 4 * page_size]
+    keys = cache[:, :key_bytes]
+    scales = cache[:, key_bytes : key_bytes + 4 * page_size]
     return keys.view(draw.dtype).unflatten(1, (page_size, draw.dim)), scales.view(torch.float32)
 
 
 def relaid(tensor: Tensor | None, *strides: int, offset: int = 0) -> Tensor:
-    """The same values under other strides, with stale bytes before and between them."""
+    """Copy a tensor under other strides, with stale bytes before and between its values."""
     assert tensor is not None
     layout = Layout(tuple(tensor.shape), strides or tensor.stride())
     memory = torch.full(((offset + layout.extent) * tensor.itemsize,), STALE, dtype=torch.uint8)
@@ -140,5 +155,6 @@ def relaid(tensor: Tensor | None, *strides: int, offset: int = 0) -> Tensor:
 
 
 def _in_windows(call: ScoreCall, columns: int) -> Tensor:
-    (start, end), column = bounds(call, *shape_of(call), torch.device("cpu")), torch.arange(columns)
+    start, end = bounds(call, *shape_of(call), torch.device("cpu"))
+    column = torch.arange(columns)
     return (column >= start[:, None]) & (column < end[:, None])

@@ -13,7 +13,7 @@ FAR_PAGE_STRIDE = 2**20  # bytes
 
 
 def far_keys(draw: ScoreDraw) -> Iterator[Trial]:
-    """Pages 1 MiB apart, on both sides of 2 and 4 GiB, and packed keys 16 MiB apart. One buffer holds all three."""
+    """Put pages 1 MiB apart, on both sides of 2 and 4 GiB, and packed keys 16 MiB apart, all in one buffer."""
     call = draw.call([[257, 256], [257, 100]], 257)
     memory = torch.empty(4096 + 32, FAR_PAGE_STRIDE, dtype=torch.uint8, device=draw.device)
     numbers = torch.tensor([0, 2047, 2048, 2049, *range(4095, len(memory))])
@@ -33,12 +33,13 @@ def far_keys(draw: ScoreDraw) -> Iterator[Trial]:
 
 
 def far_rows(draw: ScoreDraw) -> Iterator[Trial]:
+    """Put the output's last row past 2^31 bytes."""
     trial = in_each_layout(draw, draw.call([[200, 129, 199]], 200, starts=[0, 1, 70]))
     yield trial._replace(forms=[form._replace(out_stride=FAR_ROW_STRIDE) for form in trial.forms])
 
 
 def stale_schedule(draw: ScoreDraw) -> Iterator[Trial]:
-    """The same shapes every time, with other lengths and a new table."""
+    """Repeat the same shapes with other lengths and a new table, as the replays of a graph do."""
     cols = 700 if draw.small else 70_000
     call = draw.call([0, 0], cols, next_n=2)
     for lengths in (256, 256), (257, 257), (0, 0), (cols, 3):
@@ -48,10 +49,12 @@ def stale_schedule(draw: ScoreDraw) -> Iterator[Trial]:
 
 
 def creeping_memory(draw: ScoreDraw) -> Iterator[Trial]:
-    """A prefill that grows in 64 steps, to a million keys. They repeat, so that its pages can."""
-    period, rows = 256, 4
+    """Grow a prefill in 64 steps, to a million keys. The keys repeat, so that its pages can."""
+    period = 256
+    rows = 4
     step = period if draw.small else 2**14
-    repeats, call = 64 * step // period, draw.call([[period] * rows], period)
+    repeats = 64 * step // period
+    call = draw.call([[period] * rows], period)
     assert call.key_scales is not None
     keys = call.keys.view(torch.uint8).repeat(repeats, 1).view(draw.dtype)
     whole = moved(call._replace(keys=keys, key_scales=call.key_scales.repeat(repeats)), draw.device)

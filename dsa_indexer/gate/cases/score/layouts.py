@@ -1,4 +1,4 @@
-"""Where the inputs lie: caches, tables, strides and addresses."""
+"""Inputs that are hard for where they lie: caches, tables, strides and addresses."""
 
 from collections.abc import Iterator
 
@@ -14,7 +14,7 @@ from dsa_indexer.ops.score.launch import KEY_ALIGNMENT
 
 
 def option_requests(draw: ScoreDraw) -> Iterator[Trial]:
-    """Requests that name no row, by request and by row; a table with no rows; then the bits of the packed keys."""
+    """Try requests that name no row, by request and by row, and a table with no rows. Then compare with packed keys."""
     call = draw.call([300, 1, 64, 190, 257, 300], 300, next_n=5)
     for page_size, dtype in (64, torch.int64), (16, torch.int32):
         own = paged(draw, call, page_size)
@@ -26,7 +26,7 @@ def option_requests(draw: ScoreDraw) -> Iterator[Trial]:
 
 
 def cache_layout(draw: ScoreDraw) -> Iterator[Trial]:
-    """A server's pages back to back, padded, and among those of other layers. Then keys and scales apart."""
+    """Lay a server's pages back to back, padded, and among those of other layers. Then part keys from scales."""
     call = draw.call([[130, 131], [200, 64]], 200)
     yield alike([paged(draw, call, size, gap) for size in (64, 16) for gap in (0, 48, 3 * 64 * (draw.dim + 4))])
     key_stride = draw.dim + KEY_ALIGNMENT // draw.dtype.itemsize
@@ -40,23 +40,24 @@ def cache_layout(draw: ScoreDraw) -> Iterator[Trial]:
 
 
 def page_sizes(draw: ScoreDraw) -> Iterator[Trial]:
-    """The tables have no spare column."""
+    """Try every page size, with tables that have no spare column."""
     yield in_each_layout(draw, draw.call([[512, 511], [257, 1]], 512, normal=True), "magnitudes", PAGE_SIZES)
 
 
 def stale_pages(draw: ScoreDraw) -> Iterator[Trial]:
-    """Windows that begin and end within a page, or at its edge. Every paged call has such stale bytes around it."""
+    """Begin and end windows within a page, or at its edge, with each kind of padding in the table."""
     call = draw.call([1, 63, 64, 65, 200], 256, starts=[0, 17, 0, 64, 129])
     yield alike([paged(draw, call, size, padding=padding) for size in (64, 16) for padding in TABLE_PADDINGS])
 
 
 def missing_pages(draw: ScoreDraw) -> Iterator[Trial]:
-    """Entries inside the windows that name no page, of which the int64 ones would if they were cut to 32 bits."""
+    """Put entries that name no page inside the windows. The int64 ones would name one if cut to 32 bits."""
 
     def with_holes(size: int, dtype: torch.dtype) -> ScoreCall:
         call = paged(draw, draw.call([[640, 639]], 640), size)
         assert call.key_table is not None
-        table, pages = call.key_table.to(dtype), len(call.keys)
+        table = call.key_table.to(dtype)
+        pages = len(call.keys)
         holes = [-1, pages, 2**30, -(2**31), 2**31 - 1] if dtype is torch.int32 else [2**32 + 1, 1 - 2**32, -(2**63)]
         table[0, draw.permutation(table.shape[1])[: len(holes)]] = torch.tensor(holes, dtype=dtype)
         return call._replace(key_table=table)
@@ -66,12 +67,13 @@ def missing_pages(draw: ScoreDraw) -> Iterator[Trial]:
 
 
 def degenerate_caches(draw: ScoreDraw) -> Iterator[Trial]:
-    """No page at all, one page, and pages that all lie at the same address."""
+    """Try no page at all, one page, and pages that all lie at the same address."""
 
     def of_pages(size: int, pages: int) -> ScoreCall:
         call = draw.call([[3 * size, 3 * size - 1]], size)
         assert call.key_scales is not None
-        keys, scales = call.keys[None][:pages].expand(pages, -1, -1), call.key_scales[None][:pages].expand(pages, -1)
+        keys = call.keys[None][:pages].expand(pages, -1, -1)
+        scales = call.key_scales[None][:pages].expand(pages, -1)
         return call._replace(keys=keys, key_scales=scales, key_table=draw.indices([[2, 0, 1]]))
 
     for pages in (0, 3, 1):
@@ -79,7 +81,7 @@ def degenerate_caches(draw: ScoreDraw) -> Iterator[Trial]:
 
 
 def alignment(draw: ScoreDraw) -> Iterator[Trial]:
-    """Packed keys and scales that are sliced from a later token, then with gaps between them."""
+    """Slice packed keys and scales from a later token, then leave gaps between them."""
     call = draw.call([[133] * 4], 133, starts=[0, 1, 2, 3])
     sliced = [
         call._replace(keys=relaid(call.keys, offset=token * draw.dim), key_scales=relaid(call.key_scales, offset=token))
@@ -87,32 +89,38 @@ def alignment(draw: ScoreDraw) -> Iterator[Trial]:
     ]
     yield alike([*sliced, paged(draw, call, 64), paged(draw, call, 2)])
     items = KEY_ALIGNMENT // draw.dtype.itemsize
-    keys, scales = relaid(call.keys, draw.dim + items, 1, offset=items), relaid(call.key_scales, 3)
+    keys = relaid(call.keys, draw.dim + items, 1, offset=items)
+    scales = relaid(call.key_scales, 3)
     yield alike([call._replace(keys=keys, key_scales=scales)])
 
 
 def query_strides(draw: ScoreDraw) -> Iterator[Trial]:
-    """Queries that are read in place though not contiguous, and those that have to be copied."""
-    rows, heads, dim = 5, draw.heads, draw.dim
+    """Try queries that are read in place though not contiguous, and those that have to be copied."""
+    rows = 5
+    heads = draw.heads
+    dim = draw.dim
     trial = in_each_layout(draw, draw.call([[100] * rows], 100))
-    padded, heads_first, dense = (heads * (dim + 16) + 32, dim + 16, 1), (dim, rows * dim, 1), (heads * dim, dim, 1)
+    padded = (heads * (dim + 16) + 32, dim + 16, 1)
+    heads_first = (dim, rows * dim, 1)
+    dense = (heads * dim, dim, 1)
     for strides, offset in (padded, 16), (dense, 1), (heads_first, 0), ((heads * dim + 1, 1, heads), 0):
         yield _with(trial, queries=relaid(trial.forms[0].call.queries, *strides, offset=offset))
 
 
 def index_strides(draw: ScoreDraw) -> Iterator[Trial]:
-    """Lengths, starts and tables that are views of something else."""
+    """Pass lengths, starts and tables that are views of something else."""
 
     def strided(call: ScoreCall) -> ScoreCall:
         table = None if call.key_table is None else relaid(call.key_table, 1, 3, offset=1)
-        lengths, starts = relaid(call.seq_lens, 1, 5), relaid(call.starts, 2, offset=1)
+        lengths = relaid(call.seq_lens, 1, 5)
+        starts = relaid(call.starts, 2, offset=1)
         return call._replace(seq_lens=lengths, starts=starts, key_table=table)
 
     yield in_each_layout(draw, draw.call([[70, 9, 200], [129, 64, 1]], 200, starts=range(6))).changed(strided)
 
 
 def weight_formats(draw: ScoreDraw) -> Iterator[Trial]:
-    """Each dtype, transposed and at an odd address, gives the bits of fp32. Then none, and no scales."""
+    """Pass 16-bit weights, transposed and at an odd address. They must give the bits of their fp32 copy."""
     rows = 5
     call = draw.call([[100] * rows], 100, normal=True)
     for dtype in torch.bfloat16, torch.float16:
@@ -123,13 +131,14 @@ def weight_formats(draw: ScoreDraw) -> Iterator[Trial]:
 
 
 def absent_factors(draw: ScoreDraw) -> Iterator[Trial]:
-    """No weights, no scales, or neither."""
+    """Leave out the weights, the scales, or both."""
     call = draw.call([[100, 130, 7]], 130)
     for weights, scales in (None, None), (None, call.key_scales), (call.weights, None):
         yield in_each_layout(draw, call._replace(weights=weights, key_scales=scales))
 
 
 def _unrelated(calls: list[ScoreCall]) -> Trial:
+    """Make a trial of calls that share no scores."""
     return Trial([Form(call, shared=(slice(0), slice(0))) for call in calls])
 
 
@@ -138,7 +147,7 @@ def _with(trial: Trial, queries: Tensor) -> Trial:
 
 
 def option_relative(draw: ScoreDraw) -> Iterator[Trial]:
-    """Wild starts and lengths; then staggered, compressed lengths of shape `[batch, 1]`."""
+    """Try wild starts and lengths, then staggered and compressed lengths of shape `[batch, 1]`."""
     for dtype in torch.int32, torch.int64:
         starts, lengths = wild_windows(256, dtype)
         call = draw.call([0] * len(starts), 256)

@@ -14,13 +14,14 @@ from dsa_indexer.ops.top_k.launch import top_k_variants
 
 
 def normal_inputs(draw: ScoreDraw) -> Iterator[Trial]:
+    """Hold normal inputs to the documented bound on the error."""
     rows, cols = (3, 300) if draw.small else (2 * draw.row_tile + 1, 4000)
     lengths = cols - torch.arange(rows)
     yield in_each_layout(draw, draw.call(lengths[None], cols, normal=True), "magnitudes" if draw.small else "contract")
 
 
 def head_counts(draw: ScoreDraw) -> Iterator[Trial]:
-    """The model's, and the fewest and most that its binaries serve. A wrong swizzle passes racecheck, but not this."""
+    """Try the model's heads, and the fewest and most that its binaries serve. This is what catches a wrong swizzle."""
     most = draw.configs[0].heads
     fewest = most // 2 + 1
     for heads in dict.fromkeys((draw.heads, fewest, max(fewest, most - 1), most)):
@@ -28,48 +29,55 @@ def head_counts(draw: ScoreDraw) -> Iterator[Trial]:
 
 
 def relu(draw: ScoreDraw) -> Iterator[Trial]:
-    """Heads e and -e, with weights (1, 2) and (1, -2). With one head, a row has one of the two."""
+    """Use heads e and -e, with weights (1, 2) and (1, -2). With one head, a row has one of the two."""
     call = draw.call([[150] * 4], 150)
-    signs, weights = torch.ones(4, draw.heads, 1), torch.zeros(4, draw.heads)
-    signs[:, -1], weights[:, 0], weights[:, -1] = -1, 1, torch.tensor([2, -2, 2, -2])
+    signs = torch.ones(4, draw.heads, 1)
+    weights = torch.zeros(4, draw.heads)
+    signs[:, -1] = -1
+    weights[:, 0] = 1
+    weights[:, -1] = torch.tensor([2, -2, 2, -2])
     signs[2:] *= -1
     queries = (signs * draw.numbers(draw.dim)).to(draw.dtype)
     yield in_each_layout(draw, call._replace(queries=queries, weights=weights))
 
 
 def nan_inputs(draw: ScoreDraw) -> Iterator[Trial]:
-    """One NaN in a key, a scale, a query or a weight spoils its own scores, which a plain `max` would hide."""
+    """Put one NaN in a key, a scale, a query and a weight. Each spoils its own scores, which a plain `max` hides."""
     call = draw.call([[150] * 7], 150)
     assert call.weights is not None and call.key_scales is not None
-    keys, queries = call.keys.float(), call.queries.float()
+    keys = call.keys.float()
+    queries = call.queries.float()
     keys[0, 0] = keys[64, -1] = queries[1, 0, 5] = queries[2, -1, -1] = torch.nan
     keys[149, 17] = call.key_scales[70] = call.weights[4, 0] = call.weights[5, -1] = -torch.nan
     yield in_each_layout(draw, call._replace(keys=keys.to(draw.dtype), queries=queries.to(draw.dtype)))
 
 
 def infinite_keys(draw: ScoreDraw) -> Iterator[Trial]:
-    """Heads that were padded with zeros would turn these scores, which are +inf or 0, into NaN."""
+    """Make scores of +inf and 0 from infinite keys. Heads that were padded with zeros would turn them into NaN."""
     for heads in dict.fromkeys((draw.configs[0].heads // 2 + 1, draw.heads)):
         call = draw.call([[100] * 3], 100, heads=heads)
         assert call.weights is not None
-        call.keys[3, 9], call.keys[64, 9], call.queries[:, :, 9] = torch.inf, -torch.inf, 2
+        call.keys[3, 9] = torch.inf
+        call.keys[64, 9] = -torch.inf
+        call.queries[:, :, 9] = 2
         yield in_each_layout(draw, call._replace(weights=call.weights.abs() + 1))
 
 
 def every_fp8_value(draw: ScoreDraw) -> Iterator[Trial]:
-    """Each byte at each place of a word, alone in a key and then in a query, against all 1 and all -1."""
+    """Put each byte at each place of a word, alone in a key and then in a query, against all 1 and all -1."""
     index = torch.arange(4 * 256)
     lone = torch.zeros(len(index), draw.dim, dtype=torch.uint8)
     lone[index, (4 * index + index // 256) % draw.dim] = index.byte()
     signs = torch.tensor([[1.0], [-1.0]]).repeat(1, draw.dim).to(draw.dtype).view(torch.uint8)
     for queries, keys in (signs, lone), (lone, signs):
-        rows, cols = len(queries), len(keys)
+        rows = len(queries)
+        cols = len(keys)
         call = ScoreCall(_in_one_head(draw, queries), keys.view(draw.dtype), None, draw.indices([[cols] * rows]))
         yield in_each_layout(draw, call, page_sizes=(64, 16))
 
 
 def misleading_order(draw: ScoreDraw) -> Iterator[Trial]:
-    """Equal keys, every key better than the last, and a first request whose scales dwarf the others'."""
+    """Try equal keys, every key better than the last, and a first request whose scales dwarf the others'."""
     cols = 300
     call = draw.call([[cols] * 3], cols)
     equal = call._replace(keys=call.keys[:1].expand(cols, -1).contiguous(), key_scales=None)
@@ -82,22 +90,23 @@ def misleading_order(draw: ScoreDraw) -> Iterator[Trial]:
 
 
 def hard_scores(draw: ScoreDraw) -> Iterator[Trial]:
-    """The rows of `top_k`'s cases come out as they went in, with their subnormals, infinities and NaN."""
+    """Pass `top_k`'s hard rows as scales. They must come out as they went in, with subnormals, infinities and NaN."""
     scores = TopKDraw(top_k_variants("float32", 512, "sm_90a"), "cpu", seed="hard_scores")
     rows = torch.cat([row for distribution in DISTRIBUTIONS for row in distribution(scores, 200, 32)])
     yield in_each_layout(draw, giving(draw, rows[::20].contiguous() if draw.small else rows))
 
 
 def giving(draw: ScoreDraw, scores: Tensor, rows: int = 3) -> ScoreCall:
-    """With one-hot queries and keys, a score is its key's scale."""
+    """Make a call in which every row has these `scores`: with one-hot queries and keys, a score is its key's scale."""
     hot = torch.eye(draw.dim)[[draw.random.randrange(draw.dim)]].to(draw.dtype).view(torch.uint8)
-    keys, lengths = hot.repeat(len(scores), 1).view(draw.dtype), draw.indices([[len(scores)] * rows])
+    keys = hot.repeat(len(scores), 1).view(draw.dtype)
+    lengths = draw.indices([[len(scores)] * rows])
     return ScoreCall(_in_one_head(draw, hot.repeat(rows, 1)), keys, None, lengths, scores)
 
 
 def _in_one_head(draw: ScoreDraw, vectors: Tensor) -> Tensor:
-    """Queries from the bytes of one vector for each row. The heads take turns, and the others are zero."""
+    """Make queries from the bytes of one vector for each row. The heads take turns, and the others are zero."""
     row = torch.arange(len(vectors))
     queries = vectors.new_zeros(len(vectors), draw.heads, vectors.shape[1])
-    queries[row, -row % draw.heads] = vectors
+    queries[row, (-row) % draw.heads] = vectors
     return queries.view(draw.dtype)

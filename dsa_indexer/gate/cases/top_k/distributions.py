@@ -32,21 +32,21 @@ def ordinary(draw: TopKDraw, n: int, k: int) -> list[Tensor]:
 
 
 def crowded_bin(draw: TopKDraw, n: int, k: int) -> list[Tensor]:
-    """Many distinct scores share the cutoff's coarse key."""
+    """Put many distinct scores into the cutoff's bin."""
     close = [draw.shuffled(draw.neighbours(n, first)) for first in (1.0, -3.0)]
     with_outliers = draw.shuffled(draw.neighbours(n - 2, 1.0), draw.full(1, draw.largest), draw.full(1, -draw.largest))
     return [*close, with_outliers, draw.bell(n, mean=100)]
 
 
 def beyond_fp16(draw: TopKDraw, n: int, k: int) -> list[Tensor]:
-    """Distinct scores that are all 0 or all infinite in fp16, and some whose differences overflow."""
+    """Make distinct scores that are all 0 or all infinite in fp16, and some whose differences overflow."""
     tiny = [draw.bell(n, mean=0, scale=1e-9), draw.shuffled(draw.neighbours(n, 0.0)), -draw.neighbours(n, 0.0)]
     huge = [draw.bell(n, mean=mean, scale=1e5) for mean in (1e6, -1e6)]
     return [*tiny, *huge, draw.bell(n, mean=0, scale=draw.largest / 3)]
 
 
 def zero_plateau(draw: TopKDraw, n: int, k: int) -> list[Tensor]:
-    """What a ReLU leaves: zeros under 0, 1, k - 1 and k positive scores."""
+    """Make what a ReLU leaves: zeros under 0, 1, k - 1 and k positive scores."""
     return [draw.shuffled(draw.bell(above).abs() + 1, draw.full(n - above, 0.0)) for above in (0, 1, k - 1, k)]
 
 
@@ -55,7 +55,7 @@ def few_levels(draw: TopKDraw, n: int, k: int) -> list[Tensor]:
 
 
 def signed_zeros(draw: TopKDraw, n: int, k: int) -> list[Tensor]:
-    """The cutoff among the +0, exactly between the two zeros, and among the -0."""
+    """Put the cutoff among the +0, exactly between the two zeros, and among the -0."""
     rows = [draw.shuffled(draw.full(plus, 0.0), draw.full(n - plus, -0.0)) for plus in (0, k // 2, k, k + 1)]
     return [*rows, _plateau(draw, n, k, lambda count: draw.among(count, 0.0, -0.0), above=1.0, below=-1.0)]
 
@@ -71,7 +71,7 @@ def infinities(draw: TopKDraw, n: int, k: int) -> list[Tensor]:
 
 
 def no_safe_filler(draw: TopKDraw, n: int, k: int) -> list[Tensor]:
-    """The values that a kernel might use for "absent" are real scores here, and must be chosen."""
+    """Make winners of the values that a kernel might use for "absent"."""
     lowest = -draw.largest
     masked = torch.cat([draw.full(n - k // 2, -INF), draw.bell(k // 2)])
     barely = draw.shuffled(draw.full(k - 1, lowest), draw.full(n - k + 1, -INF))
@@ -79,27 +79,27 @@ def no_safe_filler(draw: TopKDraw, n: int, k: int) -> list[Tensor]:
 
 
 def nans(draw: TopKDraw, n: int, k: int) -> list[Tensor]:
-    """Fewer than k, exactly k, more than k, and nothing else."""
+    """Make rows with fewer than k NaN, exactly k, more than k, and nothing else."""
     counts = (1, k - 1, k, (k + n + 1) // 2, n)
     return [draw.shuffled(draw.nans(count), draw.bell(n - count)) for count in counts]
 
 
 def sorted_rows(draw: TopKDraw, n: int, k: int) -> list[Tensor]:
-    """No part of these rows looks like the whole."""
+    """Make rows of which no part looks like the whole."""
     rising = draw.bell(n).sort().values
     peak = torch.cat([rising[::2], rising[1::2].flip(0)])
     return [rising, rising.flip(0), peak, draw.neighbours(n, 1.0)]
 
 
 def periodic(draw: TopKDraw, n: int, k: int) -> list[Tensor]:
-    """A strided sample sees only the high scores, or only the low ones."""
+    """Make rows in which a strided sample sees only the high scores, or only the low ones."""
     column = torch.arange(n, device=draw.device)
     lifts = [(2, 20), (32, 20), (256, -20), (1024, 20), (max(n // k, 1), 20)]
     return [draw.bell(n) + lift * (column % period < max(period // 32, 1)) for period, lift in lifts]
 
 
 def winners_together(draw: TopKDraw, n: int, k: int) -> list[Tensor]:
-    """All winners lie in one thread block's share of the row."""
+    """Put all winners into one thread block's share of the row."""
     block = min(n, 2 * k)
     row = torch.cat([draw.bell(block, mean=30), draw.bell(n - block)])
     return [row.roll(shift) for shift in (0, (n - block) // 2, n - block)]
@@ -118,7 +118,7 @@ def masks(draw: TopKDraw, n: int, k: int) -> list[Tensor]:
 
 
 def clumps(draw: TopKDraw, n: int, k: int) -> list[Tensor]:
-    """Neighbours are alike, so a chunk of the sample tells little more than one score would."""
+    """Make neighbours alike, so that a chunk of the sample tells little more than one score would."""
     return _patterned(draw, n, k, "runs", "nested", "periodic", "stripes", "block")
 
 
@@ -127,8 +127,9 @@ def _patterned(draw: TopKDraw, n: int, k: int, *names: str) -> list[Tensor]:
 
 
 def _plateau(draw: TopKDraw, n: int, k: int, level: Callable[[int], Tensor], above: float, below: float) -> Tensor:
-    """A heavy level that holds the cutoff, with scores on both sides of it."""
-    higher, lower = k // 3, (n - k) // 2
+    """Make a row whose cutoff lies in many equal scores, with others on both sides of them."""
+    higher = k // 3
+    lower = (n - k) // 2
     return draw.shuffled(draw.full(higher, above), level(n - higher - lower), draw.full(lower, below))
 
 

@@ -1,5 +1,6 @@
-"""Seeded raw material for the cases: scores of a kind, and sizes that matter to the binaries under test."""
+"""Seeded raw material for the cases of `top_k`: scores, sizes that matter to the binaries, and styles of call."""
 
+import math
 import random
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,6 +14,8 @@ from dsa_indexer.ops.top_k.reference import top_k_windows
 
 
 class Style(NamedTuple):
+    """One way to ask for a selection: a layout of the scores, a kind of window, and output options."""
+
     deterministic: bool = False
     ties: str = "first"
     windows: bool = False
@@ -45,13 +48,13 @@ class TopKDraw:
         self._bits = torch.int32 if self.dtype is torch.float32 else torch.int16
 
     def row_lengths(self, k: int) -> list[int]:
-        """Lengths above k that every variant holds in shared memory at one end, and streams at the other."""
+        """List lengths above k, from one that every variant holds in shared memory to one that each streams."""
         held = {config.resident_capacity - 3 for config in self.configs}
         lengths = {k + k // 4 + 3, 3 * k + 50, *held, 3 * max(self.longest_resident, k) + 37}
         return sorted(length for length in lengths if length > k)
 
     def capacities(self) -> list[int]:
-        """Every size at which one of the variants' buffers is just full."""
+        """List every size at which one of the variants' buffers is just full."""
         sizes = set()
         for config in self.configs:
             sizes |= {config.resident_capacity, config.candidate_capacity, config.finalist_capacity}
@@ -62,30 +65,31 @@ class TopKDraw:
         return torch.tensor(values, dtype=dtype, device=self.device)
 
     def integers(self, low: int, high: int, *shape: int) -> Tensor:
-        """int32, from `low` up to but not including `high`."""
+        """Draw int32 values from `low` up to but not including `high`."""
         return torch.randint(low, high, shape, dtype=torch.int32, device=self.device, generator=self._generator)
 
     def bell(self, *shape: int, mean: float = -2.5, scale: float = 1.0) -> Tensor:
-        """By default shaped like real indexer scores."""
+        """Draw normal scores, which by default are shaped like a real indexer's."""
         return (torch.randn(shape, device=self.device, generator=self._generator) * scale + mean).to(self.dtype)
 
     def full(self, count: int, value: float) -> Tensor:
         return torch.full((count,), value, dtype=self.dtype, device=self.device)
 
     def among(self, count: int, *values: float) -> Tensor:
+        """Draw each score from among `values`."""
         return torch.tensor(values, dtype=self.dtype, device=self.device)[self.integers(0, len(values), count)]
 
     def neighbours(self, count: int, first: float) -> Tensor:
-        """Consecutive floats from `first` away from zero. A 16-bit dtype has few in one bin, so those repeat."""
+        """Count consecutive floats from `first` away from zero. A 16-bit dtype has few in a bin, so they repeat."""
         steps = torch.arange(count, device=self.device) % (2**20 if self.dtype is torch.float32 else 8)
         return (self.full(count, first).view(self._bits) + steps.to(self._bits)).view(self.dtype)
 
     def any_bits(self, count: int) -> Tensor:
-        """Uniform over the bit patterns, so with subnormals, huge scores and NaN."""
+        """Draw uniformly from all bit patterns, so with subnormals, huge scores and NaN."""
         return self.integers(0, 256, count * self.dtype.itemsize).byte().view(self.dtype)
 
     def nans(self, count: int) -> Tensor:
-        """Both signs and all payloads."""
+        """Draw NaN of both signs and any payload."""
         exponent = self.full(count, torch.inf).view(self._bits)
         return (self.any_bits(count).view(self._bits) | exponent | 1).view(self.dtype)
 
@@ -94,20 +98,21 @@ class TopKDraw:
         return row[torch.randperm(len(row), device=self.device, generator=self._generator)]
 
     def garbage(self, rows: int, cols: int, stride: int, offset: int = 0) -> Tensor:
-        """Scores that would all win if they were read, in a storage that ends with the last of them."""
+        """Make scores that would all win if they were read, in a storage that ends with the last of them."""
         storage = self.full(offset + max(rows - 1, 0) * stride + cols, torch.nan)
-        storage[1::3], storage[2::3] = torch.inf, self.largest
+        storage[1::3] = torch.inf
+        storage[2::3] = self.largest
         return storage.as_strided((rows, cols), (stride, 1), offset)
 
 
 def tour(draw: TopKDraw) -> list[tuple[Style, int]]:
-    """Styles that between them use every option, each with its own k: the largest, an odd one, and so on."""
+    """List styles that between them use every option, each with its own k: the largest, an odd one, and so on."""
     ks = (draw.max_k, draw.max_k * 11 // 16 + 1, draw.max_k - 1, draw.random.randint(1, min(draw.max_k, 40)))
     return list(zip((PLAIN, WINDOWED, PAGED, RAGGED), ks, strict=True))
 
 
 def pack(draw: TopKDraw, rows: Sequence[Tensor], k: int, style: Style) -> TopKCall:
-    """A call whose windows hold `rows`, with garbage all around them."""
+    """Make a call whose windows hold `rows`, with garbage all around them."""
     starts = [draw.random.randrange(41) if style.windows else 0 for _ in rows]
     ends = [start + len(row) for start, row in zip(starts, rows, strict=True)]
     scores = _buffer(draw, len(rows), max(ends), style)
@@ -121,7 +126,7 @@ def pack(draw: TopKDraw, rows: Sequence[Tensor], k: int, style: Style) -> TopKCa
 
 
 def with_outputs(draw: TopKDraw, call: TopKCall, style: Style) -> TopKCall:
-    """`call` with the style's order, ties, offsets and page table."""
+    """Give `call` the style's order, ties, offsets and page table."""
     rows, cols = call.scores.shape
     call = call._replace(deterministic=style.deterministic, ties=style.ties)
     if style.offsets:
@@ -133,7 +138,7 @@ def with_outputs(draw: TopKDraw, call: TopKCall, style: Style) -> TopKCall:
 
 
 def surround(draw: TopKDraw, call: TopKCall, *, padding: int = 0, offset: int = 0) -> TopKCall:
-    """`call` with its windows copied into a slice of a garbage-filled buffer."""
+    """Copy the windows of `call` into a slice of a buffer that is full of garbage."""
     rows, cols = call.scores.shape
     start, end = top_k_windows(call)
     column = torch.arange(cols, device=draw.device)
@@ -145,7 +150,7 @@ def surround(draw: TopKDraw, call: TopKCall, *, padding: int = 0, offset: int = 
 def _buffer(draw: TopKDraw, rows: int, cols: int, style: Style) -> Tensor:
     if style.misaligned:  # an odd stride gives the rows every alignment
         return draw.garbage(rows, cols, (cols + 2) | 1, offset=draw.random.randint(1, 7))
-    cols += -cols % 64
+    cols = 64 * math.ceil(cols / 64)
     return draw.garbage(rows, cols, cols)
 
 

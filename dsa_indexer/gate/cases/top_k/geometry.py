@@ -12,7 +12,7 @@ from dsa_indexer.ops.calls import TopKCall
 
 
 def bins_at_capacity(draw: TopKDraw) -> Iterator[TopKCall]:
-    """The cutoff's bin holds one score fewer than a buffer, as many, and one more: distinct ones, then equal ones."""
+    """Fill the cutoff's bin to one under a buffer's size, to it and past it, with distinct scores and equal ones."""
     for (style, k), fill in zip(tour(draw), (draw.neighbours, draw.neighbours, draw.full, draw.full), strict=True):
         rows = []
         for count in _around(draw.capacities()):
@@ -23,15 +23,16 @@ def bins_at_capacity(draw: TopKDraw) -> Iterator[TopKCall]:
 
 
 def lengths_at_capacity(draw: TopKDraw) -> Iterator[TopKCall]:
-    """Windows just under, at and over k, each buffer's size, and one vector for every thread."""
+    """Make windows just under, at and over k, each buffer's size, and one vector for every thread."""
     sweeps = {config.threads * 16 // draw.dtype.itemsize for config in draw.configs}
     for style, k in tour(draw):
         yield pack(draw, [draw.bell(n) for n in _around([1, k, *sweeps, *draw.capacities()])], k, style)
 
 
 def untrusted_lengths(draw: TopKDraw) -> Iterator[TopKCall]:
-    """Every pair of wild bounds, so also starts past their ends, and int64 ones that wrap to sane ones."""
-    k, cols = draw.max_k, 2 * draw.max_k + 11
+    """Try every pair of wild bounds, so also starts past their ends, and int64 ones that wrap to sane ones."""
+    k = draw.max_k
+    cols = 2 * draw.max_k + 11
     narrow = [INT32.min, -1, 0, 1, k, cols - 1, cols, cols + 1, INT32.max]
     wide = [*narrow, INT64.min, 5 - 2**32, 2**31, 2**32 + 5, INT64.max]
     for bounds in (draw.indices(narrow), draw.indices(wide, torch.int64)):
@@ -42,7 +43,7 @@ def untrusted_lengths(draw: TopKDraw) -> Iterator[TopKCall]:
 
 
 def speculative_decode(draw: TopKDraw) -> Iterator[TopKCall]:
-    """Staggered and compressed lengths beside idle requests, and a length for each draft token."""
+    """Put staggered and compressed lengths beside idle requests, then give a length for each draft token."""
     cols = draw.longest_resident + draw.max_k + 5
     for (style, k), next_n, ratio in zip(tour(draw), (2, 3, 4, 5), (1, 4, 3, 1), strict=True):
         tokens = [INT32.min, -1, 0, 1, next_n, k * ratio + 1, 3 * k * ratio, cols * ratio + 1, INT32.max]
@@ -55,18 +56,23 @@ def speculative_decode(draw: TopKDraw) -> Iterator[TopKCall]:
 
 
 def short_rows_in_wide_buffer(draw: TopKDraw) -> Iterator[TopKCall]:
-    """What a CUDA graph sees most of the time."""
+    """Put short windows into a wide buffer, which is what a CUDA graph sees most of the time."""
     k = draw.max_k
     yield surround(draw, TopKCall(draw.bell(9, 4 * draw.longest_resident), draw.integers(0, 3 * k, 9), k))
 
 
 def uneven_rows(draw: TopKDraw) -> Iterator[TopKCall]:
-    """So many rows that a cluster takes several. None, some or all of its rows are long enough to be shared."""
-    k, long = draw.max_k, draw.longest_resident + 100
+    """Make so many rows that a cluster takes several. None, some or all of them are long enough to be shared."""
+    k = draw.max_k
+    long = draw.longest_resident + 100
     for rows, longest, percent_long in (70, 2 * long, 30), (125, 6 * long, 10), (230, 8 * long, 60):
-        ends, row = draw.integers(0, k + k // 8, rows), draw.bell(longest)
+        ends = draw.integers(0, k + k // 8, rows)
+        row = draw.bell(longest)
         ends = ends.where(draw.integers(0, 100, rows) >= percent_long, draw.integers(long, longest, rows))
-        ends[3], ends[17], ends[19], ends[-1] = longest, long, longest - 5, longest // 2 + 99
+        ends[3] = longest
+        ends[17] = long
+        ends[19] = longest - 5
+        ends[-1] = longest // 2 + 99
         if rows > 200:  # plateaus and a rising trend, which overflow the lists
             row = row.float().round().sort().values.to(draw.dtype)
         yield TopKCall(row.expand(rows, -1), ends, k, draw.integers(0, 9, rows), deterministic=rows < 200)
@@ -74,24 +80,27 @@ def uneven_rows(draw: TopKDraw) -> Iterator[TopKCall]:
 
 
 def brimful_rows(draw: TopKDraw) -> Iterator[TopKCall]:
-    """Calls as wide as a narrow kernel takes, or one more, with windows at every alignment that just fill it."""
+    """Make calls as wide as a narrow kernel takes, or one more, with windows at every alignment that just fill it."""
     starts = draw.indices([*range(9), 0, 0, 0, 0, 0, 0, 0])
     widths = {cols + more for config in draw.configs for cols in config.widths[:-1] for more in (0, 1)}
     for cols, (style, k) in zip(sorted(widths), itertools.cycle(tour(draw)), strict=False):
         scores = draw.bell(len(starts), cols)
-        scores[::2, -5:], scores[1::4] = 9.0, 1.0  # the scores that wrap around win, or tie with all others
+        # the scores that wrap around win, or tie with all others
+        scores[::2, -5:] = 9.0
+        scores[1::4] = 1.0
         call = TopKCall(scores, None, k, starts)
         yield with_outputs(draw, surround(draw, call, padding=1 + cols % 2, offset=1), style)
 
 
 def degenerate_shapes(draw: TopKDraw) -> Iterator[TopKCall]:
+    """Try no rows, no columns, one column, and widths on both sides of k."""
     k = draw.max_k
     for rows, cols, wanted in ((3, k - 1, k), (0, 100, k), (3, 0, k), (3, 1, 1), (1, 1, k), (1, 2, 1), (2, k + 1, k)):
         yield TopKCall(draw.bell(rows, cols), None, wanted)
 
 
 def unaligned_windows(draw: TopKDraw) -> Iterator[TopKCall]:
-    """Every short window at every alignment, some shorter than the head before their first whole vector."""
+    """Try every short window at every alignment. Some end before their first whole vector."""
     starts, lengths = torch.cartesian_prod(draw.indices(range(9)), draw.indices(range(20))).unbind(1)
     for offset in range(1, 8):
         call = TopKCall(draw.bell(len(starts), 27), starts + lengths, 1 + offset % 3, starts, deterministic=offset > 4)
@@ -99,8 +108,9 @@ def unaligned_windows(draw: TopKDraw) -> Iterator[TopKCall]:
 
 
 def windows_at_a_step(draw: TopKDraw) -> Iterator[TopKCall]:
-    """Windows from several places in a cache line, which end at or just past what whole batches of a block can hold."""
-    k, places = draw.max_k // 4, draw.indices([0, 1, 3, 4, 7, 8, 31, 33, 63])
+    """Start windows at several places in a cache line, and end them at or just past a block's whole batches."""
+    k = draw.max_k // 4
+    places = draw.indices([0, 1, 3, 4, 7, 8, 31, 33, 63])
     for threads in sorted({config.threads for config in draw.configs}):
         bounds = [batches * ITEMS_PER_BATCH * threads + over for batches in (1, 2, 3) for over in (0, 1)]
         starts, ends = torch.cartesian_prod(places, draw.indices(bounds)).unbind(1)
@@ -108,13 +118,15 @@ def windows_at_a_step(draw: TopKDraw) -> Iterator[TopKCall]:
 
 
 def table_bounds(draw: TopKDraw) -> Iterator[TopKCall]:
-    """Windows whose first or last position lies just inside or outside the page table."""
-    k, start = draw.max_k, 5
+    """Put a window's first or last position just inside or outside the page table."""
+    k = draw.max_k
+    start = 5
     for page_size, index_dtype in ((64, torch.int32), (1, torch.int32), (48, torch.int32), (64, torch.int64)):
         covered = 2 * k // page_size * page_size
         lengths = draw.indices([k - 1, k, k + 1]).repeat_interleave(4)
         firsts = [first for n in (k - 1, k, k + 1) for first in (-1, 0, covered - n, covered - n + 1)]
-        scores, offsets = draw.full(12 * (k + 9), 1.0).view(12, -1), draw.indices(firsts) - start
+        scores = draw.full(12 * (k + 9), 1.0).view(12, -1)
+        offsets = draw.indices(firsts) - start
         scores[:, start + 1] = 0.0  # the one to drop, so that both ends win
         table = draw.integers(0, 2**20, 12, covered // page_size).to(index_dtype)
         call = TopKCall(scores, start + lengths, k, torch.full_like(lengths, start), deterministic=True)
@@ -122,8 +134,9 @@ def table_bounds(draw: TopKDraw) -> Iterator[TopKCall]:
 
 
 def odd_strides(draw: TopKDraw) -> Iterator[TopKCall]:
-    """Whole rows of an odd width that are padded, repeated, overlapping, or not contiguous at all."""
-    k, cols = draw.max_k, (draw.longest_resident + draw.max_k + 2) | 1
+    """Make whole rows of an odd width that are padded, repeated, overlapping, or not contiguous at all."""
+    k = draw.max_k
+    cols = (draw.longest_resident + draw.max_k + 2) | 1
     yield surround(draw, TopKCall(draw.bell(9, cols), None, k), padding=6, offset=3)
     yield TopKCall(draw.bell(cols).expand(3, cols), None, k, deterministic=True)
     yield TopKCall(draw.bell(cols + 8).unfold(0, cols, 1), None, k)
@@ -131,8 +144,10 @@ def odd_strides(draw: TopKDraw) -> Iterator[TopKCall]:
 
 
 def stale_state(draw: TopKDraw) -> Iterator[TopKCall]:
-    """More rows than can be in flight, so each block meets long, short, tied and crowded ones in turn."""
-    rows, k, part = 1500, draw.max_k, draw.longest_resident // 3 + draw.max_k
+    """Make more rows than can be in flight, so that each block meets long, short, tied and crowded ones in turn."""
+    rows = 1500
+    k = draw.max_k
+    part = draw.longest_resident // 3 + draw.max_k
     row = torch.cat([draw.full(part, -9.0), draw.shuffled(draw.neighbours(part, -7.0)), draw.bell(part)])
     ends = draw.integers(0, 4 * part, rows)
     starts = (ends - draw.integers(0, 3 * k, rows)) * draw.integers(0, 2, rows)
@@ -140,6 +155,7 @@ def stale_state(draw: TopKDraw) -> Iterator[TopKCall]:
 
 
 def long_rows(draw: TopKDraw) -> Iterator[TopKCall]:
+    """Make rows of up to a million scores that are distinct, mostly zero, crowded or all equal."""
     k = draw.max_k
     for n, style in itertools.product((70_001, 2**20 + 3), (PLAIN, WINDOWED)):
         rows = [draw.bell(n), draw.bell(n).relu(), draw.shuffled(draw.neighbours(n, 1.0)), draw.full(n, 0.0)]
@@ -147,8 +163,9 @@ def long_rows(draw: TopKDraw) -> Iterator[TopKCall]:
 
 
 def runs_of_equal_scores(draw: TopKDraw) -> Iterator[TopKCall]:
-    """A chunk of the sample tells no more than one score would, so guesses fail. A miscompiled retry died on this."""
-    rows, cols = 16, 2**17
+    """Repeat each score 32 times, so that the sample's thresholds fail. A miscompiled retry died on this."""
+    rows = 16
+    cols = 2**17
     scores = draw.bell(rows, cols // 32).repeat_interleave(32, dim=1)
     yield TopKCall(scores, None, min(2048, draw.max_k))
     for _ in range(3):  # other lengths give other samples

@@ -17,7 +17,7 @@ def padding_lanes(draw: TopKDraw) -> Iterator[TopKCall]:
 
 
 def fp16_overflow(draw: TopKDraw) -> Iterator[TopKCall]:
-    """The same through the fp16 key, which turns every score below -65504 into -inf."""
+    """Padding became a candidate too where the key was fp16, which turns every score below -65504 into -inf."""
     sunk = draw.integers(0, 4310, 862, 4310) < 2240
     scores = draw.bell(862, 4310, mean=-1e6, scale=1e5).where(sunk, draw.bell(862, 4310))
     yield surround(draw, TopKCall(scores, draw.integers(4300, 4311, 862), min(2048, draw.max_k)))
@@ -50,7 +50,9 @@ def packed_batch(draw: TopKDraw) -> Iterator[TopKCall]:
 
 def wrapped_grid(draw: TopKDraw) -> Iterator[TopKCall]:
     """A grid's size wrapped, so the last rows were never written."""
-    rows, cols, k = 2**16 + 9, 24, 5
+    rows = 2**16 + 9
+    cols = 24
+    k = 5
     lengths = draw.integers(0, k + 1, rows)
     lengths[::499] = lengths[-12:] = cols
     yield surround(draw, TopKCall(draw.bell(rows, cols), lengths, k))

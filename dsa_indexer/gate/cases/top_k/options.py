@@ -1,12 +1,14 @@
-"""Calls with `requests`, `relative` and `drop_masked`."""
+"""Calls that are hard for their options, and random calls, for the faults that nobody has thought of."""
 
+import functools
 import math
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from dsa_indexer.gate.cases.hostile import INT64, scattered, wild_windows
+from dsa_indexer.gate.cases import slots
+from dsa_indexer.gate.cases.hostile import INDEX_DTYPES, INT64, scattered, wild_windows
 from dsa_indexer.gate.cases.top_k.distributions import DISTRIBUTIONS
 from dsa_indexer.gate.cases.top_k.draw import (
     PAGED,
@@ -19,24 +21,24 @@ from dsa_indexer.gate.cases.top_k.draw import (
     tour,
     with_outputs,
 )
+from dsa_indexer.gate.suite import Trial
 from dsa_indexer.ops.calls import TopKCall
 from dsa_indexer.ops.top_k.reference import top_k_windows
 
 
 def random_calls(draw: TopKDraw) -> Iterator[TopKCall]:
+    """Yield ten calls of random sizes, scores and styles."""
     for _ in range(10):
         yield _random_call(draw)
 
 
-_INDEX_DTYPES = (torch.int32, torch.int64)
-
-
 def option_requests(draw: TopKDraw) -> Iterator[TopKCall]:
-    """Requests that name no row, by request and by row, with both ways of paging; then a table with no rows."""
-    k, cols = draw.max_k, draw.longest_resident + draw.max_k + 5
+    """Try requests that name no row, by request and by row, with both ways of paging; then a table with no rows."""
+    k = draw.max_k
+    cols = draw.longest_resident + draw.max_k + 5
     lengths = draw.indices([cols, 3, k + 2, 2 * k, cols - 9])[:, None]
     call = surround(draw, TopKCall(draw.bell(15, cols), lengths, k, next_n=3))
-    for style, dtype in zip((PLAIN._replace(page_size=64), PAGED), _INDEX_DTYPES, strict=True):
+    for style, dtype in zip((PLAIN._replace(page_size=64), PAGED), INDEX_DTYPES, strict=True):
         paged = with_outputs(draw, call, style)
         assert paged.page_table is not None
         for table in paged.page_table, paged.page_table.repeat_interleave(3, 0):
@@ -46,9 +48,10 @@ def option_requests(draw: TopKDraw) -> Iterator[TopKCall]:
 
 
 def option_relative(draw: TopKDraw) -> Iterator[TopKCall]:
-    """Wild starts and lengths, with offsets that wrap once the start is taken off; then staggered lengths."""
-    k, cols = draw.max_k, 2 * draw.max_k + 11
-    for dtype in _INDEX_DTYPES:
+    """Try wild starts and lengths, then staggered lengths with offsets that wrap once the start is taken off."""
+    k = draw.max_k
+    cols = 2 * draw.max_k + 11
+    for dtype in INDEX_DTYPES:
         starts, lengths = wild_windows(cols, dtype, draw.device)
         call = TopKCall(draw.bell(len(starts), cols), lengths, k, starts)
         for relative, style in ("both", PLAIN._replace(page_size=64)), ("lengths", WINDOWED), ("indices", PLAIN):
@@ -60,7 +63,7 @@ def option_relative(draw: TopKDraw) -> Iterator[TopKCall]:
 
 
 def option_masked(draw: TopKDraw) -> Iterator[TopKCall]:
-    """Windows of every path with no, one, half, all but one and all of their winners masked, in any slots."""
+    """Mask no, one, half, all but one and all of the winners, in any slots, in windows of every path."""
     for style, k in tour(draw):
         lengths = 0, 1, k - 1, k, k + 1, 2 * k + 3, draw.longest_resident + k + 9
         rows = [_mostly_masked(draw, n, min(kept, n)) for n in lengths for kept in (0, 1, k // 2, k - 1, k)]
@@ -68,7 +71,7 @@ def option_masked(draw: TopKDraw) -> Iterator[TopKCall]:
 
 
 def option_mix(draw: TopKDraw) -> Iterator[TopKCall]:
-    """Random calls with random options, and some with none."""
+    """Give random calls random options, and leave every fifth without any."""
     for number, call in enumerate(random_calls(draw)):
         if number % 5 == 4:
             yield call
@@ -79,19 +82,38 @@ def option_mix(draw: TopKDraw) -> Iterator[TopKCall]:
             relative = "both" if call.relative else "lengths"
             call = call._replace(seq_lens=(end - start) * call.compress_ratio, relative=relative)
         if call.page_table is not None:
-            table, requests = scattered(call.page_table, draw.random, draw.random.choice(_INDEX_DTYPES))
+            table, requests = scattered(call.page_table, draw.random, draw.random.choice(INDEX_DTYPES))
             call = call._replace(page_table=table, requests=requests)
         yield call
 
 
+def wrapping_pages(draw: TopKDraw) -> Iterator[Trial]:
+    """Map the winners through pages whose slots are negative, or would wrap."""
+    longest = draw.longest_resident + draw.max_k
+    return slots.wrapping_pages(functools.partial(_without_ties, draw), draw.max_k, longest, draw.random)
+
+
+def wrapping_offsets(draw: TopKDraw) -> Iterator[Trial]:
+    """Shift the winners by offsets whose sums are negative, or would wrap."""
+    longest = draw.longest_resident + draw.max_k
+    return slots.wrapping_offsets(functools.partial(_without_ties, draw), draw.max_k, longest, draw.random)
+
+
+def _without_ties(draw: TopKDraw, lengths: list[int], k: int) -> TopKCall:
+    """Make windows whose k winners stand out, since the checker is slow on mapped slots that differ by ties."""
+    rows = {n: draw.shuffled(draw.bell(min(n, k), mean=50), draw.bell(max(n - k, 0))) for n in sorted(set(lengths))}
+    style = Style(deterministic=draw.random.random() < 0.5, windows=True)
+    return pack(draw, [rows[n] for n in lengths], k, style)
+
+
 def _mostly_masked(draw: TopKDraw, length: int, kept: int) -> Tensor:
-    """The kept scores lie as near to -inf as any can, in value or in their bits."""
+    """Make a row of -inf but for `kept` scores, which lie as near to -inf as any can, in value or in their bits."""
     others = draw.among(kept, -draw.largest, -torch.nan, torch.inf, -0.0, 1.0)
     return draw.shuffled(others, draw.full(length - kept, -torch.inf))
 
 
 def _random_call(draw: TopKDraw) -> TopKCall:
-    """Sizes are uniform in their logarithm, and each row has its own length and kind of scores."""
+    """Draw a call whose sizes are uniform in their logarithm. Each row has its own length and kind of scores."""
     chance = draw.random
     k = chance.choice([draw.max_k, chance.randint(1, draw.max_k), _log_uniform(draw, 1, draw.max_k)])
     longest = _log_uniform(draw, k + 2, 6 * max(draw.longest_resident, k))
@@ -104,7 +126,8 @@ def _random_call(draw: TopKDraw) -> TopKCall:
 
 
 def _random_style(draw: TopKDraw) -> Style:
-    pick, flag = draw.random.choice, (False, True)
+    pick = draw.random.choice
+    flag = (False, True)
     return Style(
         deterministic=pick(flag),
         ties=pick(("first", "last")),

@@ -22,17 +22,18 @@ def _runs(noise: Tensor, k: int) -> Tensor:
 
 
 def _block_mask(noise: Tensor, k: int) -> Tensor:
-    """-inf but for about k / 2 scores, in runs at random places."""
+    """Mask all but about k / 2 scores, which lie in runs at random places."""
     uniform = torch.special.ndtr(noise[:, _columns(noise) // _RUN])
     return noise.masked_fill(uniform > k / 2 / noise.shape[1], -torch.inf)
 
 
 def _nested(noise: Tensor, k: int) -> Tensor:
-    """A plateau at the cutoff, among a few scores at every scale, so that each radix pass decides next to nothing.
+    """Put a plateau at the cutoff, and a few scores at every scale, so that each radix pass decides next to nothing.
 
-    Runs of them are alike, which misleads a sample too.
+    Runs of scores are alike, which misleads a sample too.
     """
-    scores, column = torch.where(_runs(noise, k) > 3, 2.0, 1.0), _columns(noise)
+    scores = torch.where(_runs(noise, k) > 3, 2.0, 1.0)
+    column = _columns(noise)
     for place, rare in enumerate((1e20, -1e20, 1.25, 1 + 2**-12, 1 + 2**-22)):
         scores.masked_fill_(((column // _RUN * 37 + place) % 1021 == 0) | (column == 3 * place), rare)
     return scores.masked_fill(column % 3 == 1, -1e27)
@@ -56,7 +57,7 @@ PATTERNS: dict[str, Pattern] = {
     "runs": _runs,
     "nested": _nested,
     "block-mask": _block_mask,
-    "wide-mask": lambda noise, k: noise.masked_fill(_columns(noise) // 1024 % 8 > 0, -torch.inf),
+    "wide-mask": lambda noise, k: noise.masked_fill((_columns(noise) // 1024) % 8 > 0, -torch.inf),
     "ramp": lambda noise, k: _slope(noise, 0, 1).repeat(len(noise), 1),
     "widening": lambda noise, k: noise * _slope(noise, 1, 3),
     "stripes": lambda noise, k: noise * (1 + 3 * (_columns(noise) % 256 < 8)),

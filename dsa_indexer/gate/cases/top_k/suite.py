@@ -43,6 +43,8 @@ CASES = (
     Case(options.option_relative, sanitized=4),
     Case(options.option_masked, sanitized=4),
     Case(options.option_mix, sanitized=0),
+    Case(options.wrapping_pages, racechecked=0),
+    Case(options.wrapping_offsets, sanitized=3, racechecked=0),
 )
 
 _RACECHECKED_SCORES = 2**17  # of one call, over all its launches
