@@ -13,8 +13,8 @@ import torch
 from tqdm import tqdm
 
 from dsa_indexer.gate.cases import SUITES
-from dsa_indexer.gate.jobs import Job, run_jobs
-from dsa_indexer.gate.outcome import Outcome, count, show, write_junit
+from dsa_indexer.gate.jobs import GateJob, run_jobs
+from dsa_indexer.gate.outcome import GateOutcome, count, show, write_junit
 from dsa_indexer.gate.suite import Family
 from dsa_indexer.harness.errors import TOOL_ERROR_CODE, BadInput, refusing
 from dsa_indexer.jit.ahead import job_count, warm_configs
@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
     _check_arguments(args)
     outcomes = list(_check(args))
     if count(outcomes, "skipped") == len(outcomes):
-        outcomes.append(show(Outcome("gate", "cases", "error", "nothing was checked")))
+        outcomes.append(show(GateOutcome("gate", "cases", "error", "nothing was checked")))
     if args.junit:
         write_junit(outcomes, args.junit)
     errors = count(outcomes, "error")
@@ -87,16 +87,16 @@ def _check_arguments(args: argparse.Namespace) -> None:
         raise BadInput(f"no case matches these filters; the cases are {', '.join(names)}")
 
 
-def _check(args: argparse.Namespace) -> Iterator[Outcome]:
+def _check(args: argparse.Namespace) -> Iterator[GateOutcome]:
     """Yield the outcomes of the cases, if there is a GPU for them, and then those of the captures."""
     arch, found = _find_gpu()
     if args.require_arch and arch != arch_name(args.require_arch):
-        yield show(Outcome.of("gpu", "arch", f"{args.require_arch} is required, and there is {found}"))
+        yield show(GateOutcome.of("gpu", "arch", f"{args.require_arch} is required, and there is {found}"))
         return
     tools = () if args.sanitize is None else tuple(args.sanitize or TOOLS)
     settings = Settings(kernel=args.kernel, sanitizers=tools)  # refuses sanitizers without a GPU or the toolkit
     if arch is None:
-        yield show(Outcome("gpu", "cases", "skipped", f"there is {found}"))
+        yield show(GateOutcome("gpu", "cases", "skipped", f"there is {found}"))
     else:
         like = args.as_arch and arch_name(args.as_arch)
         with refusing():
@@ -108,12 +108,14 @@ def _check(args: argparse.Namespace) -> Iterator[Outcome]:
             yield show(_outcome_of(verdict))
 
 
-def _check_cases(args: argparse.Namespace, arch: str, like: str | None, tools: tuple[str, ...]) -> Iterator[Outcome]:
+def _check_cases(
+    args: argparse.Namespace, arch: str, like: str | None, tools: tuple[str, ...]
+) -> Iterator[GateOutcome]:
     """Compile the chosen families' binaries, run their cases, and then run the sanitizers on a sample of them."""
     jobs = []
     sampled = []
     for operator in (name for name in SUITES if name in args.operator):
-        own = [Job(family, names, arch, "cuda", None, like, operator) for family, names in _choose(args, operator)]
+        own = [GateJob(family, names, arch, "cuda", None, like, operator) for family, names in _choose(args, operator)]
         jobs += own
         sampled += [job for job in own if job.family in SUITES[operator].sample] or own
     warm_configs((config for job in jobs for config in job.family.configs(arch, like)), args.jobs)
@@ -126,7 +128,9 @@ def _check_cases(args: argparse.Namespace, arch: str, like: str | None, tools: t
     for tool in sorted(dict.fromkeys(tools), key=lambda tool: tool != "racecheck"):  # the slowest first
         own = [watched for job in sampled if (watched := job.under(tool)).cases]
         if not own:
-            yield show(Outcome("gate", tool, "error", "it watches none of the chosen cases, so nothing was checked"))
+            yield show(
+                GateOutcome("gate", tool, "error", "it watches none of the chosen cases, so nothing was checked")
+            )
         sanitized += own
     if sanitized:
         yield from run_jobs(sanitized, processes, args.timeout)
@@ -155,7 +159,7 @@ def _choose(args: argparse.Namespace, operator: str) -> list[tuple[Family, list[
     return chosen
 
 
-def _outcome_of(verdict: Verdict) -> Outcome:
+def _outcome_of(verdict: Verdict) -> GateOutcome:
     if verdict.status == "error":
-        return Outcome("captures", str(verdict.path), "error", str(verdict))
-    return Outcome.of("captures", str(verdict.path), None if verdict.status == "exact" else str(verdict))
+        return GateOutcome("captures", str(verdict.path), "error", str(verdict))
+    return GateOutcome.of("captures", str(verdict.path), None if verdict.status == "exact" else str(verdict))

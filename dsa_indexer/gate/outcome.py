@@ -13,7 +13,7 @@ _JUNIT_TAGS = {"failed": "failure", "error": "error", "skipped": "skipped"}
 _JUNIT_TOTALS = {"failed": "failures", "error": "errors", "skipped": "skipped"}
 
 
-class Outcome(NamedTuple):
+class GateOutcome(NamedTuple):
     """The result of one case, one run of a sanitizer or one capture."""
 
     group: str
@@ -23,26 +23,26 @@ class Outcome(NamedTuple):
     seconds: float = 0.0
 
     @staticmethod
-    def of(group: str, name: str, problem: str | None, seconds: float = 0.0) -> "Outcome":
+    def of(group: str, name: str, problem: str | None, seconds: float = 0.0) -> "GateOutcome":
         """Make an outcome that failed if there is a `problem`, and passed otherwise."""
-        return Outcome(group, name, "failed" if problem else "passed", problem or "", seconds)
+        return GateOutcome(group, name, "failed" if problem else "passed", problem or "", seconds)
 
     def __str__(self) -> str:
         return printable(f"{self.status.upper()} {self.group} {self.name}: {self.detail}")
 
 
-def show(outcome: Outcome) -> Outcome:
+def show(outcome: GateOutcome) -> GateOutcome:
     """Print an outcome above the progress bar unless it passed, and return it."""
     if outcome.status != "passed":
         tqdm.write(str(outcome))
     return outcome
 
 
-def count(outcomes: Sequence[Outcome], status: str) -> int:
+def count(outcomes: Sequence[GateOutcome], status: str) -> int:
     return sum(outcome.status == status for outcome in outcomes)
 
 
-def write_junit(outcomes: Sequence[Outcome], path: Path) -> None:
+def write_junit(outcomes: Sequence[GateOutcome], path: Path) -> None:
     """Write the outcomes as one JUnit test suite."""
     totals = {total: str(count(outcomes, status)) for status, total in _JUNIT_TOTALS.items()}
     suite = ElementTree.Element("testsuite", totals, name="dsa-indexer", tests=str(len(outcomes)))

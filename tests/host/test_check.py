@@ -17,8 +17,8 @@ from dsa_indexer.cli import check
 from dsa_indexer.gate import jobs
 from dsa_indexer.gate.cases import SUITES
 from dsa_indexer.gate.cases.top_k.suite import SAMPLE
-from dsa_indexer.gate.jobs import Job, run_job
-from dsa_indexer.gate.outcome import Outcome, write_junit
+from dsa_indexer.gate.jobs import GateJob, run_job
+from dsa_indexer.gate.outcome import GateOutcome, write_junit
 
 
 @pytest.fixture
@@ -33,7 +33,7 @@ def hopper(monkeypatch):
 
     def passing(child, job, timeout):
         started.append(job)
-        return [Outcome(str(job.family), name, "passed") for name in job.cases]
+        return [GateOutcome(str(job.family), name, "passed") for name in job.cases]
 
     monkeypatch.setattr(check, "_find_gpu", lambda: ("sm_90a", "H100 (sm_90a)"))
     monkeypatch.setattr(check, "Settings", lambda **_: None)
@@ -145,12 +145,12 @@ def test_bad_arguments(arguments, no_gpu):
 
 
 def test_a_crash_fails_its_case_and_skips_the_rest():
-    job = Job(SAMPLE[0], ["degenerate_shapes", "raises because there is no such case", "ordinary"], "sm_90a", "cpu")
+    job = GateJob(SAMPLE[0], ["degenerate_shapes", "raises because there is no such case", "ordinary"], "sm_90a", "cpu")
     assert [outcome.status for outcome in jobs.run_jobs([job], 1, timeout=300)] == ["passed", "failed", "skipped"]
 
 
 def test_a_hang_fails_its_case():
-    (outcome,) = jobs.run_jobs([Job(SAMPLE[0], ["ordinary"], "sm_90a", "cpu")], 1, timeout=1e-3)
+    (outcome,) = jobs.run_jobs([GateJob(SAMPLE[0], ["ordinary"], "sm_90a", "cpu")], 1, timeout=1e-3)
     assert outcome.status == "failed" and "no answer" in outcome.detail
 
 
@@ -190,7 +190,7 @@ def test_captures_go_through_a_kernel_and_an_unreadable_one_fails(no_gpu, tmp_pa
 
 def test_junit_takes_any_text(tmp_path):
     detail = "\x1b[1;31mred\x1b[0m é\x00\x1b\uffff\nmore"
-    write_junit([Outcome("<a&b>", "\udce9", "error", detail)], tmp_path / "a.xml")
+    write_junit([GateOutcome("<a&b>", "\udce9", "error", detail)], tmp_path / "a.xml")
     suite = ElementTree.parse(tmp_path / "a.xml").getroot()
     assert (suite.get("errors"), suite.find("testcase/error").text) == ("1", "red é\\x00\\x1b\\uffff\nmore")
 
@@ -209,7 +209,7 @@ def hang(child, job, timeout):
     time.sleep(300)
 signal.signal(signal.SIGINT, signal.default_int_handler)
 jobs.run_job = hang
-check._check = lambda args: jobs.run_jobs([jobs.Job(None, [], "", "")], 1, 300)
+check._check = lambda args: jobs.run_jobs([jobs.GateJob(None, [], "", "")], 1, 300)
 cli.main(["check"])
 """
     stopped = subprocess.run([sys.executable, "-c", program], stderr=subprocess.PIPE, timeout=120)

@@ -10,7 +10,7 @@ from dsa_indexer.gate.cases.top_k.suite import CASES, SAMPLE, TopKDriver
 from dsa_indexer.gate.runner import sanitize_case
 from dsa_indexer.kernels.top_k.config import ITEM_BYTES
 from dsa_indexer.ops.top_k.launch import top_k_variants
-from scripts.benchmark.score import inputs as scoring
+from scripts.benchmark.score.inputs import make_answers, make_inputs
 from scripts.benchmark.score.suites import decode
 from scripts.benchmark.top_k import inputs
 from scripts.benchmark.top_k.suites import TopKCase
@@ -59,9 +59,9 @@ def test_a_block_mask_leaves_half_of_k_in_whole_runs():
 
 
 def test_index_scores_each_request_as_a_pattern():
-    made = scoring.make_inputs(decode(2, 1, 256, 4)._replace(keys="rising", k=8), "cpu")
+    made = make_inputs(decode(2, 1, 256, 4)._replace(keys="rising", k=8), "cpu")
     ramp = PATTERNS["ramp"](torch.empty(1, 256), 8)[0].double()
-    answers = scoring.make_answers(made, 2)
+    answers = make_answers(made, 2)
     assert len(answers) == 2
     for answer in answers:
         torch.testing.assert_close(answer.scores / answer.scores[-1], ramp)

@@ -12,7 +12,7 @@ from dsa_indexer.kernels.index.config import IndexConfig
 from dsa_indexer.kernels.score.config import ScoreConfig
 from dsa_indexer.kernels.top_k.config import TopKConfig
 from dsa_indexer.ops.calls import scoring_of, selection_of
-from dsa_indexer.ops.index import launch as chunks
+from dsa_indexer.ops.index import launch
 from dsa_indexer.ops.index.launch import _run_chunk, _take, plan_of
 from dsa_indexer.ops.score.reference import write_windows
 from dsa_indexer.ops.top_k.reference import fill_reference, top_k_windows
@@ -83,7 +83,7 @@ PLANTED = {
 
 @pytest.mark.parametrize(("case", "name", "faulty"), PLANTED.values(), ids=PLANTED)
 def test_a_planted_fault_is_caught(case, name, faulty, monkeypatch):
-    monkeypatch.setattr(chunks, name, faulty)
+    monkeypatch.setattr(launch, name, faulty)
     assert faults_of(case)
 
 
@@ -93,7 +93,7 @@ def test_reading_only_the_low_half_is_caught_in_chunks_and_fused(name, argument,
     def low_half(call, result, workspace, variant):
         if bool(variant.fused) == fused:
             call = call._replace(**{argument: getattr(call, argument).int()})
-        chunks.launch_index(call, result)
+        launch.launch_index(call, result)
 
     monkeypatch.setattr(suite, "launch_index", low_half)
     monkeypatch.setattr(runner, "_MAX_FAULTS", 1)
