@@ -112,5 +112,6 @@ def locate(call: Placed, columns: Tensor) -> Tensor:
         valid = valid & (row >= 0) & (position >= 0) & (position < pages * call.page_size)
         if pages:
             page = entries(call.page_table, row, (position // call.page_size).clamp(0, pages - 1))
+            valid = valid & (page >= 0) & (page <= INT32_MAX)  # so that the product cannot wrap either
             position = page * call.page_size + position % call.page_size
-    return position.masked_fill(~valid, -1).int()
+    return position.where(valid & (position >= 0) & (position <= INT32_MAX), -1).int()

@@ -29,7 +29,7 @@ def launch(
     split = len(placeholders(scorer.unpack))
     scored, written = arguments[:split], arguments[split:]
     inputs, key_map, blocks, _, _ = scorer.unpack(config.scorer, *scored)
-    outputs, rows = top_k.make_outputs(4, True, k, *written), Int32(scratch.shape[0])
+    outputs, rows = top_k.make_outputs(4, k, *written), Int32(scratch.shape[0])
     lists = Lists(
         make_table(Int64(scratch.iterator.toint()), Int64(scratch.stride[0]), Int32(4)), rows, k, tie_flip, rank
     )

@@ -1,4 +1,7 @@
-"""The last kernel: a block for each row selects from its list, and writes the outputs as `top_k` does."""
+"""The last kernel: a block for each row selects from its list, and writes the outputs as `top_k` does.
+
+Like `top_k`, it lets no later kernel start before those outputs exist.
+"""
 
 # mypy: disable-error-code="valid-type"
 
@@ -11,7 +14,8 @@ from cutlass import Int32, Int64, Uint8
 
 from dsa_indexer.kernels.index.config import IndexConfig
 from dsa_indexer.kernels.index.lists import Lists, count, fetch_pool
-from dsa_indexer.kernels.output import output
+from dsa_indexer.kernels.output import write
+from dsa_indexer.kernels.output.arguments import Outputs
 from dsa_indexer.kernels.output.winners import SLOTS_PER_VECTOR, Winners
 from dsa_indexer.kernels.primitives import ptx
 from dsa_indexer.kernels.primitives.formats import Format
@@ -22,7 +26,6 @@ from dsa_indexer.kernels.score.arguments import Inputs
 from dsa_indexer.kernels.select import histogram, ordering, selector
 from dsa_indexer.kernels.select.context import Context, selector_storage
 from dsa_indexer.kernels.select.sizes import CANDIDATE_BYTES, SORT_BYTES_PER_THREAD
-from dsa_indexer.kernels.top_k.arguments import Outputs
 
 
 class _Row(NamedTuple):
@@ -59,7 +62,7 @@ def finish(
     size, (start, end) = count(lists, index).load(), window(inputs.windows, index)
     row = _Row(index, start, end - start)
     if row.length >= inputs.min_length:
-        output.prefetch_pages(group, row, outputs.paging)
+        write.prefetch_pages(group, row, outputs.paging)
         pool = fetch_pool(group, lists, index, size, config.capacity, arena, config.shared_capacity)
         chosen = cutlass.min(row.length, lists.k)
         selector.select_candidates(context, pool, chosen, best)
@@ -67,9 +70,8 @@ def finish(
             ordering.sort_winners(group, best, chosen, config.max_k, Int32(0), row.length, scratch=arena)
         _list_columns(winners, best, chosen, start)
     else:
-        output.list_window(winners, row, lists.k)
-    cute.arch.griddepcontrol_launch_dependents()
-    output.write_row(winners, row, lists.k, outputs)
+        write.list_window(winners, row, lists.k)
+    write.write_row(winners, row, lists.k, outputs)
 
 
 def _list_columns(winners: Winners, best: Array, chosen: Int32, start: Int32) -> None:

@@ -19,12 +19,12 @@ class Windows(NamedTuple):
     staggered: Int32  # 1 if the rows of a request share a length, and end one after the other
     compress_ratio: Int32
     starts: Table
-    relative: Int32 | None  # 1 if a length counts from its row's start. None in a binary that is not extended.
+    relative: Int32  # 1 if a length counts from its row's start
 
 
 def make_windows(
     cols: Int32, lengths: Table, rows_per_length: Int32, staggered: Int32, compress_ratio: Int32, starts: Table,
-    relative: Int32 | None = None,
+    relative: Int32,
 ) -> Windows:  # fmt: skip
     """Runs in the host function."""
     plain = (lengths.item_bytes == 4) & (rows_per_length == 1) & (compress_ratio == 1) & (starts.item_bytes == 0)
@@ -68,9 +68,8 @@ def window(
                 length = Int64(Float32(length) * cute.arch.rcp_approx(Float32(windows.compress_ratio)))
             else:
                 length = Int64(Uint64(length) // Uint64(windows.compress_ratio))
-        if cutlass.const_expr(windows.relative is not None):
-            origin = Int32(ptx.clamp(wild_start, Int64(0), Int64(end))) * windows.relative
-            length = Int64(origin + Int32(cutlass.min(length, Int64(end - origin))))
+        origin = Int32(ptx.clamp(wild_start, Int64(0), Int64(end))) * windows.relative
+        length = Int64(origin + Int32(cutlass.min(length, Int64(end - origin))))
         end = ptx.choose(windows.lengths.item_bytes == 0, end, Int32(cutlass.min(length, Int64(end))))
         start = Int32(ptx.clamp(wild_start, Int64(0), Int64(end)))
     return start, end

@@ -24,7 +24,7 @@ class Keys(NamedTuple):
     pages: Int32
     page_shift: Int32  # log2 of the keys per page
     cache_policy: Int64  # for TMA
-    requests: Requests | None  # None in a binary that is not extended
+    requests: Requests
 
 
 class Tiling(NamedTuple):

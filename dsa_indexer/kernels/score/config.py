@@ -45,7 +45,6 @@ class ScoreConfig:
     max_items: int  # row tiles that one grid of blocks shares out
     arena_bytes: int  # shared memory for key tiles and query tiles
     like: str | None = None  # another arch, whose limits and instructions it keeps to, so that `arch` can test them
-    extended: bool = False  # whether it takes `requests` and `relative`
     sparsity: int = 1  # it scores one key in so many: see sampling.py
 
     def __post_init__(self) -> None:
@@ -76,7 +75,7 @@ class ScoreConfig:
     @property
     def label(self) -> str:
         arch = f"{self.arch}-like-{self.like}" if self.like else self.arch
-        return f"score-{self.dtype}-h{self.heads}-d{self.dim}-{arch}-{self.layout}{self.width}{'x' * self.extended}"
+        return f"score-{self.dtype}-h{self.heads}-d{self.dim}-{arch}-{self.layout}{self.width}"
 
     @property
     def warm_flags(self) -> str:

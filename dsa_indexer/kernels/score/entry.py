@@ -29,7 +29,9 @@ def launch(
 ) -> None:
     inputs, key_map, blocks, masks, from_start = unpack(config, *arguments)
     scores = make_table(Int64(out.iterator.toint()), Int64(out.stride[0]), Int32(4))
-    output = store.Output(scores, Int32(out.shape[0]), Int32(out.shape[1]), masks, from_start)
+    output = store.Output(
+        scores, Int32(out.shape[0]), Int32(out.shape[1]), masks, from_start, Int32(inputs.min_length > 1)
+    )
     kernel.score(config, inputs, key_map, output).launch(
         grid=[blocks, 1, 1],
         block=[config.threads, 1, 1],
@@ -79,7 +81,7 @@ def unpack(
             pages=pages,
             page_shift=page_shift,
             cache_policy=ptx.choose(read_once, Int64(tma.EVICT_FIRST), Int64(tma.EVICT_NORMAL)),
-            requests=named_rows if config.extended else None,
+            requests=named_rows,
         ),
         make_windows(
             cols,
@@ -88,7 +90,7 @@ def unpack(
             staggered,
             compress_ratio,
             make_table(starts, starts_stride, starts_bytes),
-            relative if config.extended else None,
+            relative,
         ),
         min_length,
         Tiling(

@@ -5,6 +5,7 @@ from functools import partial
 
 import cutlass
 import cutlass.cute as cute
+from cutlass import Boolean
 from cutlass.cute.nvgpu import cpasync
 
 from dsa_indexer.kernels.score import loader, ring, schedule, scorer
@@ -24,7 +25,7 @@ def score(config: cutlass.Constexpr[ScoreConfig], inputs: Inputs, key_map: KeyMa
     set_up(block, inputs, key_map)
     schedule.take_share(block, inputs)
     mask_outside(block, out, inputs.windows)
-    score_share(block, inputs, key_map, partial(store_scores, out, inputs.windows))
+    score_share(block, inputs, key_map, partial(store_scores, out, inputs.windows), signals=out.is_scratch != 0)
 
 
 @cute.jit
@@ -48,10 +49,12 @@ def score_share(
     consumer: scorer.Consumer,
     end_item: Callable[[], None] | None = None,
     items: schedule.Schedule | None = None,
+    signals: Boolean | bool = True,
 ) -> None:
     """Between them, the blocks give `consumer` each score of each window of `min_length` or more, once.
 
     Each warp that scores calls `end_item` after its last score of a work item. `items` replace the block's share.
+    If it `signals`, the next kernel may start before the scores exist, so that must be one of ours, which waits.
     """
     config = block.config
     work = _or_own_share(block, items)
@@ -60,8 +63,9 @@ def score_share(
         if cutlass.const_expr(moves_registers):
             cute.arch.setmaxregister_decrease(_LOADER_REGISTERS)
         loader.run(block, inputs, key_map, work)
-        if cutlass.const_expr(config.limits.has_sm90_instructions):
-            cute.arch.griddepcontrol_launch_dependents()
+        if cutlass.const_expr(config.limits.has_sm90_instructions):  # noqa: SIM102 - one test is static and one is not
+            if signals:
+                cute.arch.griddepcontrol_launch_dependents()
     else:
         if cutlass.const_expr(moves_registers):
             cute.arch.setmaxregister_increase(_SCORER_REGISTERS)

@@ -45,7 +45,7 @@ def run(block: Block, inputs: Inputs, key_map: KeyMap | None, schedule: Schedule
 
 
 def _begin(block: Block, keys: Keys, key_map: KeyMap | None, item: Item) -> ring.Visit:
-    if block.config.paged and keys.requests is not None:  # a request that names no row of the table has no keys to load
+    if block.config.paged:  # a request that names no row of the table has no keys to load
         named = uniform(tables.table_row(keys.requests, item.request))
         item = item._replace(request=named, end_column=ptx.choose(named >= 0, item.end_column, 0))
     return partial(_load, block, keys, key_map, item)

@@ -24,6 +24,7 @@ class Output(NamedTuple):
     width: Int32
     masks: Int32  # 1 if -inf is wanted outside the windows
     from_start: Int32  # 1 if each window goes to the front of its row, and is cut to the width
+    is_scratch: Int32  # 1 if only `index`'s own selection reads the scores
 
 
 def store_scores(out: Output, windows: Windows, row: OwnRow) -> Consume:

@@ -101,10 +101,6 @@ class Block:
         group = replace(self.group, thread=warp.pinned(self.group.thread), lane=warp.pinned(self.group.lane))
         return replace(self, selector=replace(self.selector, group=group))
 
-    def let_next_kernel_start(self) -> None:
-        if self.config.limits.has_sm90_instructions:
-            cute.arch.griddepcontrol_launch_dependents()
-
     def count_path(self, scratch: Int64, path: str, when: Boolean | bool = True) -> None:
         if self.config.counts_paths:
             counter = Array(scratch, 4, "global").at(PATHS.index(path))

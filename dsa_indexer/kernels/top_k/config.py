@@ -48,7 +48,6 @@ class TopKConfig:
     guesses_twice: bool = True  # if not, a guess that was too high is followed by a threshold that all scores pass
     like: str | None = None  # another arch, whose limits and instructions it keeps to, so that `arch` can test them
     counts_paths: bool = False  # for tests: the scratch starts with an int32 count of the rows that took each of PATHS
-    extended: bool = False  # whether it takes `requests`, `relative`, `out_columns` and `drop_masked`
     sharing_cost: int = 110_000  # scores that a block could stream in the time that a team needs beside the streaming
     misreads: bool = False  # for tests: an early look at a window sees half of its length and start
 
@@ -72,7 +71,7 @@ class TopKConfig:
     def label(self) -> str:
         arch = f"{self.arch}-like-{self.like}" if self.like else self.arch
         team = f"{'cluster' if self.clustered else 'block'}{self.threads}"
-        return f"{self.dtype}-k{self.max_k}-{arch}-{team}{'x' * self.extended}"
+        return f"{self.dtype}-k{self.max_k}-{arch}-{team}"
 
     @property
     def warm_flags(self) -> str:
@@ -95,19 +94,13 @@ class TopKConfig:
         one_batch = min(ITEMS_PER_BATCH * self.threads, self.resident_capacity) - MAX_SKEW
         return (MAX_COLS,) if self.clustered else (one_batch, self.resident_capacity, MAX_COLS)
 
-    @property
-    def admits_early(self) -> bool:
-        """Whether the next kernel's blocks may start long before these end. They go to whichever SMs have space when
-        they are let in, and beside many small blocks they would land unevenly."""
-        return self.blocks_per_sm <= 4
-
     def looks_early(self, max_cols: int) -> bool:
         """Whether the kernel of that width can read a window while the one before it runs: see opening.py.
 
-        The code would slow down smaller blocks, which mostly come in many waves. An extended cluster's would spill.
+        The code would slow down smaller blocks, which mostly come in many waves.
         """
-        pays = self.admits_early and (self.threads == 512 or max_cols == self.widths[0])
-        return self.limits.has_sm90_instructions and pays and not (self.extended and self.clustered)
+        pays = self.blocks_per_sm <= 4 and (self.threads == 512 or max_cols == self.widths[0])
+        return self.limits.has_sm90_instructions and pays
 
     @property
     def ring_bytes(self) -> int:

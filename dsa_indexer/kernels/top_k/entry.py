@@ -5,12 +5,13 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Int32, Int64
 
+from dsa_indexer.kernels.output.arguments import Outputs, Paging
 from dsa_indexer.kernels.output.winners import SLOTS_PER_VECTOR
 from dsa_indexer.kernels.primitives.memory import VECTOR_BYTES
 from dsa_indexer.kernels.primitives.tables import Requests, make_divisor, make_table, placeholders
 from dsa_indexer.kernels.primitives.windows import make_windows
 from dsa_indexer.kernels.top_k import kernel
-from dsa_indexer.kernels.top_k.arguments import Inputs, Options, Outputs, Paging
+from dsa_indexer.kernels.top_k.arguments import Inputs
 from dsa_indexer.kernels.top_k.config import TopKConfig
 
 _DTYPES = {"float32": cutlass.Float32, "bfloat16": cutlass.BFloat16, "float16": cutlass.Float16}
@@ -43,7 +44,7 @@ def launch(
         staggered,
         compress_ratio,
         make_table(starts, starts_stride, starts_bytes),
-        relative_lengths if cutlass.const_expr(config.extended) else None,
+        relative_lengths,
     )
     inputs = Inputs(
         scores=Int64(scores.iterator.toint()),
@@ -57,7 +58,7 @@ def launch(
         deterministic=deterministic,
         scratch=scratch,
     )
-    outputs = make_outputs(config.item_bytes, config.extended, k, *written)
+    outputs = make_outputs(config.item_bytes, k, *written)
     narrower = 0
     for max_cols in config.widths:
         if (Int32(cols) >= narrower) & (Int32(cols) <= max_cols):
@@ -87,7 +88,7 @@ def _run(
 
 
 def make_outputs(
-    item_bytes: int, extended: bool, k: Int32,
+    item_bytes: int, k: Int32,
     indices: Int64, indices_stride: Int64, values: Int64, values_stride: Int64, counts: Int64,
     offsets: Int64, offsets_stride: Int64, offsets_bytes: Int32,
     pages: Int64, pages_stride: Int64, pages_bytes: Int32,
@@ -105,9 +106,8 @@ def make_outputs(
         page_size=make_divisor(page_size),
         covered=covered,
         plain=Int32(whole_vectors & (pages_bytes == 4) & (page_size & (page_size - 1) == 0)),
-        requests=named_rows if extended else None,
+        requests=named_rows,
     )
-    options = Options(columns, columns_stride * 4, relative_indices, drop_masked)
     bare = (values == 0) & (counts == 0) & (offsets_bytes == 0) & (page_size == 0)
     return Outputs(
         indices=indices,
@@ -118,7 +118,10 @@ def make_outputs(
         counts=counts,
         offsets=make_table(offsets, offsets_stride, offsets_bytes),
         paging=paging,
-        options=options if extended else None,
+        columns=columns,
+        columns_stride=columns_stride * 4,
+        relative=relative_indices,
+        drop_masked=drop_masked,
     )
 
 

@@ -6,12 +6,13 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Int32
 
-from dsa_indexer.kernels.output import output
+from dsa_indexer.kernels.output import write
+from dsa_indexer.kernels.output.arguments import Outputs
 from dsa_indexer.kernels.output.winners import Winners
 from dsa_indexer.kernels.select import histogram, ordering, selector
 from dsa_indexer.kernels.select.candidates import Candidates
 from dsa_indexer.kernels.top_k import opening, overflow, probe, resident, sharing, sieve, team
-from dsa_indexer.kernels.top_k.arguments import Inputs, Outputs
+from dsa_indexer.kernels.top_k.arguments import Inputs
 from dsa_indexer.kernels.top_k.block import Block
 from dsa_indexer.kernels.top_k.config import MAX_SKEW, TopKConfig
 from dsa_indexer.kernels.top_k.row import Row
@@ -24,14 +25,15 @@ from dsa_indexer.kernels.top_k.threshold import Threshold
 def top_k(
     config: cutlass.Constexpr[TopKConfig], max_cols: cutlass.Constexpr[int], inputs: Inputs, outputs: Outputs
 ) -> None:
-    """It has only the code that rows of `max_cols` can reach: see `Config.widths`."""
+    """Select from every row, with only the code that rows of `max_cols` can reach: see `TopKConfig.widths`.
+
+    It never signals to a programmatic dependent launch, since some kernels read their indices before their own wait.
+    """
     block = Block.current(config)
     histogram.clear(block.selector)  # every path syncs before it counts
     if cutlass.const_expr(config.limits.has_sm90_instructions):  # noqa: SIM102 - one test is static and one is not
         if not opening.is_early(block, max_cols, inputs):
             cute.arch.griddepcontrol_wait()  # up to here the kernel may overlap the one before it
-            if cutlass.const_expr(max_cols > config.resident_capacity):
-                block.let_next_kernel_start()  # before blocks of short rows leave, and the next land there unevenly
     rows_at_a_time = inputs.rows_per_team if cutlass.const_expr(config.clustered) else 1
     last = inputs.rows - 1 - block.team  # last rows first: under a causal mask they are the longest
     while last >= 0:
@@ -66,9 +68,10 @@ def _take_row(block: Block, max_cols: cutlass.Constexpr[int], index: Int32, inpu
         _select_from_long_row(block, row, inputs, outputs)
     elif block.leads:
         _take_short_row(block, row, max_cols, inputs, outputs)
-    block.let_next_kernel_start()
+    if cutlass.const_expr(block.config.clustered):
+        row = row.opaque()  # or ptxas (13.4) would spill to keep what the output stage derives from the window
     if block.leads:
-        output.write_row(_winners(block, row), row, inputs.k, outputs)
+        write.write_row(_winners(block, row), row, inputs.k, outputs)
 
 
 @cute.jit
@@ -76,7 +79,7 @@ def _take_short_row(block: Block, row: Row, max_cols: cutlass.Constexpr[int], in
     if row.length > inputs.k:
         _select_from_short_row(block, row, max_cols, inputs, outputs)
     else:
-        output.list_window(_winners(block, row), row, inputs.k)
+        write.list_window(_winners(block, row), row, inputs.k)
 
 
 def _select_from_short_row(
@@ -84,10 +87,8 @@ def _select_from_short_row(
 ) -> None:
     """The leader reads the row once, into shared memory. Its winners come out ascending, unless it `wraps`."""
     whole_row = resident.WholeRow.of(block, row, max_cols).with_edges(wraps)
-    output.prefetch_pages(block.group, row, outputs.paging)
+    write.prefetch_pages(block.group, row, outputs.paging)
     coarse_key = probe.fit_and_await_pool(block, later_commits=0, low_cutoff=5 * inputs.k > 3 * row.length)
-    if block.config.admits_early:
-        block.let_next_kernel_start()
     selector.select(block.selector, whole_row, coarse_key, inputs.k, block.shared.winners)
 
 
@@ -119,7 +120,7 @@ def _select_from_long_row(block: Block, row: Row, inputs: Inputs, outputs: Outpu
 
     block.count_path(inputs.scratch, "spill", when=count > candidates.shared_capacity)
     if block.leads:
-        output.prefetch_pages(block.group, row, outputs.paging)
+        write.prefetch_pages(block.group, row, outputs.paging)
         winners = block.shared.winners
         plateau = selector.Plateau(likely=threshold.tie_vector != row.tie_flip, key=threshold.key)
         selector.select_candidates(block.selector, candidates.holding(count), k, winners, plateau)

@@ -81,7 +81,6 @@ def _wait_and_load(block: Block, k: Int32, word: Array, exists: Boolean, *prepar
     current = Int32(0)
     if k > 0:  # always, but without a branch ptxas (13.4) moves the wait up and the load down
         ptx.do("griddepcontrol.wait;", *prepared)
-        block.let_next_kernel_start()
         current = word.load(when=exists)
     return current
 

@@ -249,7 +249,7 @@ def fused_variant(scorer: ScoreConfig, k: int) -> IndexConfig | None:
     """The ring gives up stages for the sieve's stacks. None if even so every candidate would force a flush."""
     if scorer.mma != "wgmma":
         return None
-    scorer = replace(scorer, max_items=min(scorer.max_items, _MAX_ITEMS), extended=True)
+    scorer = replace(scorer, max_items=min(scorer.max_items, _MAX_ITEMS))
     while _stack_depth(scorer) < _STACK_DEPTH and (stages := scorer.max_stages - scorer.warpgroups) >= _LEAST_STAGES:
         arena_bytes = scorer.warpgroups * scorer.query_tile_bytes + stages * scorer.key_tile_bytes
         scorer = replace(scorer, max_stages=stages, arena_bytes=min(scorer.arena_bytes, arena_bytes))

@@ -1,7 +1,6 @@
 """From a model's sizes to the scorer's configs, and from a shape to its grid. No DSL and no torch in here."""
 
 import functools
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -291,7 +290,7 @@ def score_config_for(call: ScoreCall) -> ScoreConfig:
     config = choose_score(
         _DTYPE_NAMES[call.queries.dtype], dim, heads, layout, rows_per_request, target_of(device).arch
     )
-    return replace(config, extended=is_extended(call))
+    return config
 
 
 @functools.lru_cache(maxsize=4096)
@@ -302,8 +301,6 @@ def _plan(
     """Blocks never wait for each other, so a plan for the whole GPU is also right on a part of it."""
     target, layout = target_of(device), layout_of(page_size)
     config = config or choose_score(_DTYPE_NAMES[dtype], dim, heads, layout, rows_per_request, target.arch)
-    if extended:
-        config = replace(config, extended=True)
     return Planned(config, score_grid(config, rows, rows_per_request, cols, sms or target.sms))
 
 

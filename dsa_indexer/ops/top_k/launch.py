@@ -287,8 +287,6 @@ def _planner(
     def plan_for(target: Target) -> _Planned:
         target = target._replace(sms=sms or target.sms)
         chosen = config or choose_top_k(rows, cols, _DTYPE_NAMES[dtype], k, target)
-        if extended:
-            chosen = replace(chosen, extended=True)
         grid = top_k_grid(chosen, rows, cols, target)
         return Planned(chosen, (grid, grid.teams * grid.team_size <= wave_of(chosen, target)))
 

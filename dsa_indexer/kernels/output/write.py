@@ -9,16 +9,16 @@ from typing import Protocol
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Int32, Int64, Uint32
+from cutlass import Boolean, Int32, Int64, Uint32, Uint64
 
+from dsa_indexer.kernels.output.arguments import Outputs, Paging
 from dsa_indexer.kernels.output.winners import SLOTS_PER_VECTOR, Winners, drop_masked
 from dsa_indexer.kernels.primitives import ptx, tables
 from dsa_indexer.kernels.primitives.group import Group
 from dsa_indexer.kernels.primitives.memory import Array
-from dsa_indexer.kernels.top_k.arguments import Options, Outputs, Paging
-from dsa_indexer.kernels.top_k.config import MAX_COLS
 
 _PAGES_PER_PREFETCH = 16  # 64 bytes of an int32 table
+_INT32_MAX = 2**31 - 1
 
 
 class Window(Protocol):
@@ -45,11 +45,11 @@ def list_window(winners: Winners, row: Window, k: Int32) -> None:
 def prefetch_pages(group: Group, row: Window, paging: Paging) -> None:
     """Ask L2 for the start of the row's page table, so that the output stage does not wait for memory."""
     if paging.page_size.divisor != 0:
-        own = _as_named(row, paging)
+        own = _own_pages(row, paging)
         used, _ = tables.divide(cutlass.min(row.start + row.length, own.covered), own.page_size)
         page = group.thread * _PAGES_PER_PREFETCH
         if page < used:
-            ptx.do("prefetch.global.L2 [$0];", _page_entry(own, _pages_of(row, own), page).address)
+            ptx.do("prefetch.global.L2 [$0];", _page_entry(own, page).address)
 
 
 @cute.jit
@@ -59,32 +59,30 @@ def write_row(winners: Winners, row: Window, k: Int32, outputs: Outputs) -> None
     if outputs.plain != 0:
         _write_whole_vectors(winners, k, indices, lambda column, _: column)
     else:
-        offset, choices, wants_values = tables.look_up(outputs.offsets, row.index), row.length, outputs.values != 0
-        if cutlass.const_expr(outputs.options is not None):
-            origin, choices, wants_values = _apply_options(winners, row, k, outputs, outputs.options)
-            offset -= Int64(origin)
+        choices = row.length
+        if outputs.drop_masked != 0:
+            choices = drop_masked(winners, k, _values_of(winners, row, outputs))  # absent values have a stride of 0 too
+        origin = row.start * outputs.relative
+        if outputs.columns != 0:
+            columns = Array(outputs.columns + Int64(row.index) * outputs.columns_stride, 4, "global")
+            _write(winners, k, columns, partial(_shifted, -origin))
+        offset = _narrow_offset(tables.look_up(outputs.offsets, row.index) - Int64(origin))
         if outputs.paging.page_size.divisor != 0:
-            _write_paged(winners, row, k, choices, indices, _as_named(row, outputs.paging), offset)
+            _write_paged(winners, row, k, choices, indices, _own_pages(row, outputs.paging), offset)
         else:
-            _write(winners, k, indices, partial(_shifted, Int32(offset)))
-        if wants_values:
+            _write(winners, k, indices, partial(_shifted, offset))
+        if (outputs.values != 0) & (outputs.drop_masked == 0):
             _write(winners, k, _values_of(winners, row, outputs), winners.score)
         if (outputs.counts != 0) & (winners.group.thread == 0):
             Array(outputs.counts, 4, "global").store(row.index, cutlass.min(choices, k))
 
 
-@cute.jit
-def _apply_options(
-    winners: Winners, row: Window, k: Int32, outputs: Outputs, options: Options
-) -> tuple[Int32, Int32, Boolean]:
-    """Gives the column that indices count from, how many columns could win, and whether values are still to write."""
-    origin, choices = row.start * options.relative, row.length
-    if options.drop_masked != 0:
-        choices = drop_masked(winners, k, _values_of(winners, row, outputs))  # absent values have a stride of 0 too
-    if options.columns != 0:
-        columns = Array(options.columns + Int64(row.index) * options.columns_stride, 4, "global")
-        _write(winners, k, columns, partial(_shifted, -origin))
-    return origin, choices, (outputs.values != 0) & (options.drop_masked == 0)
+def _narrow_offset(offset: Int64) -> Int32:
+    """An int32 offset whose sum with a column is negative exactly if the true sum is negative or beyond int32.
+
+    A column is under 2^30, so a sum that passes the top of int32 wraps to a negative number, and no further.
+    """
+    return ptx.choose(Int64(Int32(offset)) == offset, Int32(offset), -(2**31))
 
 
 def _write_whole_vectors(winners: Winners, k: Int32, target: Array, convert: Callable[[Int32, Boolean], Int32]) -> None:
@@ -118,53 +116,51 @@ def _write(winners: Winners, k: Int32, target: Array, convert: Callable[[Int32, 
 
 @cute.jit
 def _write_paged(
-    winners: Winners, row: Window, k: Int32, choices: Int32, target: Array, paging: Paging, offset: Int64
+    winners: Winners, row: Window, k: Int32, choices: Int32, target: Array, paging: Paging, offset: Int32
 ) -> None:
-    """A row with no padding that lies within a plain table needs no check for each slot."""
-    pages = _pages_of(row, paging)
-    mapped = (offset >= Int64(-row.start)) & (offset <= Int64(paging.covered - (row.start + row.length)))
+    """Write slots through the page table. A row with no padding that lies within a plain table takes a quicker way."""
+    mapped = (offset >= -row.start) & (offset <= paging.covered - (row.start + row.length))
     if (paging.plain != 0) & mapped & (choices >= k):
-        _write_whole_vectors(winners, k, target, partial(_paged_plainly, paging, pages, Int32(offset)))
-    else:  # clamped, so that a sum which lies outside the table cannot wrap back into it
-        safe_offset = Int32(ptx.clamp(offset, Int64(-MAX_COLS), Int64(2**31 - 1)))
-        _write(winners, k, target, partial(_paged, paging, pages, safe_offset))
+        _write_whole_vectors(winners, k, target, partial(_paged_plainly, paging, offset))
+    else:
+        _write(winners, k, target, partial(_paged, paging, offset))
 
 
 def _shifted(offset: Int32, slot: Int32, column: Int32) -> Int32:
-    return ptx.choose(column >= 0, column + offset, -1)
+    return ptx.choose(column >= 0, cutlass.max(column + offset, -1), -1)
 
 
-def _paged(paging: Paging, pages: Int64, offset: Int32, slot: Int32, column: Int32) -> Int32:
+def _paged(paging: Paging, offset: Int32, slot: Int32, column: Int32) -> Int32:
+    """A column's place in the cache, or -1 if the table gives none, or one that is negative or beyond int32."""
     position = column + offset
     mapped = (column >= 0) & (Uint32(position) < Uint32(paging.covered))
-    page, _ = tables.divide(position, paging.page_size)
-    physical_page = _page_entry(paging, pages, page).load(when=mapped)
-    return ptx.choose(mapped, (physical_page - page) * paging.page_size.divisor + position, -1)
+    page, within_page = tables.divide(position, paging.page_size)
+    entry = _page_entry(paging, page)
+    low_half = entry.load(when=mapped)
+    high_half = entry.load(1, when=mapped & (paging.table.item_bytes == 8))
+    # Unsigned, so that a negative page is too large as well.
+    place = ptx.op("mad.wide.u32", low_half, paging.page_size.divisor, Int64(within_page), result=Int64)
+    return ptx.choose(mapped & (high_half == 0) & (Uint64(place) <= _INT32_MAX), Int32(place), -1)
 
 
-def _paged_plainly(paging: Paging, pages: Int64, offset: Int32, column: Int32, live: Boolean) -> Int32:
+def _paged_plainly(paging: Paging, offset: Int32, column: Int32, live: Boolean) -> Int32:
+    """`_paged` for a plain table and a column that it covers."""
     position = column + offset
-    page, page_size = ptx.shift_right(position, paging.page_size.shift), paging.page_size.divisor
-    return Array(pages, 4, "global").load(page, when=live) * page_size + (position & page_size - 1)
+    page_size, shift = paging.page_size.divisor, paging.page_size.shift
+    page = Array(paging.table.address, 4, "global").load(ptx.shift_right(position, shift), when=live)
+    fits = Uint32(page) <= Uint32(ptx.shift_right(Int32(_INT32_MAX), shift))
+    return ptx.choose(fits, page * page_size + (position & (page_size - 1)), -1)
 
 
-def _as_named(row: Window, paging: Paging) -> Paging:
-    """With the one row of the table that `requests` names. If it names none, no position is covered."""
-    if paging.requests is None:
-        return paging
+def _own_pages(row: Window, paging: Paging) -> Paging:
+    """`paging` with its table cut to the row's own pages. If `requests` names none, no position is covered."""
     named = tables.table_row(paging.requests, tables.divide(row.index, paging.rows_per_request)[0])
     table = paging.table._replace(address=tables.entry(paging.table, named).address, row_stride=Int64(0))
     return paging._replace(table=table, covered=ptx.choose(named >= 0, paging.covered, 0))
 
 
-def _pages_of(row: Window, paging: Paging) -> Int64:
-    """The address of the row's own row of the table."""
-    request, _ = tables.divide(row.index, paging.rows_per_request)
-    return tables.entry(paging.table, request).address
-
-
-def _page_entry(paging: Paging, pages: Int64, page: Int32) -> Array:
-    return Array(ptx.op("mad.wide.u32", page, paging.table.item_bytes, pages, result=Int64), 4, "global")
+def _page_entry(paging: Paging, page: Int32) -> Array:
+    return Array(ptx.op("mad.wide.u32", page, paging.table.item_bytes, paging.table.address, result=Int64), 4, "global")
 
 
 def _values_of(winners: Winners, row: Window, outputs: Outputs) -> Array:
