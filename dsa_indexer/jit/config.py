@@ -8,7 +8,7 @@ SYMBOL = "launch"  # the function that every binary exports
 class Config(Protocol):
     """A frozen dataclass. Its repr is part of the cache key, so it must show all that the binary depends on."""
 
-    # The module with `launch(config, stream, *arguments)`, which is compiled, and with `example_arguments(config)`.
+    # The module with `launch(config, stream, tensor, *scalars)`, which is compiled, and with `first_tensor(config)`.
     entry: ClassVar[str]
     # Globs, within the package, of the files whose code ends up in the binary. They may hold `*` and `**/`.
     sources: ClassVar[tuple[str, ...]]

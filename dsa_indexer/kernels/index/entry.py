@@ -1,46 +1,142 @@
-"""The host function of a fused binary, which launches the five kernels. Each waits for the one before it."""
+"""The host function of an `index` binary: it checks the arguments, and launches the five fused kernels in turn."""
 
-from functools import partial
 from typing import Any
 
 import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
-from cutlass import Int32, Int64
+from cutlass import Boolean, Int32, Int64
 
 from dsa_indexer.kernels.index import finish, rescore, sample, sieve, threshold
 from dsa_indexer.kernels.index.config import THRESHOLD_THREADS, IndexConfig
 from dsa_indexer.kernels.index.lists import Lists
-from dsa_indexer.kernels.primitives.tables import make_table, placeholders
+from dsa_indexer.kernels.output.arguments import Outputs
+from dsa_indexer.kernels.output.entry import read_outputs
+from dsa_indexer.kernels.primitives.ffi import INDEX_DTYPES, Argument, Reader
+from dsa_indexer.kernels.primitives.tables import Table
 from dsa_indexer.kernels.primitives.warp import LANES
-from dsa_indexer.kernels.score import entry as scorer
-from dsa_indexer.kernels.top_k import entry as top_k
+from dsa_indexer.kernels.score import entry, tma
+from dsa_indexer.kernels.score.entry import Scoring, read_scoring
+from dsa_indexer.kernels.select.keys import tie_flip
+
+
+def first_tensor(config: IndexConfig) -> cute.Tensor:
+    """The queries, as tvm-ffi checks them."""
+    return entry.first_tensor(config.scorer)
 
 
 @cute.jit
 def launch(
     config: cutlass.Constexpr[IndexConfig],
     stream: CUstream,
-    scratch: cute.Tensor,
-    k: Int32, tie_flip: Int32, deterministic: Int32, rank: Int32,
-    *arguments: Int32 | Int64,
-) -> None:  # fmt: skip
-    """`scratch` has a row for each list. `arguments` are for the scorer's `unpack`, then top_k's `make_outputs`."""
-    split = len(placeholders(scorer.unpack))
-    scored, written = arguments[:split], arguments[split:]
-    inputs, key_map, blocks, _, _ = scorer.unpack(config.scorer, *scored)
-    outputs, rows = top_k.make_outputs(4, k, *written), Int32(scratch.shape[0])
-    lists = Lists(
-        make_table(Int64(scratch.iterator.toint()), Int64(scratch.stride[0]), Int32(4)), rows, k, tie_flip, rank
+    # An `IndexCall`
+    queries: cute.Tensor,
+    keys: Argument,
+    weights: Argument,
+    seq_lens: Argument,
+    k: Argument,
+    key_scales: Argument,
+    key_table: Argument,
+    starts: Argument,
+    next_n: Argument,
+    compress_ratio: Argument,
+    deterministic: Argument,
+    ties: Argument,
+    offsets: Argument,
+    page_table: Argument,
+    page_size: Argument,
+    requests: Argument,
+    relative: Argument,
+    drop_masked: Argument,
+    # Its `TopKOutputs`
+    out: Argument,
+    out_values: Argument,
+    out_counts: Argument,
+    out_columns: Argument,
+    # How to run it
+    device: Int32,
+    sms: Int32,
+    min_length: Int32,
+    is_chunk: Boolean,
+    scratch: Int64,
+    list_bytes: Int64,
+    rank: Int32,
+) -> None:
+    """Score and select, with `list_bytes` of `scratch` for each row. A window under `min_length` is not scored."""
+    reader = Reader(device)
+    named = reader.tensor(requests, INDEX_DTYPES)
+    counted_from_start = reader.choice(relative, None, "lengths", "indices", "both")
+    scoring = read_scoring(
+        reader,
+        config.scorer,
+        queries=queries,
+        keys=keys,
+        weights=weights,
+        seq_lens=seq_lens,
+        key_scales=key_scales,
+        key_table=key_table,
+        starts=starts,
+        next_n=next_n,
+        compress_ratio=compress_ratio,
+        requests=named,
+        relative=counted_from_start["lengths"] | counted_from_start["both"],
+        sms=sms,
+        min_length=min_length,
+        is_chunk=is_chunk,
     )
-    run = partial(_run, stream)
+    rows = queries.shape[0]
+    slots = reader.positive(k, config.max_k)
+    outputs = read_outputs(
+        reader,
+        dtype="float32",
+        rows=rows,
+        batch=scoring.batch,
+        k=slots,
+        relative=counted_from_start["indices"] | counted_from_start["both"],
+        requests=named,
+        offsets=offsets,
+        page_table=page_table,
+        page_size=page_size,
+        drop_masked=drop_masked,
+        out=out,
+        out_values=out_values,
+        out_counts=out_counts,
+        out_columns=out_columns,
+    )
+    reader.require((outputs.paging.page_size.divisor != 0) | config.scorer.paged, when=named.present)
+    flip = tie_flip(reader.choice(ties, "first", "last")["first"])
+    sorts = reader.flag(deterministic)
+    reader.refuse_unless_valid()
 
-    long_enough = inputs._replace(min_length=rank * config.sparsity)  # a shorter window gets no threshold
-    run(sample.score_sample(config, long_enough, lists), blocks, config.scorer.threads, config.scorer.shared_bytes)
+    lists = Lists(Table(scratch, list_bytes, Int64(4), Int32(4)), Int32(rows), slots, flip, rank)
+    _launch_kernels(config, stream, scoring, lists, sorts, outputs)
+
+
+def _launch_kernels(
+    config: IndexConfig, stream: CUstream, scoring: Scoring, lists: Lists, deterministic: Int32, outputs: Outputs
+) -> None:
+    """Each kernel waits for the one before it."""
+    scorer, inputs, rows = config.scorer, scoring.inputs, lists.rows
+    key_map = tma.map_keys(scorer, inputs.keys, scoring.page_size) if scorer.uses_tma else None
+
+    def run(kernel: Any, blocks: Int32, threads: int, shared_bytes: int, blocks_per_sm: int = 1) -> None:
+        kernel.launch(
+            grid=[blocks, 1, 1],
+            block=[threads, 1, 1],
+            smem=shared_bytes,
+            min_blocks_per_mp=blocks_per_sm,
+            preferred_smem_carveout=100,  # the same in all five, so that no SM must drain to change it
+            use_pdl=True,
+            stream=stream,
+        )
+
+    long_enough = inputs._replace(min_length=lists.rank * config.sparsity)  # a shorter window gets no threshold
+    run(sample.score_sample(config, long_enough, lists), scoring.blocks, scorer.threads, scorer.shared_bytes)
     run(threshold.find_threshold(config, inputs.windows, lists), rows, THRESHOLD_THREADS, threshold.SHARED_BYTES)
-    run(sieve.sieve(config, inputs, key_map, lists), blocks, config.scorer.threads, config.sieve_bytes)
+    run(sieve.sieve(config, inputs, key_map, lists), scoring.blocks, scorer.threads, config.sieve_bytes)
 
-    rescorer, sms = config.rescorer, inputs.tiling.blocks_per_wave.divisor
+    rescorer = config.rescorer
+    sms = inputs.tiling.blocks_per_wave.divisor
     alone = inputs._replace(tiling=inputs.tiling._replace(query_tiles=Int32(1), stages=Int32(rescorer.max_stages)))
     rescoring_blocks = cutlass.max(cutlass.min(rows, sms), (rows + LANES - 1) // LANES)
     rescoring_bytes = rescorer.shared_bytes + rescore.storage_of(config).size_in_bytes()
@@ -48,21 +144,3 @@ def launch(
 
     finishing = finish.finish(config, inputs, lists, deterministic, outputs)
     run(finishing, rows, config.threads, finish.storage_of(config).size_in_bytes(), 1024 // config.threads)
-
-
-def _run(stream: CUstream, kernel: Any, blocks: Int32, threads: int, shared_bytes: int, blocks_per_sm: int = 1) -> None:
-    kernel.launch(
-        grid=[blocks, 1, 1],
-        block=[threads, 1, 1],
-        smem=shared_bytes,
-        min_blocks_per_mp=blocks_per_sm,
-        preferred_smem_carveout=100,  # the same in all five, so that no SM must drain to change it
-        use_pdl=True,
-        stream=stream,
-    )
-
-
-def example_arguments(config: IndexConfig) -> tuple:
-    """Stand-ins for what follows `stream`, from which the compiler takes the types."""
-    scratch, *scored = scorer.example_arguments(config.scorer)
-    return scratch, *placeholders(launch), *scored, *placeholders(top_k.make_outputs)[1:]

@@ -1,13 +1,12 @@
-"""Integer tensors and divisors as kernel arguments. The host function makes them, from what ops/tables.py packs."""
+"""Integer tensors and divisors as kernel arguments. The host function makes them, and the kernels read them."""
 
-import inspect
-from collections.abc import Callable
 from typing import NamedTuple
 
 import cutlass
 from cutlass import Boolean, Int32, Int64, Uint64
 
 from dsa_indexer.kernels.primitives import ptx
+from dsa_indexer.kernels.primitives.ffi import INT32_MAX, Reader, TensorView
 from dsa_indexer.kernels.primitives.memory import Array
 
 
@@ -39,15 +38,25 @@ class Requests(NamedTuple):
     table_rows: Int32
 
 
-def placeholders(function: Callable) -> tuple:
-    """A zero for each of its integer parameters, from which the compiler takes their types."""
-    kinds = [parameter.annotation for parameter in inspect.signature(function).parameters.values()]
-    return tuple(kind(0) for kind in kinds if kind in (Int32, Int64))
+def table_of(view: TensorView) -> Table:
+    """The table of a tensor, or an absent one. It runs in the host function."""
+    row_stride, column_stride = (stride * Int64(view.item_bytes) for stride in view.strides)
+    return Table(view.address, row_stride, column_stride, view.item_bytes)
 
 
-def make_table(address: Int64, row_stride: Int64, item_bytes: Int32, column_stride: Int64 | int = 1) -> Table:
-    """From strides that count items."""
-    return Table(address, row_stride * Int64(item_bytes), column_stride * Int64(item_bytes), item_bytes)
+def read_requests(
+    reader: Reader, table: TensorView, requests: TensorView, rows: Int64, batch: Int64
+) -> tuple[Requests, Int32]:
+    """Check that a page table or a key table, if there is one, serves `rows` rows of `batch` requests.
+
+    Gives which of its rows each request uses, and how many consecutive rows use one. It runs in the host function.
+    """
+    owners = ptx.choose(requests.present, requests.shape[0], table.shape[0])
+    reader.require((table.rank == 2) & (table.shape[0] <= INT32_MAX), when=table.present)
+    reader.require((owners == batch) | (owners == rows), when=table.present)
+    reader.require(requests.rank == 1, when=requests.present)
+    rows_per_owner = ptx.choose(table.present, rows // cutlass.max(owners, Int64(1)), rows)
+    return Requests(table_of(requests), Int32(table.shape[0])), Int32(rows_per_owner)
 
 
 def entry(table: Table, row: Int32, column: Int32 | int = 0) -> Array:

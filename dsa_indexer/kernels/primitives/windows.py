@@ -7,6 +7,7 @@ import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64, Uint64
 
 from dsa_indexer.kernels.primitives import ptx, tables, warp
+from dsa_indexer.kernels.primitives.ffi import INDEX_DTYPES, Argument, Reader
 from dsa_indexer.kernels.primitives.memory import Array
 from dsa_indexer.kernels.primitives.tables import Divisor, Table
 
@@ -22,14 +23,51 @@ class Windows(NamedTuple):
     relative: Int32  # 1 if a length counts from its row's start
 
 
-def make_windows(
-    cols: Int32, lengths: Table, rows_per_length: Int32, staggered: Int32, compress_ratio: Int32, starts: Table,
-    relative: Int32,
-) -> Windows:  # fmt: skip
-    """Runs in the host function."""
-    plain = (lengths.item_bytes == 4) & (rows_per_length == 1) & (compress_ratio == 1) & (starts.item_bytes == 0)
-    divisor = tables.make_divisor(rows_per_length)
-    return Windows(cols, Int32(plain), lengths, divisor, staggered, compress_ratio, starts, relative)
+def read_windows(
+    reader: Reader,
+    *,
+    rows: Int64,
+    cols: Int64,
+    seq_lens: Argument,
+    starts: Argument,
+    next_n: Argument,
+    compress_ratio: Argument,
+    relative: Boolean,
+    is_chunk: Boolean,
+) -> tuple[Windows, Int64]:
+    """Read the windows of `rows` rows, and count their requests. It runs in the host function.
+
+    A chunk of `index` may be just the first rows of one request.
+    """
+    lengths = reader.tensor(seq_lens, INDEX_DTYPES)
+    firsts = reader.tensor(starts, INDEX_DTYPES)
+    drafts = Int64(reader.positive(next_n))
+    ratio = reader.positive(compress_ratio)
+    reader.require(firsts.has_shape(rows), when=firsts.present)
+
+    staggered = (lengths.rank == 1) | ((drafts != 1) & (lengths.shape[1] == 1))
+    per_row = lengths.present & ~staggered
+    reader.require((lengths.rank == 2) & ((drafts == 1) | (drafts == lengths.shape[1])), when=per_row)
+    reader.require(lengths.rank <= 2)
+    request_rows = cutlass.max(ptx.choose(per_row, lengths.shape[1], drafts), Int64(1))
+    is_part = is_chunk & (rows < request_rows)
+    batch = ptx.choose(is_part, 1, rows // request_rows)
+    reader.require(is_part | (rows % request_rows == 0))
+    reader.require((lengths.shape[0] == batch) & ((lengths.rank == 1) | (lengths.shape[1] > 0)), when=lengths.present)
+
+    rows_per_length = ptx.choose(lengths.present, Int32(request_rows), 1)
+    plain = (lengths.item_bytes == 4) & (rows_per_length == 1) & (ratio == 1) & ~firsts.present
+    windows = Windows(
+        cols=Int32(cols),
+        plain=Int32(plain),
+        lengths=tables.table_of(lengths),
+        rows_per_length=tables.make_divisor(rows_per_length),
+        staggered=Int32(staggered),
+        compress_ratio=ratio,
+        starts=tables.table_of(firsts),
+        relative=Int32(relative),
+    )
+    return windows, batch
 
 
 def stated_word(windows: Windows, row: Int32, lane: Int32) -> tuple[Array, Boolean]:

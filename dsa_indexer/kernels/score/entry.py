@@ -1,39 +1,238 @@
-"""The host function of a binary. It takes plain ints, which cost the least host time, and launches the kernel."""
+"""The host function of a `score` binary: it checks the arguments, cuts the rows into tiles and launches the kernel."""
 
 from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
-from cutlass import Float32, Int32, Int64
+from cutlass import Boolean, Int32, Int64
 
-from dsa_indexer.kernels.primitives import ptx
-from dsa_indexer.kernels.primitives.tables import Requests, make_divisor, make_table, placeholders
-from dsa_indexer.kernels.primitives.windows import make_windows
+from dsa_indexer.kernels.primitives import ptx, tables
+from dsa_indexer.kernels.primitives.ffi import INDEX_DTYPES, INT32_MAX, Argument, Reader, TensorView
+from dsa_indexer.kernels.primitives.memory import VECTOR_BYTES
+from dsa_indexer.kernels.primitives.tables import Table
+from dsa_indexer.kernels.primitives.windows import read_windows
 from dsa_indexer.kernels.score import kernel, store, tma
 from dsa_indexer.kernels.score.arguments import Inputs, Keys, Queries, Tiling
-from dsa_indexer.kernels.score.config import KEY_ITEM_BYTES, ScoreConfig
+from dsa_indexer.kernels.score.config import KEY_ITEM_BYTES, MAX_KEYS, MAX_PAGE_SIZE, MAX_QUERY_ROWS, ScoreConfig
+
+_MAX_WAVE_COST = 2**30  # the kernel sums a wave's key tiles in 32 bits
 
 
-class Unpacked(NamedTuple):
+class Scoring(NamedTuple):
+    """What the arguments that `score` and `index` share come to."""
+
     inputs: Inputs
-    key_map: tma.KeyMap | None
+    batch: Int64  # the number of requests
+    page_size: Int32  # packed keys are one page
     blocks: Int32
-    masks: Int32
-    from_start: Int32
+
+
+def first_tensor(config: ScoreConfig) -> cute.Tensor:
+    """The queries, as tvm-ffi checks them."""
+    per_vector = VECTOR_BYTES // KEY_ITEM_BYTES[config.dtype]
+    shape = (cute.sym_int64(), cute.sym_int64(), config.dim)
+    strides = (cute.sym_int64(divisibility=per_vector), cute.sym_int64(divisibility=per_vector), 1)
+    return cute.runtime.make_fake_tensor(tma.DTYPES[config.dtype], shape, strides, assumed_align=VECTOR_BYTES)
 
 
 @cute.jit
 def launch(
-    config: cutlass.Constexpr[ScoreConfig], stream: CUstream, out: cute.Tensor, *arguments: Int32 | Int64
+    config: cutlass.Constexpr[ScoreConfig],
+    stream: CUstream,
+    # A `ScoreCall`
+    queries: cute.Tensor,
+    keys: Argument,
+    weights: Argument,
+    seq_lens: Argument,
+    key_scales: Argument,
+    key_table: Argument,
+    starts: Argument,
+    next_n: Argument,
+    compress_ratio: Argument,
+    requests: Argument,
+    relative: Argument,
+    # Its output, as `store.Output` describes it
+    out: Argument,
+    masks: Boolean,
+    from_start: Boolean,
+    is_scratch: Boolean,
+    # How to run it
+    device: Int32,
+    sms: Int32,
+    min_length: Int32,
+    is_chunk: Boolean,
 ) -> None:
-    inputs, key_map, blocks, masks, from_start = unpack(config, *arguments)
-    scores = make_table(Int64(out.iterator.toint()), Int64(out.stride[0]), Int32(4))
-    output = store.Output(
-        scores, Int32(out.shape[0]), Int32(out.shape[1]), masks, from_start, Int32(inputs.min_length > 1)
+    """Score with one block for each of `sms` at a time. Windows under `min_length` may be left unwritten."""
+    reader = Reader(device)
+    named = reader.tensor(requests, INDEX_DTYPES)
+    reader.require(~named.present, when=not config.paged)
+    scoring = read_scoring(
+        reader,
+        config,
+        queries=queries,
+        keys=keys,
+        weights=weights,
+        seq_lens=seq_lens,
+        key_scales=key_scales,
+        key_table=key_table,
+        starts=starts,
+        next_n=next_n,
+        compress_ratio=compress_ratio,
+        requests=named,
+        relative=reader.choice(relative, None, "lengths")["lengths"],
+        sms=sms,
+        min_length=min_length,
+        is_chunk=is_chunk,
     )
-    kernel.score(config, inputs, key_map, output).launch(
-        grid=[blocks, 1, 1],
+    rows = queries.shape[0]
+    cols = scoring.inputs.windows.cols
+    scores = reader.tensor(out, ["float32"])
+    width = ptx.choose(from_start, scores.shape[1], Int64(cols))
+    reader.require(scores.has_shape(rows, width) & (width <= MAX_KEYS))
+    reader.require_writable(scores, rank=2)
+    reader.refuse_unless_valid()
+
+    output = store.Output(
+        tables.table_of(scores), Int32(rows), Int32(width), Int32(masks), Int32(from_start), Int32(is_scratch)
+    )
+    if (cols > 0) & (width > 0):
+        _launch_kernel(config, stream, scoring, output)
+
+
+def read_scoring(
+    reader: Reader,
+    config: ScoreConfig,
+    *,
+    queries: cute.Tensor,
+    keys: Argument,
+    weights: Argument,
+    seq_lens: Argument,
+    key_scales: Argument,
+    key_table: Argument,
+    starts: Argument,
+    next_n: Argument,
+    compress_ratio: Argument,
+    requests: TensorView,
+    relative: Boolean,
+    sms: Int32,
+    min_length: Int32,
+    is_chunk: Boolean,
+) -> Scoring:
+    """Read the queries, the keys and the windows. Only paged keys use `requests`."""
+    rows, heads, _ = queries.shape
+    reader.require((rows >= 1) & (rows <= MAX_QUERY_ROWS) & (heads >= 1) & (heads <= config.heads))
+    factors = reader.tensor(weights, ["float32", "bfloat16", "float16"])
+    reader.require(factors.has_shape(rows, heads), when=factors.present)
+    item_bytes = KEY_ITEM_BYTES[config.dtype]
+    row_stride, head_stride = (Int64(stride) * item_bytes for stride in queries.stride[:2])
+    query_vectors = Table(Int64(queries.iterator.toint()), row_stride, head_stride, Int32(item_bytes))
+
+    key_vectors, scales, pages, page_size = _read_keys(reader, config, keys, key_scales, query_vectors.address)
+    table = reader.tensor(key_table, INDEX_DTYPES)
+    reader.require(table.present == config.paged)
+    cols = table.shape[1] * page_size if config.paged else page_size
+    reader.require((table.shape[1] <= MAX_KEYS) & (cols <= MAX_KEYS))
+    windows, batch = read_windows(
+        reader,
+        rows=rows,
+        cols=cols,
+        seq_lens=seq_lens,
+        starts=starts,
+        next_n=next_n,
+        compress_ratio=compress_ratio,
+        relative=relative,
+        is_chunk=is_chunk,
+    )
+    named, rows_per_request = tables.read_requests(reader, table, requests, rows, batch)
+    reader.refuse_unless_valid()
+
+    tiling, blocks = _tile_rows(config, Int32(rows), rows_per_request, Int32(cols), sms)
+    read_once = tiling.row_tiles_per_request.divisor == 1  # then L2 had better keep the scores, which are read next
+    inputs = Inputs(
+        Queries(query_vectors, tables.table_of(factors), Int32(factors.has_dtype("bfloat16")), Int32(heads)),
+        Keys(
+            vectors=key_vectors,
+            scales=scales,
+            table=tables.table_of(table),
+            pages=Int32(pages),
+            page_shift=tables.make_divisor(Int32(page_size)).shift,
+            cache_policy=ptx.choose(read_once, Int64(tma.EVICT_FIRST), Int64(tma.EVICT_NORMAL)),
+            requests=named,
+        ),
+        windows,
+        min_length,
+        tiling,
+    )
+    return Scoring(inputs, batch, Int32(page_size), blocks)
+
+
+def _read_keys(
+    reader: Reader, config: ScoreConfig, keys: Argument, key_scales: Argument, any_address: Int64
+) -> tuple[Table, Table, Int64, Int64]:
+    """The vectors and the scales as tables of `[pages, keys per page]`, and those two sizes."""
+    rank = 3 if config.paged else 2
+    vectors = reader.tensor(keys, [config.dtype], max_rank=rank)
+    scales = reader.tensor(key_scales, ["float32"])
+    reader.require(vectors.has_shape(*vectors.shape[:-1], config.dim))
+    reader.require(scales.has_shape(*vectors.shape[:-1]), when=scales.present)
+    if config.paged:
+        pages, page_size, _ = vectors.shape
+        reader.require((pages <= INT32_MAX) & (page_size >= 1) & (page_size <= MAX_PAGE_SIZE))
+        reader.require((page_size & (page_size - 1)) == 0)
+        page_stride, key_stride, _ = vectors.strides
+        scale_table = tables.table_of(scales)
+    else:
+        pages, page_size = Int64(1), vectors.shape[0]
+        page_stride, key_stride = Int64(0), vectors.strides[0]
+        scale_table = tables.table_of(scales._replace(strides=(Int64(0), scales.strides[0])))
+
+    # TMA wants an address and aligned strides even where it will not use them.
+    exist = (pages > 0) & (page_size > 0)
+    item_bytes = KEY_ITEM_BYTES[config.dtype]
+    page_bytes = ptx.choose(pages > 1, page_stride, config.dim) * item_bytes
+    key_bytes = ptx.choose(exist & (page_size > 1), key_stride, config.dim) * item_bytes
+    address = ptx.choose(exist, vectors.address, any_address)
+    reader.require(((address | page_bytes | key_bytes) % VECTOR_BYTES == 0) & (vectors.strides[-1] == 1), when=exist)
+    return Table(address, page_bytes, key_bytes, Int32(item_bytes)), scale_table, pages, page_size
+
+
+def _tile_rows(
+    config: ScoreConfig, rows: Int32, rows_per_request: Int32, cols: Int32, sms: Int32
+) -> tuple[Tiling, Int32]:
+    """Cut the rows into row tiles, and those into waves of one block for each SM. Gives the blocks in all, too.
+
+    A row tile has as few query tiles as hold a request's rows. There are as few waves as can list the row tiles.
+    """
+    query_tiles = Int32(1)
+    stages = Int32(config.stages(1))
+    for count in (2, 4):
+        if count <= config.warpgroups and config.stages(count) > 0:
+            is_needed = rows_per_request > count // 2 * config.query_tile_rows
+            query_tiles = ptx.choose(is_needed, count, query_tiles)
+            stages = ptx.choose(is_needed, config.stages(count), stages)
+    row_tiles_per_request = _divide_up(rows_per_request, query_tiles * config.query_tile_rows)
+    row_tiles = rows // rows_per_request * row_tiles_per_request
+    item_cost = 8 // query_tiles  # about 3 us on an H100
+    longest_item = cols // config.tile_keys + 1 + item_cost
+    waves = _divide_up(row_tiles, cutlass.min(_MAX_WAVE_COST // longest_item, config.max_items))
+    tiling = Tiling(
+        rows_per_request=rows_per_request,
+        query_tiles=query_tiles,
+        row_tiles_per_request=tables.make_divisor(row_tiles_per_request),
+        row_tiles=row_tiles,
+        row_tiles_per_wave=_divide_up(row_tiles, waves),
+        blocks_per_wave=tables.make_divisor(sms),
+        stages=stages,
+        item_cost=item_cost,
+    )
+    return tiling, sms * waves
+
+
+def _launch_kernel(config: ScoreConfig, stream: CUstream, scoring: Scoring, output: store.Output) -> None:
+    key_map = tma.map_keys(config, scoring.inputs.keys, scoring.page_size) if config.uses_tma else None
+    kernel.score(config, scoring.inputs, key_map, output).launch(
+        grid=[scoring.blocks, 1, 1],
         block=[config.threads, 1, 1],
         smem=config.shared_bytes,
         min_blocks_per_mp=1,  # ptxas ignores setmaxnreg without it
@@ -42,74 +241,5 @@ def launch(
     )
 
 
-def unpack(
-    config: ScoreConfig,
-    queries: Int64, weights: Int64, keys: Int64, scales: Int64, table: Int64, lengths: Int64, starts: Int64,
-    requests: Int64,
-    cols: Int32, masks: Int32, from_start: Int32, min_length: Int32,
-    queries_row_stride: Int64, queries_head_stride: Int64, heads: Int32,
-    weights_row_stride: Int64, weights_head_stride: Int64, weights_bytes: Int32, bf16_weights: Int32,
-    keys_page_stride: Int64, keys_stride: Int64, pages: Int32, page_size: Int32, page_shift: Int32,
-    scales_page_stride: Int64, scales_stride: Int64, scales_bytes: Int32,
-    table_row_stride: Int64, table_column_stride: Int64, table_bytes: Int32,
-    lengths_stride: Int64, lengths_bytes: Int32,
-    draft_stride: Int64, rows_per_length: Int32, staggered: Int32, compress_ratio: Int32,
-    starts_stride: Int64, starts_bytes: Int32,
-    requests_stride: Int64, requests_bytes: Int32, table_rows: Int32, relative: Int32,
-    rows_per_request: Int32, query_tiles: Int32, row_tiles_per_request: Int32, row_tiles: Int32,
-    row_tiles_per_wave: Int32, blocks_per_wave: Int32, waves: Int32, stages: Int32, item_cost: Int32,
-) -> Unpacked:  # fmt: skip
-    """Strides count items here. An absent tensor has an address and an item size of 0. `masks` asks for the -inf.
-
-    launch.py passes these by position, under the same names. The last nine are a `plan.Grid`.
-    Only an extended binary reads `requests` and `relative`.
-    """
-    item_bytes = Int32(KEY_ITEM_BYTES[config.dtype])
-    read_once = row_tiles_per_request == 1  # then L2 had better keep the scores, which the selection reads next
-    named_rows = Requests(make_table(requests, requests_stride, requests_bytes), table_rows)
-    inputs = Inputs(
-        Queries(
-            vectors=make_table(queries, queries_row_stride, item_bytes, queries_head_stride),
-            weights=make_table(weights, weights_row_stride, weights_bytes, weights_head_stride),
-            bf16_weights=bf16_weights,
-            heads=heads,
-        ),
-        Keys(
-            vectors=make_table(keys, keys_page_stride, item_bytes, keys_stride),
-            scales=make_table(scales, scales_page_stride, scales_bytes, scales_stride),
-            table=make_table(table, table_row_stride, table_bytes, table_column_stride),
-            pages=pages,
-            page_shift=page_shift,
-            cache_policy=ptx.choose(read_once, Int64(tma.EVICT_FIRST), Int64(tma.EVICT_NORMAL)),
-            requests=named_rows,
-        ),
-        make_windows(
-            cols,
-            make_table(lengths, lengths_stride, lengths_bytes, draft_stride),
-            rows_per_length,
-            staggered,
-            compress_ratio,
-            make_table(starts, starts_stride, starts_bytes),
-            relative,
-        ),
-        min_length,
-        Tiling(
-            rows_per_request=rows_per_request,
-            query_tiles=query_tiles,
-            row_tiles_per_request=make_divisor(row_tiles_per_request),
-            row_tiles=row_tiles,
-            row_tiles_per_wave=row_tiles_per_wave,
-            blocks_per_wave=make_divisor(blocks_per_wave),
-            stages=stages,
-            item_cost=item_cost,
-        ),
-    )
-    key_map = tma.map_keys(config, inputs.keys, page_size) if config.uses_tma else None
-    return Unpacked(inputs, key_map, blocks_per_wave * waves, masks, from_start)
-
-
-def example_arguments(config: ScoreConfig) -> tuple:
-    """Stand-ins for what follows `stream`, from which the compiler takes the types."""
-    shape, strides = (cute.sym_int64(), cute.sym_int64()), (cute.sym_int64(), cute.sym_int64())
-    out = cute.runtime.make_fake_tensor(Float32, shape, strides, assumed_align=4)
-    return out, *placeholders(unpack)
+def _divide_up(dividend: Int32, divisor: Int32) -> Int32:
+    return (dividend + divisor - 1) // divisor

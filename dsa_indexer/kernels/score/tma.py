@@ -16,7 +16,7 @@ from dsa_indexer.kernels.score.swizzle import PATTERN_BYTES, Tile
 # What `createpolicy` gives for a whole access, as the constants that CUTLASS passes to TMA.
 EVICT_NORMAL, EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000
 
-_DTYPES = {FP8: cutlass.Float8E4M3FN, "bfloat16": cutlass.BFloat16, "float16": cutlass.Float16}
+DTYPES = {FP8: cutlass.Float8E4M3FN, "bfloat16": cutlass.BFloat16, "float16": cutlass.Float16}
 
 
 class KeyMap(NamedTuple):
@@ -30,7 +30,7 @@ def map_keys(config: ScoreConfig, keys: Keys, page_size: Int32) -> KeyMap:
     """Runs in the host function."""
     vectors, item_bytes = keys.vectors, KEY_ITEM_BYTES[config.dtype]
     pointer = cute.make_ptr(
-        _DTYPES[config.dtype], vectors.address, cutlass.AddressSpace.gmem, assumed_align=VECTOR_BYTES
+        DTYPES[config.dtype], vectors.address, cutlass.AddressSpace.gmem, assumed_align=VECTOR_BYTES
     )
     shape = (page_size, config.dim, cutlass.max(keys.pages, 1))  # a map may not be empty
     strides = (vectors.column_stride // item_bytes, 1, vectors.row_stride // item_bytes)
@@ -43,7 +43,7 @@ def fetch(
     config: ScoreConfig, key_map: KeyMap, page: Int32, key: Int32, target: Tile, barrier: Array, policy: Int64
 ) -> None:
     """Start copying the tile that begins at a `key` of a `page`. A whole warp calls it, with the same arguments."""
-    dtype, layout, shared = _DTYPES[config.dtype], _tile_layout(config), cutlass.AddressSpace.smem
+    dtype, layout, shared = DTYPES[config.dtype], _tile_layout(config), cutlass.AddressSpace.smem
     pointer = cute.make_ptr(dtype, target.address, shared, assumed_align=PATTERN_BYTES)
     tile = cute.make_tensor(cute.recast_ptr(pointer, layout.inner, dtype), layout.outer)
     box = cute.local_tile(key_map.tensor, (config.tile_keys, config.dim), (ptx.divide(key, config.tile_keys), 0, page))
@@ -58,5 +58,5 @@ def _tile_layout(config: ScoreConfig) -> Any:
     """`swizzle.Tile`, in CuTe's terms."""
     kinds = warpgroup.SmemLayoutAtomKind
     kind = kinds.K_SW128 if config.key_bytes >= LINE_BYTES else kinds.K_SW64
-    atom = warpgroup.make_smem_layout_atom(kind, _DTYPES[config.dtype])
+    atom = warpgroup.make_smem_layout_atom(kind, DTYPES[config.dtype])
     return cute.tile_to_shape(atom, (config.tile_keys, config.dim), order=(0, 1))

@@ -21,6 +21,11 @@ NAN_KEY = INFINITY_KEY + 1
 LOWEST_KEY = ~INFINITY_KEY  # that of -inf
 
 
+def tie_flip(first_wins: Boolean) -> Int32:
+    """What a column is XORed with to give its tie key."""
+    return ptx.choose(first_wins, 2**31 - 1, 0)
+
+
 def full_key(score: Float32) -> Int32:
     """An integer that ranks as the score does, with every NaN on top."""
     is_nan = ptx.op("setp.nan.f32", score, score, result=Boolean)
