@@ -22,6 +22,7 @@ class ArgumentValueError(Refusal, ValueError):
 
 
 def require_tensor(name: str, tensor: Any, dtypes: tuple[torch.dtype, ...], device: torch.device | None) -> None:
+    """Raise unless `tensor` is dense, has one of `dtypes`, and lies on `device` if that is given."""
     if not isinstance(tensor, Tensor):
         raise ArgumentTypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
     if tensor.dtype not in dtypes:
@@ -33,6 +34,7 @@ def require_tensor(name: str, tensor: Any, dtypes: tuple[torch.dtype, ...], devi
 
 
 def require_int(name: str, value: Any, limit: int, minimum: int = 1) -> None:
+    """Raise unless `value` is an int from `minimum` to `limit`."""
     if type(value) is not int and not isinstance(value, torch.SymInt):
         raise ArgumentTypeError(f"{name} must be an int, got {type(value).__name__}")
     if not minimum <= value <= limit:
@@ -40,17 +42,17 @@ def require_int(name: str, value: Any, limit: int, minimum: int = 1) -> None:
 
 
 def require_row_vector(name: str, vector: Tensor, rows: int, device: torch.device) -> None:
+    """Raise unless `vector` has an integer for each row."""
     require_tensor(name, vector, INDEX_DTYPES, device)
     if vector.shape != (rows,):
         raise ArgumentValueError(f"{name} must have shape [{rows}], one entry per row, got {list(vector.shape)}")
 
 
-def validate_buffer(name: str, buffer: Tensor, shape: tuple[int, ...], dtype: torch.dtype, scores: Tensor) -> None:
-    """Raise unless the kernel can write each element of a caller's output buffer exactly once.
-
-    `scores` is any input, for its device.
-    """
-    require_tensor(name, buffer, (dtype,), scores.device)
+def validate_buffer(
+    name: str, buffer: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> None:
+    """Raise unless the kernel can write each element of a caller's output buffer exactly once."""
+    require_tensor(name, buffer, (dtype,), device)
     if buffer.shape != shape:
         raise ArgumentValueError(f"{name} must have shape {list(shape)}, got {list(buffer.shape)}")
     if buffer.requires_grad:

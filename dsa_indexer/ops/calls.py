@@ -1,4 +1,4 @@
-"""What one selection reads, as every layer below `top_k` passes it around."""
+"""What a call of each operator reads, as every layer below the public functions passes it around."""
 
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ class TopKCall(NamedTuple):
     starts: Tensor | None = None
     next_n: int = 1
     compress_ratio: int = 1
-    deterministic: bool | None = False  # None only on the way into the custom op, which decides when it runs
+    deterministic: bool | None = False  # None, which the custom ops take too, means True
     ties: str = "first"
     offsets: Tensor | None = None
     page_table: Tensor | None = None
@@ -46,19 +46,6 @@ class ScoreResult(NamedTuple):
     scores: Tensor
 
 
-def count_key_sets(call: ScoreCall) -> int:
-    """Into how many equal runs the rows fall, each of which shares its keys."""
-    if call.key_table is None:
-        return 1
-    return (call.key_table if call.requests is None else call.requests).shape[0]
-
-
-def shape_of(call: ScoreCall) -> tuple[int, int]:
-    """The rows and columns of its scores."""
-    table = call.key_table
-    return call.queries.shape[0], call.keys.shape[0] if table is None else table.shape[1] * call.keys.shape[1]
-
-
 class IndexCall(NamedTuple):
     """The inputs of `index`, under its own names, so that `index(**call._asdict())` repeats it."""
 
@@ -72,7 +59,7 @@ class IndexCall(NamedTuple):
     starts: Tensor | None = None
     next_n: int = 1
     compress_ratio: int = 1
-    deterministic: bool | None = False  # None only on the way into the custom op, which decides when it runs
+    deterministic: bool | None = False  # None, which the custom ops take too, means True
     ties: str = "first"
     offsets: Tensor | None = None
     page_table: Tensor | None = None
@@ -82,16 +69,57 @@ class IndexCall(NamedTuple):
     drop_masked: bool = False
 
 
+def count_key_sets(call: ScoreCall | IndexCall) -> int:
+    """Return how many equal runs the rows fall into, each of which shares its keys."""
+    if call.key_table is None:
+        return 1
+    return (call.key_table if call.requests is None else call.requests).shape[0]
+
+
+def shape_of(call: ScoreCall | IndexCall) -> tuple[int, int]:
+    """Return the rows and columns of a call's scores."""
+    table = call.key_table
+    return call.queries.shape[0], call.keys.shape[0] if table is None else table.shape[1] * call.keys.shape[1]
+
+
 def scoring_of(call: IndexCall) -> ScoreCall:
-    requests = None if call.key_table is None else call.requests
-    relative = "lengths" if call.relative in RELATIVE_LENGTHS else None
-    return ScoreCall._make(call[:4] + call[5:10] + (requests, relative))
+    """Return the call of `score` that `call` begins with."""
+    return ScoreCall(
+        call.queries,
+        call.keys,
+        call.weights,
+        call.seq_lens,
+        call.key_scales,
+        call.key_table,
+        call.starts,
+        call.next_n,
+        call.compress_ratio,
+        None if call.key_table is None else call.requests,
+        "lengths" if call.relative in RELATIVE_LENGTHS else None,
+    )
 
 
 def selection_of(call: IndexCall, scores: Tensor) -> TopKCall:
-    requests = None if call.page_table is None else call.requests
-    return TopKCall._make((scores, call.seq_lens, call.k, *call[7:15], requests, *call[16:]))
+    """Return the call of `top_k` that `call` ends with."""
+    only_names_keys = call.page_table is None and call.key_table is not None
+    return TopKCall(
+        scores,
+        call.seq_lens,
+        call.k,
+        call.starts,
+        call.next_n,
+        call.compress_ratio,
+        call.deterministic,
+        call.ties,
+        call.offsets,
+        call.page_table,
+        call.page_size,
+        None if only_names_keys else call.requests,
+        call.relative,
+        call.drop_masked,
+    )
 
 
 def count_requests(call: IndexCall, rows: int) -> int:
+    """Return the number of requests that `rows` rows belong to."""
     return rows // call.next_n if call.seq_lens is None else call.seq_lens.shape[0]

@@ -28,7 +28,7 @@ _stream_targets: dict[tuple[int, int | None, int, int], Target] = {}
 
 @functools.cache
 def target_of(device: torch.device | str | int) -> Target:
-    """The whole GPU. Clusters must be planned for `stream_target` instead."""
+    """Describe the whole GPU. Clusters must be planned for `stream_target` instead."""
     gpu = torch.cuda.get_device_properties(device)
     try:
         return Target(arch_name(f"sm_{gpu.major}{gpu.minor}"), gpu.multi_processor_count)
@@ -39,15 +39,20 @@ def target_of(device: torch.device | str | int) -> Target:
         ) from None
 
 
+def usable_sms(device: int) -> int:
+    """Return how many SMs a scorer may fill: all of the GPU's, unless `SM_LIMIT` keeps some free."""
+    sms = target_of(device).sms
+    return min(SM_LIMIT.get() or sms, sms)
+
+
 def stream_target(device: int, threads: int, shared_bytes: int) -> Target:
-    """The SMs that the current stream can use, and the largest cluster of such blocks that fits on them.
+    """Return the SMs that the current stream can use, and the largest cluster of such blocks that fits on them.
 
     A green context or a MIG slice has only some SMs, and a GPC may have fewer than 16. The driver is asked once for
     each context, with calls that are legal while a graph is captured.
     """
     driver = _driver()
-    stream: Any = torch.accelerator.current_stream(device)  # cheaper than torch.cuda's; its stub lacks the handle
-    failed, context = driver.cuStreamGetCtx(stream.native_handle)
+    failed, context = driver.cuStreamGetCtx(torch._C._cuda_getCurrentRawStream(device))  # a Stream object costs 1 us
     if failed or not int(context):  # the default stream stands for the thread's context, and a new thread has none
         context = None
     key = (device, context and driver.cuCtxGetId(context)[1], threads, shared_bytes)  # a handle may be reused
@@ -63,7 +68,7 @@ def stream_target(device: int, threads: int, shared_bytes: int) -> Target:
 
 
 def _ask_driver(device: int, context: Any, threads: int, shared_bytes: int) -> Target:
-    """Without a context of that device, the launch will go to its primary one, which torch keeps alive."""
+    """Measure a context. Without one of that device, the launch goes to its primary one, which torch keeps alive."""
     driver = _driver()
     _call(driver.cuCtxPushCurrent, context or _call(driver.cuDevicePrimaryCtxRetain, device))
     try:
@@ -77,8 +82,9 @@ def _ask_driver(device: int, context: Any, threads: int, shared_bytes: int) -> T
 
 
 def _largest_cluster(threads: int, shared_bytes: int) -> int:
-    """In the current context."""
-    driver, attribute = _driver(), _driver().CUfunction_attribute
+    """Return the largest cluster of such blocks that fits the current context."""
+    driver = _driver()
+    attribute = driver.CUfunction_attribute
     kernel = _call(driver.cuKernelGetFunction, _empty_kernel(shared_bytes))
     _call(driver.cuFuncSetAttribute, kernel, attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes)
     _call(driver.cuFuncSetAttribute, kernel, attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)

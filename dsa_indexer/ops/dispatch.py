@@ -1,4 +1,8 @@
-"""How a call meets torch: when it may skip the dispatcher, and when it must fix the order of its slots."""
+"""The fork between an eager call and a custom op, for every operator.
+
+An eager call skips torch's dispatcher, which alone costs more host time than all the rest. On a GPU it skips the
+validation too: the binary checks its arguments before it launches, and the validation runs only to explain a refusal.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,42 +10,148 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.autograd.forward_ad import unpack_dual
+from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
 
-from dsa_indexer.ops.arguments import ArgumentValueError
+from dsa_indexer.ops.arguments import ArgumentValueError, Refusal
 from dsa_indexer.ops.operator import AnyCall
-from dsa_indexer.ops.results import AnyResult, TopKOutputs, TopKResult, new_result, validate_written
 
-# Those of capture/ that are active, innermost last. An operator calls the last one's `record` before each launch.
+Buffers = tuple[Tensor | None, ...]  # an operator's outputs, of which the first is always written, then any workspace
+
+# Those of capture/ that are active, innermost last.
 recorders: list[Any] = []
 
+_PLAIN_TYPES = frozenset([Tensor, type(None), int, bool, str])
 _included_keys = torch._C._dispatch_tls_local_include_set
 # A thread's dispatch keys in and out of inference mode. A dispatch mode, a functorch transform or a tracer adds one.
 _INFERENCE_KEYS = torch.DispatchKeySet(torch.DispatchKey.BackendSelect)
-_USUAL_KEYS = _INFERENCE_KEYS.raw_repr(), _INFERENCE_KEYS.add(torch.DispatchKey.ADInplaceOrView).raw_repr()
+_USUAL_KEYS = (_INFERENCE_KEYS.raw_repr(), _INFERENCE_KEYS.add(torch.DispatchKey.ADInplaceOrView).raw_repr())
 
 
-def is_watched(*tensors: Tensor | None) -> bool:
-    """Whether a compiler, tracer, mode, transform or subclass expects to see the call, which then needs a custom op.
+class Dispatcher:
+    """Sends one operator's calls to its kernels: directly, or through the two custom ops that it defines.
 
-    Other calls launch directly, because the dispatcher alone costs more host time than all the rest of a call.
+    The functional op returns new tensors, and the other fills buffers. Not every watcher can follow the second: a
+    selective checkpoint that saved it would skip it in the second run, and leave the buffers unwritten.
+
+    Args:
+        functional_schema: That of `(*call, *wanted)`, where `wanted` are flags that ask for the optional outputs.
+        into_schema: That of `(*call, *buffers)`.
+        call_type: The NamedTuple of the operator's inputs. The first is a tensor.
+        validate: Takes a call and its buffers, and raises a `Refusal` that names any argument outside the contract.
+        allocate: Takes a call, its buffers and the `wanted` flags, and returns the buffers with the gaps filled.
+        run: Takes the same, allocates, and writes the outputs behind torch's back. It returns the filled buffers.
     """
-    for tensor in tensors:
-        if tensor is not None and type(tensor) is not Tensor:
-            return True
-    return is_compiling() or _included_keys().raw_repr() not in _USUAL_KEYS
+
+    def __init__(
+        self,
+        functional_schema: str,
+        into_schema: str,
+        call_type: type[Any],
+        validate: Callable[[AnyCall, Buffers], object],
+        allocate: Callable[..., Buffers],
+        run: Callable[..., Buffers],
+    ) -> None:
+        self._call_type = call_type
+        self._validate = validate
+        self._allocate = allocate
+        self._run = run
+        parameters = torch._C.parse_schema(into_schema).arguments
+        written = [parameter.name for parameter in parameters if parameter.is_write]
+        self._no_buffers = (None,) * len(written)
+        self._returns_list = functional_schema.endswith("[]")
+        self._into = _define(into_schema, written, self._run_into, fake=lambda *arguments: None)
+        self._functional = _define(functional_schema, [], self._run_functional, fake=self._fake_functional)
+        torch.library.register_vmap(self._functional, self._vmap_functional)
+
+    def call(self, call: AnyCall, buffers: Buffers, *wanted: bool) -> Buffers:
+        """Run a call that has not been validated, and return its buffers with the gaps filled."""
+        if is_watched(call + buffers):
+            self._validate(call, buffers)
+            return self._call_op(call, buffers, wanted)
+        given = [buffer for buffer in buffers if buffer is not None]
+        try:
+            # A recorder saves a call before its binary can check it, and a call without rows reaches no binary.
+            binary_checks = call[0].is_cuda and call[0].numel() and not recorders
+            if not binary_checks or (given and any(buffer.requires_grad for buffer in given)):
+                self._validate(call, buffers)
+            filled = self._run(call, buffers, *wanted)
+        except Exception:
+            explain_failure(self._validate, call, buffers)
+            raise
+        if given:
+            increment_version(given)  # so that a backward pass that saved the old contents raises
+        return filled
+
+    def _call_op(self, call: AnyCall, buffers: Buffers, wanted: tuple[bool, ...]) -> Buffers:
+        # The ops have no derivative. A caller that needs one has been served, or refused, before it gets here.
+        inputs = [each.detach() if isinstance(each, Tensor) and each.is_floating_point() else each for each in call]
+        if any(buffer is not None for buffer in buffers):
+            filled = self._allocate(call, buffers, *wanted)
+            self._into(*inputs, *filled)
+            return filled
+        made = self._functional(*inputs, *wanted)
+        outputs = iter(made if self._returns_list else [made])
+        return tuple(next(outputs) if is_wanted else None for is_wanted in (True, *wanted))
+
+    def _run_into(self, *arguments: Any) -> None:
+        """Both ops validate again, since an exported program checks its inputs' shapes, but not their strides."""
+        call, buffers = self._split(arguments)
+        self._validate(call, buffers)
+        self._run(call, buffers)
+
+    def _run_functional(self, *arguments: Any) -> Tensor | list[Tensor]:
+        return self._make_outputs(self._run, arguments)
+
+    def _fake_functional(self, *arguments: Any) -> Tensor | list[Tensor]:
+        return self._make_outputs(self._allocate, arguments)
+
+    def _make_outputs(self, make: Callable[..., Buffers], arguments: tuple[Any, ...]) -> Any:
+        call, wanted = self._split(arguments)
+        self._validate(call, self._no_buffers)
+        outputs = [output for output in make(call, self._no_buffers, *wanted) if output is not None]
+        return outputs if self._returns_list else outputs[0]
+
+    def _vmap_functional(self, info: Any, dims: tuple[int | None, ...], *arguments: Any) -> tuple[Any, Any]:
+        """Make one call for each member of the batch."""
+        results = []
+        for member in range(info.batch_size):
+            own = [each if dim is None else each.select(dim, member) for each, dim in zip(arguments, dims, strict=True)]
+            results.append(self._functional(*own))
+        if not self._returns_list:
+            return torch.stack(results), 0
+        return [torch.stack(outputs) for outputs in zip(*results, strict=True)], [0] * len(results[0])
+
+    def _split(self, arguments: tuple[Any, ...]) -> tuple[AnyCall, tuple[Any, ...]]:
+        inputs = len(self._call_type._fields)
+        return self._call_type(*arguments[:inputs]), arguments[inputs:]
 
 
-def fixes_order(deterministic: bool | None) -> bool:
-    """Whether a call that runs now is deterministic. A traced graph asks on every run, since its mode may change.
-
-    Activation checkpointing runs a call twice, pairs one run's slots with the other's gradients, and gives no sign of
-    it: its first run may be under `no_grad`. Only `inference_mode` rules out a backward pass.
-    """
-    if deterministic is None and not torch.is_inference_mode_enabled():
+def is_watched(arguments: tuple[Any, ...]) -> bool:
+    """Whether a compiler, tracer, mode, transform or subclass expects to see the call, which then needs a custom op."""
+    if is_compiling() or not _PLAIN_TYPES.issuperset(map(type, arguments)):
         return True
-    return bool(deterministic) or torch.are_deterministic_algorithms_enabled()
+    return _included_keys().raw_repr() not in _USUAL_KEYS
+
+
+def explain_failure(validate: Callable[..., object], *arguments: Any) -> None:
+    """While an exception is handled: if an argument is to blame, raise the error that names it in its place."""
+    try:
+        validate(*arguments)
+    except Refusal as refusal:
+        raise refusal from None
+
+
+def record(call: AnyCall, outputs: Buffers) -> None:
+    """Give the innermost recorder a call that is about to run."""
+    for recorder in recorders[-1:]:  # a copy, since another thread may just be leaving its block
+        recorder.record(call, outputs)
+
+
+def with_order_settled(call: AnyCall) -> AnyCall:
+    """For a call that is not plainly deterministic: only False frees the order, and only while torch allows that."""
+    is_free = call.deterministic is False and not torch.are_deterministic_algorithms_enabled()
+    return call if is_free else call._replace(deterministic=True)
 
 
 def carries_gradients(tensor: Tensor) -> bool:
@@ -49,87 +159,28 @@ def carries_gradients(tensor: Tensor) -> bool:
     if tensor.requires_grad and torch.is_grad_enabled():
         return True
     # The wrapper of one functorch transform hides what an outer one tracks.
-    return torch._C._are_functorch_transforms_active() or unpack_dual(tensor).tangent is not None
+    return torch._C._are_functorch_transforms_active() or forward_ad.unpack_dual(tensor).tangent is not None
 
 
-def refuse_gradients(operator: str, **inputs: Tensor | None) -> None:
-    """For an operator that has no derivative, whose result would otherwise cut autograd's graph without a word."""
-    backwards, forwards = torch.is_grad_enabled(), forward_ad._current_level >= 0  # asking each tensor takes longer
+def refuse_gradients(operator: str, **inputs: Any) -> None:
+    """Raise if autograd follows an input of an operator without a derivative, whose result would cut the graph."""
+    backwards = torch.is_grad_enabled()
+    forwards = forward_ad._current_level >= 0  # asking each tensor takes longer
     if not backwards and not forwards:
         return
     for name, tensor in inputs.items():
-        if tensor is None:
+        if not isinstance(tensor, Tensor):
             continue
-        if (backwards and tensor.requires_grad) or (forwards and unpack_dual(tensor).tangent is not None):
+        if (backwards and tensor.requires_grad) or (forwards and forward_ad.unpack_dual(tensor).tangent is not None):
             raise ArgumentValueError(
                 f"{operator} carries no gradients, but {name} requires them: detach it, or call under torch.no_grad()"
             )
 
 
-def vmap_by_looping(op: Callable[..., list[Tensor]]) -> Callable[..., tuple[list[Tensor], list[int]]]:
-    """The vmap rule of a custom op that returns a list of tensors: one call for each member of the batch."""
-
-    def rule(info: Any, dims: tuple[int | None, ...], *arguments: Any) -> tuple[list[Tensor], list[int]]:
-        results = [
-            op(*(each if dim is None else each.select(dim, member) for each, dim in zip(arguments, dims, strict=True)))
-            for member in range(info.batch_size)
-        ]
-        return [torch.stack(outputs) for outputs in zip(*results, strict=True)], [0] * len(results[0])
-
-    return rule
-
-
-BUFFERS = "Tensor(a!) indices, Tensor(b!)? values, Tensor(c!)? counts"
-OPTIONS = "Tensor? requests, str? relative, bool drop_masked"  # the last fields of a selection's call
-
-
-def define_ops(
-    functional_name: str,
-    into_name: str,
-    inputs: str,
-    call_type: type[Any],
-    validated_slots: Callable[[AnyCall], tuple[tuple[int, int], torch.dtype]],
-    run_now: Callable[[AnyCall, AnyResult, Tensor | None], None],
-) -> None:
-    """`inputs` is the schema of `call_type`'s fields. `validated_slots` gives the shape and the dtype of the values.
-
-    The ops validate again, since an exported program checks its inputs' shapes, but not their strides.
-    """
-
-    def unwritten(call: AnyCall, values: bool, counts: bool) -> TopKResult:
-        return new_result(call[0], *validated_slots(call), values, counts)
-
-    @torch.library.custom_op(
-        into_name,
-        mutates_args=(*TopKOutputs._fields, "workspace"),
-        schema=f"({inputs}, {BUFFERS}, Tensor(d!)? columns, Tensor(e!)? workspace) -> ()",
-    )
-    def into(*arguments: Any) -> None:
-        call, buffers, workspace = resolved(call_type(*arguments[:-5])), TopKOutputs(*arguments[-5:-1]), arguments[-1]
-        validate_written(buffers, workspace, *validated_slots(call), call[0])
-        run_now(call, buffers, workspace)
-
-    @torch.library.custom_op(
-        functional_name, mutates_args=(), schema=f"({inputs}, bool values, bool counts) -> Tensor[]"
-    )
-    def functional(*arguments: Any) -> list[Tensor]:
-        call = resolved(call_type(*arguments[:-2]))
-        result = unwritten(call, *arguments[-2:])
-        run_now(call, result, None)
-        return [output for output in result if output is not None]
-
-    @functional.register_fake
-    def _(*arguments: Any) -> list[Tensor]:
-        return [output for output in unwritten(call_type(*arguments[:-2]), *arguments[-2:]) if output is not None]
-
-    functional.register_vmap(vmap_by_looping(functional))
-    into.register_fake(lambda *arguments: None)  # an op that only fills buffers has no shape to infer
-
-
-def resolved(call: AnyCall) -> AnyCall:
-    return call._replace(deterministic=fixes_order(call.deterministic))
-
-
-def as_result(outputs: list[Tensor], values: bool, counts: bool) -> TopKResult:
-    """From what the functional op returns."""
-    return TopKResult(outputs[0], outputs[1] if values else None, outputs[-1] if counts else None)
+def _define(schema: str, written: list[str], run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """Register a custom op, and return its overload."""
+    name, parenthesis, signature = schema.partition("(")
+    op = torch.library.custom_op(f"dsa_indexer::{name}", run, mutates_args=written, schema=parenthesis + signature)
+    op.register_fake(fake)
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.dsa_indexer, packet), overload or "default")

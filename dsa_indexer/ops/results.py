@@ -6,6 +6,9 @@ import torch
 from torch import Tensor
 
 from dsa_indexer.ops.arguments import ArgumentValueError, require_tensor, validate_buffer
+from dsa_indexer.ops.calls import TopKCall
+from dsa_indexer.ops.dispatch import Buffers
+from dsa_indexer.ops.operator import AnyCall, selection_outputs
 
 WORKSPACE_ALIGNMENT = 16
 
@@ -28,55 +31,59 @@ class TopKOutputs(NamedTuple):
 
 
 AnyResult = TopKResult | TopKOutputs  # `TopKOutputs(*result)` takes either
-Buffers = tuple[Tensor | None, ...]  # `out`, `out_values`, `out_counts` and `out_columns`
+
+# The end of the schemas of `top_k` and `index`, after the fields of their calls.
+FUNCTIONAL_SCHEMA = "bool values, bool counts) -> Tensor[]"
+INTO_SCHEMA = (
+    "Tensor(a!) indices, Tensor(b!)? values, Tensor(c!)? counts, Tensor(d!)? columns, Tensor(e!)? workspace) -> ()"
+)
 
 
 def rows_of(result: AnyResult, rows: slice) -> TopKOutputs:
+    """Return views of some rows of each output."""
     return TopKOutputs(result.indices[rows], *(None if output is None else output[rows] for output in result[1:]))
 
 
-def validate_written(
-    buffers: Buffers, workspace: Tensor | None, shape: tuple[int, int], dtype: torch.dtype, like: Tensor
-) -> list[Tensor]:
-    """Check the caller's tensors for `[rows, k]` slots with values of `dtype`, and return those that were given."""
-    (out, out_values, out_counts, out_columns), written = buffers, []
-    if out is not None:
-        validate_buffer("out", out, shape, torch.int32, like)
-        written.append(out)
-    if out_values is not None:
-        validate_buffer("out_values", out_values, shape, dtype, like)
-        written.append(out_values)
-    if out_counts is not None:
-        validate_buffer("out_counts", out_counts, shape[:1], torch.int32, like)
-        written.append(out_counts)
-    if out_columns is not None:
-        validate_buffer("out_columns", out_columns, shape, torch.int32, like)
-        written.append(out_columns)
+def validate_outputs(buffers: Buffers, rows: int, k: int, dtype: torch.dtype, device: torch.device) -> None:
+    """Check a caller's four output buffers and workspace, for `[rows, k]` slots with values of `dtype`."""
+    *outputs, workspace = buffers
+    for buffer, (name, wanted) in zip(outputs, selection_outputs(rows, k, dtype).items(), strict=True):
+        if buffer is not None:
+            validate_buffer(name, buffer, wanted.shape, wanted.dtype, device)
     if workspace is not None:
-        require_tensor("workspace", workspace, (torch.uint8,), like.device)
-        if not workspace.is_contiguous():
-            raise ArgumentValueError(f"workspace must be contiguous, got strides {list(workspace.stride())}")
-        written.append(workspace)
-    return written
+        _validate_workspace(workspace, device)
 
 
-def require_aligned_workspace(workspace: Tensor) -> None:
-    """Apart from the other checks, since a traced tensor has no address."""
-    if workspace.data_ptr() % WORKSPACE_ALIGNMENT:
-        raise ArgumentValueError(
-            f"workspace must start on {WORKSPACE_ALIGNMENT} bytes, got address {workspace.data_ptr():#x}"
-        )
+def workspace_address(workspace: Tensor, device: torch.device) -> int:
+    """Check a workspace whole, as a traced one cannot be, and return its address."""
+    _validate_workspace(workspace, device)
+    address = workspace.data_ptr()
+    if address % WORKSPACE_ALIGNMENT:
+        raise ArgumentValueError(f"workspace must start on {WORKSPACE_ALIGNMENT} bytes, got address {address:#x}")
+    return address
 
 
-def new_result(
-    like: Tensor, shape: tuple[int, int], dtype: torch.dtype, values: bool, counts: bool, given: Buffers = (None,) * 4
-) -> TopKResult:
-    """The `given` buffers, and unwritten ones on the device of `like` for the other outputs that are wanted."""
-    out, out_values, out_counts, _ = given
+def _validate_workspace(workspace: Tensor, device: torch.device) -> None:
+    require_tensor("workspace", workspace, (torch.uint8,), device)
+    if not workspace.is_contiguous():
+        raise ArgumentValueError(f"workspace must be contiguous, got strides {list(workspace.stride())}")
+
+
+def allocate_outputs(call: AnyCall, buffers: Buffers, values: bool = False, counts: bool = False) -> Buffers:
+    """Return the buffers of a `top_k` or `index` call, with unwritten tensors for the wanted outputs that have none."""
+    out, out_values, out_counts, out_columns, workspace = buffers
+    first = call[0]
     if out is None:
-        out = like.new_empty(shape, dtype=torch.int32)
+        out = first.new_empty(first.shape[0], call.k, dtype=torch.int32)
     if values and out_values is None:
-        out_values = like.new_empty(shape, dtype=dtype)
+        dtype = first.dtype if type(call) is TopKCall else torch.float32
+        out_values = first.new_empty(first.shape[0], call.k, dtype=dtype)
     if counts and out_counts is None:
-        out_counts = like.new_empty(shape[:1], dtype=torch.int32)
-    return TopKResult(out, out_values, out_counts)
+        out_counts = first.new_empty(first.shape[0], dtype=torch.int32)
+    return out, out_values, out_counts, out_columns, workspace
+
+
+def new_result(like: Tensor, rows: int, k: int, dtype: torch.dtype = torch.float32) -> TopKOutputs:
+    """Return all four outputs, unwritten, on the device of `like`."""
+    outputs = selection_outputs(rows, k, dtype).values()
+    return TopKOutputs(*(like.new_empty(output.shape, dtype=output.dtype) for output in outputs))

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from dsa_indexer.compat.cudnn.outputs import Outputs
 from dsa_indexer.compat.cudnn.streams import Stream, running_on
-from dsa_indexer.ops.arguments import INDEX_DTYPES, require_tensor
+from dsa_indexer.ops.arguments import INDEX_DTYPES, INT32_MAX, require_tensor
 
 
 def compactify_wrapper(indices: Tensor, stream: Stream = None) -> Outputs:
@@ -34,6 +34,7 @@ def local_to_global_wrapper(
 ) -> Outputs:
     """Add the position of its request's first key to each index. Returns int32 `indices`, with -1 for padding.
 
+    A position that is negative or beyond int32 becomes padding too.
     `local_indices` is `[batch, seq, k]` with `seqlen_k` keys per request, or packed `[rows, k]` with both `cu_seqlens`.
     """
     require_tensor("local_indices", local_indices, INDEX_DTYPES, None)
@@ -42,7 +43,10 @@ def local_to_global_wrapper(
             first_key = _first_keys_batched(local_indices, seqlen_k)
         else:
             first_key = _first_keys_packed(local_indices, cu_seqlens_q, cu_seqlens_k)
-        return Outputs(indices=torch.where(local_indices >= 0, local_indices + first_key, -1).int())
+        # Each term is bounded first, so that the sum cannot wrap even in 64 bits.
+        in_range = (local_indices >= 0) & (local_indices <= INT32_MAX)
+        position = local_indices.long() + first_key.long().clamp(-(2**32), 2**32)
+        return Outputs(indices=position.where(in_range & (position >= 0) & (position <= INT32_MAX), -1).int())
 
 
 def _first_keys_batched(indices: Tensor, seqlen_k: int) -> Tensor:

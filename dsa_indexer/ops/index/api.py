@@ -1,36 +1,25 @@
-"""`index`: validate, allocate, run."""
+"""`index`: the public call, its checks, and its way to the kernels or the references."""
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import increment_version
 
 from dsa_indexer.ops.arguments import ArgumentValueError
 from dsa_indexer.ops.calls import IndexCall, count_requests, scoring_of
-from dsa_indexer.ops.dispatch import (
-    OPTIONS,
-    as_result,
-    define_ops,
-    fixes_order,
-    is_watched,
-    recorders,
-    refuse_gradients,
-)
-from dsa_indexer.ops.index.launch import MAX_INDEX_COLS, IndexVariant, Launcher, describe_index, launch_index, prepare
+from dsa_indexer.ops.dispatch import Buffers, Dispatcher, record, recorders, refuse_gradients, with_order_settled
+from dsa_indexer.ops.index.launch import MAX_INDEX_COLS, IndexVariant, describe_index, launch_index
 from dsa_indexer.ops.index.reference import find_index_fault, index_reference
 from dsa_indexer.ops.operator import Operator, selection_outputs
 from dsa_indexer.ops.results import (
+    FUNCTIONAL_SCHEMA,
+    INTO_SCHEMA,
     AnyResult,
     TopKOutputs,
     TopKResult,
-    new_result,
-    require_aligned_workspace,
-    validate_written,
+    allocate_outputs,
+    validate_outputs,
 )
-from dsa_indexer.ops.score.api import require_aligned_keys, validate_score
-from dsa_indexer.ops.score.repeats import Repeats
+from dsa_indexer.ops.score.api import validate_score
 from dsa_indexer.ops.top_k.api import validate_choice
-
-_repeats: Repeats[Launcher] = Repeats()
 
 
 def index(
@@ -74,52 +63,19 @@ def index(
     Raises:
         TypeError, ValueError: An argument is outside the contract. Nothing was launched.
     """
-    watched = is_watched(
-        queries, keys, weights, seq_lens, key_scales, key_table, starts, offsets, page_table, requests,
-        out, out_values, out_counts, out_columns, workspace,
-    )  # fmt: skip
-    if not watched:
-        deterministic = fixes_order(deterministic)
-    elif deterministic is not None:
-        deterministic = bool(deterministic)
+    is_deterministic = deterministic is None or bool(deterministic)
     call = IndexCall(
         queries, keys, weights, seq_lens, k, key_scales, key_table, starts, next_n, compress_ratio,
-        deterministic, ties, offsets, page_table, page_size, requests, relative, drop_masked,
+        is_deterministic, ties, offsets, page_table, page_size, requests, relative, drop_masked,
     )  # fmt: skip
-    buffers = out, out_values, out_counts, out_columns
-    read, given = (*call, bool(return_values)), (*buffers, workspace)
-    shape, launcher = (not watched and _repeats.recall(read, given)) or ((validate_index(call)[0], k), None)
-    if launcher:
-        written = [each for each in given if each is not None]
-    else:
-        written = validate_written(buffers, workspace, shape, torch.float32, queries)
     if return_values or out_values is not None:
         refuse_gradients("index", queries=queries, keys=keys, weights=weights, key_scales=key_scales)
-    if watched:
-        inputs = [each.detach() if isinstance(each, Tensor) else each for each in call]
-        if not written:
-            made = torch.ops.dsa_indexer.index.default(*inputs, bool(return_values), bool(return_counts))
-            return as_result(made, return_values, return_counts)
-    result = new_result(queries, shape, torch.float32, return_values, return_counts, buffers)
-    if watched:
-        torch.ops.dsa_indexer.index.into(*inputs, *result, out_columns, workspace)
-        return result
-    outputs = result if out_columns is None else TopKOutputs(*result, out_columns)
-    if launcher:
-        launcher.run(call, outputs, workspace)
-    else:
-        run_index(call, outputs, workspace)
-        if launcher := prepare(call, outputs, workspace):
-            _repeats.remember(read, given, shape, launcher)
-    increment_version(written)  # so that a backward pass that saved the old contents raises
-    return result
+    buffers = (out, out_values, out_counts, out_columns, workspace)
+    return TopKResult(*_DISPATCHER.call(call, buffers, bool(return_values), bool(return_counts))[:3])
 
 
 def validate_index(call: IndexCall) -> tuple[int, int]:
-    """Raise TypeError or ValueError, naming the argument, unless `call` is within the contract.
-
-    Returns the rows and columns of its scores, which are slow to read again.
-    """
+    """Raise a `Refusal` that names the argument, unless `call` is within the contract. Return its scores' shape."""
     rows, cols = validate_score(scoring_of(call))
     if cols > MAX_INDEX_COLS:
         raise ArgumentValueError(
@@ -132,38 +88,48 @@ def validate_index(call: IndexCall) -> tuple[int, int]:
     return rows, cols
 
 
-def run_index(call: IndexCall, result: AnyResult, workspace: Tensor | None = None) -> None:
-    """Fill the buffers of `result` behind torch's back. `call.deterministic` is taken as it is."""
-    require_aligned_keys(call.keys)
-    if workspace is not None:
-        require_aligned_workspace(workspace)
-    for recorder in recorders[-1:]:  # a copy, since another thread may just be leaving its block
-        recorder.record(call, TopKOutputs(*result))
+def _validate(call: IndexCall, buffers: Buffers) -> None:
+    rows, _ = validate_index(call)
+    validate_outputs(buffers, rows, call.k, torch.float32, call.queries.device)
+
+
+def _run(call: IndexCall, buffers: Buffers, values: bool = False, counts: bool = False) -> Buffers:
+    """Allocate the missing outputs, and fill all of them by the kernels or the references."""
+    if not call.deterministic:
+        call = with_order_settled(call)
+    filled = allocate_outputs(call, buffers, values, counts)
+    *written, workspace = filled
+    outputs = TopKOutputs._make(written)
+    if recorders:
+        record(call, outputs)
     queries = call.queries
     if queries.is_cuda or queries.is_cpu:
-        launch_index(call, result, workspace)
+        launch_index(call, outputs, workspace, before_cutting=lambda: _validate(call, buffers))
     elif not queries.is_meta:
         raise ArgumentValueError(f"queries must be on a CUDA device or the CPU, got {queries.device}")
+    return filled
 
 
-def _validated_slots(call: IndexCall) -> tuple[tuple[int, int], torch.dtype]:
-    return (validate_index(call)[0], call.k), torch.float32
+def _run_variant(call: IndexCall, result: AnyResult, variant: IndexVariant | None) -> None:
+    if variant:
+        launch_index(call, result, variant=variant)
+    else:
+        _DISPATCHER.call(call, (*TopKOutputs(*result), None))
 
 
 _INPUTS = (
     "Tensor queries, Tensor keys, Tensor? weights, Tensor? seq_lens, SymInt k, Tensor? key_scales, Tensor? key_table, "
     "Tensor? starts, SymInt next_n, SymInt compress_ratio, bool? deterministic, str ties, Tensor? offsets, "
-    f"Tensor? page_table, SymInt? page_size, {OPTIONS}"
+    "Tensor? page_table, SymInt? page_size, Tensor? requests, str? relative, bool drop_masked"
 )
-define_ops("dsa_indexer::index", "dsa_indexer::index.into", _INPUTS, IndexCall, _validated_slots, run_index)
-
-
-def _run(call: IndexCall, result: AnyResult, variant: IndexVariant | None) -> None:
-    if variant:
-        launch_index(call, result, variant=variant)
-    else:
-        run_index(call, result)
-
+_DISPATCHER = Dispatcher(
+    functional_schema=f"index({_INPUTS}, {FUNCTIONAL_SCHEMA}",
+    into_schema=f"index.into({_INPUTS}, {INTO_SCHEMA}",
+    call_type=IndexCall,
+    validate=_validate,
+    allocate=allocate_outputs,
+    run=_run,
+)
 
 INDEX = Operator(
     call_type=IndexCall,
@@ -171,7 +137,7 @@ INDEX = Operator(
     outputs=lambda call: selection_outputs(len(call.queries), call.k, torch.float32),
     row_inputs=("queries", "weights", "seq_lens", "key_table", "starts", "offsets", "page_table", "requests"),
     validate=validate_index,
-    run=_run,
+    run=_run_variant,
     describe=describe_index,
     reference=index_reference,
     find_fault=find_index_fault,

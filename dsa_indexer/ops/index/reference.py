@@ -18,8 +18,7 @@ _PART_SCORES = 2**26
 
 def index_reference(call: IndexCall) -> TopKOutputs:
     """The one answer that `deterministic=True` allows, with all its outputs."""
-    new = new_result(call.queries, (len(call.queries), call.k), torch.float32, True, True)
-    result = TopKOutputs(*new, torch.empty_like(new.indices))
+    result = new_result(call.queries, len(call.queries), call.k)
     for rows, selection in selections(call):
         fill_reference(selection, rows_of(result, rows))
     return result

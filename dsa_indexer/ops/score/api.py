@@ -1,34 +1,43 @@
-"""`score`: validate, allocate, run."""
-
-from typing import Any
+"""`score`: the public call, its checks, and its way to the kernel or the reference."""
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import increment_version
 
-from dsa_indexer.kernels.score.config import DIMS, KEY_ITEM_BYTES, MAX_HEADS, ScoreConfig
-from dsa_indexer.kernels.top_k.config import MAX_COLS
+from dsa_indexer.kernels.score.config import (
+    DIMS,
+    KEY_ITEM_BYTES,
+    MAX_HEADS,
+    MAX_KEYS,
+    MAX_PAGE_SIZE,
+    MAX_QUERY_ROWS,
+    ScoreConfig,
+)
 from dsa_indexer.ops.arguments import INT32_MAX, ArgumentValueError, require_tensor, validate_buffer
 from dsa_indexer.ops.calls import ScoreCall, ScoreResult, shape_of
-from dsa_indexer.ops.dispatch import is_watched, recorders, refuse_gradients, vmap_by_looping
-from dsa_indexer.ops.operator import Operator, Output, tensors_of
+from dsa_indexer.ops.dispatch import (
+    Buffers,
+    Dispatcher,
+    explain_failure,
+    is_watched,
+    record,
+    recorders,
+    refuse_gradients,
+)
+from dsa_indexer.ops.operator import Operator, Output
 from dsa_indexer.ops.paging import validate_table
 from dsa_indexer.ops.score.launch import (
     KEY_ALIGNMENT,
-    MAX_PAGE_SIZE,
-    MAX_SCORE_ROWS,
-    ScoreLauncher,
     describe_score,
     has_aligned_strides,
     launch_score,
-    prepare_score,
-    reads_in_place,
+    require_aligned_keys,
 )
 from dsa_indexer.ops.score.reference import expected_scores, find_score_fault, write_windows
-from dsa_indexer.ops.score.repeats import Repeats
 from dsa_indexer.ops.windows import bounds, validate_windows
 
-_repeats: Repeats[ScoreLauncher] = Repeats()
+VECTOR_DTYPES = tuple(getattr(torch, name) for name in KEY_ITEM_BYTES)
+WEIGHT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+PAGE_SIZES = tuple(1 << bits for bits in range(MAX_PAGE_SIZE.bit_length()))
 
 
 def score(
@@ -76,41 +85,40 @@ def score(
     call = ScoreCall(
         queries, keys, weights, seq_lens, key_scales, key_table, starts, next_n, compress_ratio, requests, relative
     )
-    watched = is_watched(queries, keys, weights, seq_lens, key_scales, key_table, starts, requests, out)
-    shape, launcher = (not watched and _repeats.recall(call, (out,))) or (validate_score(call), None)
-    if out is not None and not launcher:
-        validate_buffer("out", out, shape, torch.float32, queries)
     refuse_gradients("score", queries=queries, keys=keys, weights=weights, key_scales=key_scales)
-    if watched:
-        if out is None:
-            return torch.ops.dsa_indexer.score(*call)
-        torch.ops.dsa_indexer.score.into(*call, out)
-        return out
-    scores = queries.new_empty(shape, dtype=torch.float32) if out is None else out
-    if launcher:
-        launcher.run(call, scores)
-    else:
-        run_score(call, scores, masks=out is None)
-        if scores.is_cuda and scores.numel() and reads_in_place(queries):
-            _repeats.remember(call, (out,), shape, prepare_score(call, masks=out is None))
-    if out is not None:
-        increment_version(out)  # so that a backward pass that saved the old contents raises
+    (scores,) = _DISPATCHER.call(call, (out,))
+    assert scores is not None
     return scores
 
 
-VECTOR_DTYPES = tuple(getattr(torch, name) for name in KEY_ITEM_BYTES)
-WEIGHT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-PAGE_SIZES = tuple(1 << bits for bits in range(MAX_PAGE_SIZE.bit_length()))
+def score_from_starts(call: ScoreCall, out: Tensor) -> Tensor:
+    """Write each window at the front of its row of `out`, as far as it fits. vLLM's prefill asks DeepGEMM for that."""
+    if out.is_cuda and out.numel() and not recorders and not is_watched(call):
+        refuse_gradients(
+            "score", queries=call.queries, keys=call.keys, weights=call.weights, key_scales=call.key_scales
+        )
+        try:
+            launch_score(call, out, from_start=True)
+        except Exception:
+            explain_failure(validate_score, call)
+            raise
+        return out
+    # The reference, the custom op and a capture know only the keys' own columns.
+    scores = score(**call._asdict())
+    rows, cols = scores.shape
+    if cols:
+        start, end = bounds(call, rows, cols, out.device)
+        column = start[:, None] + torch.arange(out.shape[1], device=out.device)
+        out.copy_(scores.gather(1, column.clamp(max=cols - 1)).where(column < end[:, None], out))
+    return out
 
 
 def validate_score(call: ScoreCall) -> tuple[int, int]:
-    """Raise TypeError or ValueError, naming the argument, unless `call` is within the contract.
-
-    Returns the rows and columns of its scores, which are slow to read again.
-    """
+    """Raise a `Refusal` that names the argument, unless `call` is within the contract. Return its scores' shape."""
     queries, keys, weights, _, key_scales, key_table = call[:6]
     require_tensor("queries", queries, VECTOR_DTYPES, None)
-    shape, device = queries.shape, queries.device
+    shape = queries.shape
+    device = queries.device
     if len(shape) != 3 or not 1 <= shape[1] <= MAX_HEADS or shape[2] not in DIMS:
         raise ArgumentValueError(
             f"queries must have shape [rows, heads, dim] with 1 to {MAX_HEADS} heads and a dim in {DIMS}, "
@@ -138,9 +146,9 @@ def validate_score(call: ScoreCall) -> tuple[int, int]:
     else:
         _require_pages(shape, dim)
         cols = validate_table("key_table", key_table, call.requests, rows, batch, device) * shape[1]
-    if rows > MAX_SCORE_ROWS or cols > MAX_COLS:
+    if rows > MAX_QUERY_ROWS or cols > MAX_KEYS:
         raise ArgumentValueError(
-            f"there may be at most {MAX_SCORE_ROWS} rows of queries and {MAX_COLS} keys for each, got {rows} and {cols}"
+            f"there may be at most {MAX_QUERY_ROWS} rows of queries and {MAX_KEYS} keys for each, got {rows} and {cols}"
         )
     if not keys.is_contiguous():
         _require_readable_in_place(keys)
@@ -151,14 +159,6 @@ def validate_score(call: ScoreCall) -> tuple[int, int]:
                 f"key_scales must have shape {list(shape[:-1])}, one for each key, got {list(key_scales.shape)}"
             )
     return rows, cols
-
-
-def require_aligned_keys(keys: Tensor) -> None:
-    """Apart from the other checks, since a traced tensor has no address."""
-    if keys.data_ptr() % KEY_ALIGNMENT:
-        raise ArgumentValueError(
-            f"keys must start on {KEY_ALIGNMENT} bytes to be read in place, got address {keys.data_ptr():#x}"
-        )
 
 
 def _require_pages(keys_shape: torch.Size, dim: int) -> None:
@@ -179,82 +179,50 @@ def _require_readable_in_place(keys: Tensor) -> None:
         )
 
 
-def run_score(call: ScoreCall, out: Tensor, masks: bool = False) -> Tensor:
-    """Write the windows of `out` behind torch's back, and if it `masks`, -inf around them."""
-    require_aligned_keys(call.keys)
-    for recorder in recorders[-1:]:  # a copy, since another thread may just be leaving its block
-        recorder.record(call, (None if masks else out,))
-    if out.is_cuda:
-        launch_score(call, out, masks)
-    elif out.is_cpu:
+def _validate(call: ScoreCall, buffers: Buffers) -> None:
+    shape = validate_score(call)
+    if buffers[0] is not None:
+        validate_buffer("out", buffers[0], shape, torch.float32, call.queries.device)
+
+
+def _allocate(call: ScoreCall, buffers: Buffers) -> tuple[Tensor]:
+    (out,) = buffers
+    return (call.queries.new_empty(*shape_of(call), dtype=torch.float32) if out is None else out,)
+
+
+def _run(call: ScoreCall, buffers: Buffers) -> Buffers:
+    """Write the windows of the caller's buffer, or all of a new one."""
+    (out,) = _allocate(call, buffers)
+    if recorders:
+        record(call, buffers)
+    run_score_variant(call, out, masks=buffers[0] is None)
+    return (out,)
+
+
+def run_score_variant(call: ScoreCall, out: Tensor, masks: bool, config: ScoreConfig | None = None) -> None:
+    """Write the windows of `out`, and if it `masks`, -inf around them, by the kernel or the reference."""
+    queries = call.queries
+    if queries.is_cuda:
+        launch_score(call, out, masks, config)
+    elif queries.is_cpu:
+        require_aligned_keys(call.keys)  # so that a test on the CPU finds what a GPU would refuse
         write_windows(call, out.fill_(-torch.inf) if masks else out)
-    elif not out.is_meta:
-        raise ArgumentValueError(f"queries must be on a CUDA device or the CPU, got {out.device}")
-    return out
+    elif not queries.is_meta:
+        raise ArgumentValueError(f"queries must be on a CUDA device or the CPU, got {queries.device}")
 
 
 _INPUTS = (
     "Tensor queries, Tensor keys, Tensor? weights, Tensor? seq_lens, Tensor? key_scales, Tensor? key_table, "
     "Tensor? starts, SymInt next_n, SymInt compress_ratio, Tensor? requests, str? relative"
 )
-
-
-@torch.library.custom_op("dsa_indexer::score", mutates_args=(), schema=f"({_INPUTS}) -> Tensor")
-def _functional(*arguments: Any) -> Tensor:
-    """Both ops validate again: an exported program checks its inputs' shapes, but not their strides."""
-    call = ScoreCall(*arguments)
-    return run_score(call, _unwritten(call, validate_score(call)), masks=True)
-
-
-@torch.library.custom_op("dsa_indexer::score.into", mutates_args=("out",), schema=f"({_INPUTS}, Tensor(a!) out) -> ()")
-def _into(*arguments: Any) -> None:
-    call, out = ScoreCall(*arguments[:-1]), arguments[-1]
-    validate_buffer("out", out, validate_score(call), torch.float32, call.queries)
-    run_score(call, out)
-
-
-def _unwritten(call: ScoreCall, shape: tuple[int, int]) -> Tensor:
-    return call.queries.new_empty(shape, dtype=torch.float32)
-
-
-@_functional.register_fake
-def _(*arguments: Any) -> Tensor:
-    call = ScoreCall(*arguments)
-    return _unwritten(call, shape_of(call))
-
-
-@_functional.register_vmap
-def _(*arguments: Any) -> tuple[Tensor, int]:
-    (scores,), (dim,) = vmap_by_looping(lambda *member: [_functional(*member)])(*arguments)
-    return scores, dim
-
-
-_into.register_fake(lambda *arguments: None)  # an op that only fills a buffer has no shape to infer
-
-
-def score_from_starts(call: ScoreCall, out: Tensor) -> Tensor:
-    """Write as much of each window as fits into a new `out` of any width, and nothing else."""
-    (rows, cols), tensors = validate_score(call), tensors_of(call)
-    if out.is_cuda and not recorders and not is_watched(*tensors.values()):
-        refuse_gradients("score", **tensors)
-        require_aligned_keys(call.keys)
-        launch_score(call, out, from_start=True)
-    elif cols:  # the reference, the custom op and a capture know only the keys' own columns
-        scores, (start, end) = score(**call._asdict()), bounds(call, rows, cols, out.device)
-        column = start[:, None] + torch.arange(out.shape[1], device=out.device)
-        out.copy_(scores.gather(1, column.clamp(max=cols - 1)).where(column < end[:, None], out))
-    return out
-
-
-def run_score_variant(
-    call: ScoreCall, out: Tensor, masks: bool, config: ScoreConfig | None, sms: int | None = None
-) -> None:
-    """As `launch.launch`, but CPU tensors run the reference."""
-    if out.is_cuda:
-        launch_score(call, out, masks, config, sms)
-    else:
-        run_score(call, out, masks)
-
+_DISPATCHER = Dispatcher(
+    functional_schema=f"score({_INPUTS}) -> Tensor",
+    into_schema=f"score.into({_INPUTS}, Tensor(a!) out) -> ()",
+    call_type=ScoreCall,
+    validate=_validate,
+    allocate=_allocate,
+    run=_run,
+)
 
 SCORE = Operator(
     call_type=ScoreCall,

@@ -1,7 +1,6 @@
-"""From a model's sizes to the scorer's configs, and from a shape to its grid. No DSL and no torch in here."""
+"""From a CUDA call of `score` to a kernel variant and its launch."""
 
 import functools
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,35 +19,104 @@ from dsa_indexer.kernels.score.config import (
     fixed_bytes,
     query_tile_bytes,
 )
-from dsa_indexer.ops.calls import ScoreCall, count_key_sets, shape_of
-from dsa_indexer.ops.device import target_of
-from dsa_indexer.ops.planned import Planned
-from dsa_indexer.ops.tables import NO_LENGTHS, NO_TABLE, pack_lengths, pack_table
+from dsa_indexer.ops.arguments import ArgumentValueError
+from dsa_indexer.ops.calls import IndexCall, ScoreCall, count_key_sets
+from dsa_indexer.ops.device import target_of, usable_sms
+from dsa_indexer.ops.operator import AnyCall
 
-MAX_SCORE_ROWS = 2**28
 KEY_ALIGNMENT = 16  # of every key and query, in bytes
-MAX_PAGE_SIZE = 256
 
 _NATIVE_FP8_MMA_SYNC = ("sm_89", "sm_120a", "sm_121a")  # elsewhere ptxas would widen both operands at every use
-_RING_BYTES = 64 * 1024  # keeps memory busy. With more in flight, every other load of the SM waits for longer.
-_MAX_WAVE_COST = 2**30  # the kernel sums a wave's key tiles in 32 bits
+_PIPELINE_BYTES = 64 * 1024  # keeps memory busy. With more in flight, every other load of the SM waits for longer.
+_DTYPE_NAMES = {getattr(torch, name): name for name in KEY_ITEM_BYTES}
 
 
-class ScoreGrid(NamedTuple):
-    """The last arguments of the kernel's entry point. kernels/indexer/arguments.py explains them."""
+def launch_score(
+    call: ScoreCall,
+    out: Tensor,
+    masks: bool = False,
+    config: ScoreConfig | None = None,
+    sms: int | None = None,
+    *,
+    from_start: bool = False,
+    is_scratch: bool = False,
+    min_length: int = 1,
+    is_chunk: bool = False,
+) -> None:
+    """Write the windows of `out` on the current stream. The binary raises for a call outside the contract.
 
-    rows_per_request: int
-    query_tiles: int
-    row_tiles_per_request: int
-    row_tiles: int
-    row_tiles_per_wave: int
-    blocks_per_wave: int
-    waves: int
-    stages: int
-    item_cost: int
+    Args:
+        masks: Also write -inf around the windows.
+        config: In place of the planned variant. It must be for the keys' layout.
+        sms: How many SMs to share the work among. Blocks never wait for each other, so any number is right.
+        from_start: Write each window at the front of its row, and let `out` have any width. It excludes `masks`.
+        is_scratch: Only `index`'s own selection reads `out`, so that kernel may start early.
+        min_length: A shorter window may be left unwritten.
+        is_chunk: The call is a chunk of `index`, which may end within a request.
+    """
+    call = readable_scoring(call)
+    if not call.queries.shape[0]:
+        return
+    device = call.queries.get_device()
+    binary = _binary_for(*model_of(call), device) if config is None else cache.load(config)
+    binary(*call, out, masks, from_start, is_scratch, device, sms or usable_sms(device), min_length, is_chunk)
+
+
+def readable_scoring(call: AnyCall) -> AnyCall:
+    """Return a call of `score` or `index` whose queries the kernel can read in place, as it must read the keys."""
+    require_aligned_keys(call.keys)
+    queries = call.queries
+    if queries.data_ptr() % KEY_ALIGNMENT == 0 and (queries.is_contiguous() or has_aligned_strides(queries)):
+        return call
+    return call._replace(queries=queries.clone(memory_format=torch.contiguous_format))
+
+
+def require_aligned_keys(keys: Tensor) -> None:
+    """Check where the keys start. It stands apart from the validation, since a traced tensor has no address."""
+    if keys.data_ptr() % KEY_ALIGNMENT:
+        raise ArgumentValueError(
+            f"keys must start on {KEY_ALIGNMENT} bytes to be read in place, got address {keys.data_ptr():#x}"
+        )
+
+
+def has_aligned_strides(vectors: Tensor) -> bool:
+    """Whether each vector is contiguous, and a whole number of 16 bytes from the first."""
+    *strides, last = vectors.stride()
+    items = KEY_ALIGNMENT // vectors.itemsize
+    axes = zip(vectors.shape, strides, strict=False)
+    return last == 1 and all(size == 1 or stride % items == 0 for size, stride in axes)
+
+
+def model_of(call: ScoreCall | IndexCall) -> tuple[torch.dtype, int, int, int | None, int]:
+    """Return what chooses a call's variant: its dtype, dim, heads and page size, and the rows that share their keys."""
+    rows, heads, dim = call.queries.shape
+    if call.key_table is None:
+        return call.queries.dtype, dim, heads, None, rows
+    return call.queries.dtype, dim, heads, call.keys.shape[1], rows // max(count_key_sets(call), 1)
+
+
+def score_config(
+    dtype: torch.dtype, dim: int, heads: int, page_size: int | None, rows_per_request: int, device: int | torch.device
+) -> ScoreConfig:
+    """Return the variant for what `model_of` gives, on a GPU."""
+    return choose_score(_DTYPE_NAMES[dtype], dim, heads, layout_of(page_size), rows_per_request, target_of(device).arch)
+
+
+@functools.lru_cache(maxsize=4096)
+def _binary_for(
+    dtype: torch.dtype, dim: int, heads: int, page_size: int | None, rows_per_request: int, device: int
+) -> cache.Kernel:
+    return cache.load(score_config(dtype, dim, heads, page_size, rows_per_request, device))
+
+
+def describe_score(call: ScoreCall) -> str:
+    """Say which kernel runs `call`, and on which GPU."""
+    device = call.queries.device
+    return f"kernel {score_config(*model_of(call), device).label} on {torch.cuda.get_device_name(device)}"
 
 
 def layout_of(page_size: int | None) -> Layout:
+    """Name the layout of keys in pages of this size, or of packed ones for None."""
     return "packed" if page_size is None else "paged" if page_size >= MMA_KEYS else "small_pages"
 
 
@@ -56,13 +124,14 @@ def layout_of(page_size: int | None) -> Layout:
 def score_variants(
     dtype: str, dim: int, heads: int, layout: Layout, arch: str, like: str | None = None
 ) -> tuple[ScoreConfig, ...]:
-    """Every config that `choose` can give for a model and a layout of keys, from narrow to wide.
+    """Return every config that a model can get for a layout of keys, from narrow to wide.
 
     `like` gives another arch's configs, built so that a GPU of `arch` can test them.
     """
     if like:
         check_can_imitate(arch, like)
-    heads, mma = 1 << (heads - 1).bit_length(), _mma_for(dtype, like or arch)
+    heads = 1 << (heads - 1).bit_length()
+    mma = _mma_for(dtype, like or arch)
     if heads < MAX_CHAIN:  # a lane has registers for the windows of four rows
         widths: tuple[int, ...] = (min(64, 16 * heads),)
     elif mma != "wgmma":
@@ -73,31 +142,9 @@ def score_variants(
 
 
 def choose_score(dtype: str, dim: int, heads: int, layout: Layout, rows_per_request: int, arch: str) -> ScoreConfig:
+    """Choose the narrowest config if it holds all the rows that share their keys, and else the widest."""
     configs = score_variants(dtype, dim, heads, layout, arch)
     return configs[0] if rows_per_request <= configs[0].query_tile_rows else configs[-1]
-
-
-def score_grid(config: ScoreConfig, rows: int, rows_per_request: int, cols: int, sms: int) -> ScoreGrid:
-    """A wave is one block on each SM. There are as few as can list the row tiles, with equally many of them each."""
-    query_tiles = config.warpgroups
-    while query_tiles > 1 and (
-        rows_per_request <= query_tiles // 2 * config.query_tile_rows or config.stages(query_tiles) <= 0
-    ):
-        query_tiles //= 2
-    per_request = _divide_up(rows_per_request, query_tiles * config.query_tile_rows)
-    row_tiles, item_cost = rows // rows_per_request * per_request, 8 // query_tiles  # about 3 us on an H100
-    waves = _divide_up(row_tiles, min(config.max_items, _MAX_WAVE_COST // (cols // config.tile_keys + 1 + item_cost)))
-    return ScoreGrid(
-        rows_per_request=rows_per_request,
-        query_tiles=query_tiles,
-        row_tiles_per_request=per_request,
-        row_tiles=row_tiles,
-        row_tiles_per_wave=_divide_up(row_tiles, waves),
-        blocks_per_wave=sms,
-        waves=waves,
-        stages=config.stages(query_tiles),
-        item_cost=item_cost,
-    )
 
 
 def _mma_for(dtype: str, arch: str) -> Mma:
@@ -109,15 +156,17 @@ def _mma_for(dtype: str, arch: str) -> Mma:
 def _size(
     dtype: str, dim: int, heads: int, layout: Layout, mma: Mma, width: int, arch: str, like: str | None
 ) -> ScoreConfig:
-    """The most warpgroups, and then the deepest ring, that shared memory holds."""
-    key_bytes, available = dim * KEY_ITEM_BYTES[dtype], ARCHS[like or arch].shared_per_sm - DRIVER_SHARED_BYTES
-    # Two products for one turn of the ring halve its instructions, which count where a product is as quick as FP8's.
+    """Make the config with the most warpgroups, and then the deepest pipeline, that shared memory holds."""
+    key_bytes = dim * KEY_ITEM_BYTES[dtype]
+    available = ARCHS[like or arch].shared_per_sm - DRIVER_SHARED_BYTES
+    # Two products for one step of the pipeline halve its instructions, which count where a product is as quick as FP8's.
     # With fewer heads, a lane's several rows leave no registers for that.
     tile_keys = 2 * MMA_KEYS if layout == "packed" and mma == "wgmma" and key_bytes <= 128 and heads >= 16 else MMA_KEYS
-    key_tile, query_tile = tile_keys * key_bytes, query_tile_bytes(key_bytes, width, mma)
+    key_tile = tile_keys * key_bytes
+    query_tile = query_tile_bytes(key_bytes, width, mma)
 
     def fitting(warpgroups: int, query_tiles: int, items: int) -> ScoreConfig | None:
-        deepest = 16 if warpgroups == 4 and 16 * key_tile <= _RING_BYTES else 8
+        deepest = 16 if warpgroups == 4 and 16 * key_tile <= _PIPELINE_BYTES else 8
         for stages in range(deepest, 0, -warpgroups):
             room = (available - fixed_bytes(stages, tile_keys, warpgroups * width, items)) // 1024 * 1024
             if room >= max(query_tile + stages * key_tile, query_tiles * query_tile + warpgroups * key_tile):
@@ -132,178 +181,3 @@ def _size(
     config = config or fitting(2, 2, 3 * WARPGROUP_THREADS) or fitting(2, 1, 64)
     assert config, "every arch has room for one query tile and two key tiles"
     return config
-
-
-def _divide_up(dividend: int, divisor: int) -> int:
-    return -(-dividend // divisor)
-
-
-_DTYPE_NAMES = {getattr(torch, name): name for name in KEY_ITEM_BYTES}
-
-
-def launch_score(
-    call: ScoreCall,
-    out: Tensor,
-    masks: bool = False,
-    config: ScoreConfig | None = None,
-    sms: int | None = None,
-    min_length: int = 1,
-    from_start: bool = False,
-) -> None:
-    """Write the windows of `out` on the current stream, and if it `masks`, -inf around them.
-
-    Windows under `min_length` may be left unwritten. With `from_start`, each goes to the front of its row, and `out`
-    may have any width. The gate picks the config, which must be of the keys' layout, and plans for fewer SMs.
-    """
-    if not out.numel() or (from_start and 0 in shape_of(call)):
-        return
-    call = readable(call)
-    prepare_score(call, masks, config, sms, min_length, from_start).run(call, out)
-
-
-def readable(call: ScoreCall) -> ScoreCall:
-    """With a copy of the queries, if the kernel cannot read them in place."""
-    if reads_in_place(call.queries):
-        return call
-    return call._replace(queries=call.queries.clone(memory_format=torch.contiguous_format))
-
-
-def has_aligned_strides(vectors: Tensor) -> bool:
-    """Whether each vector is contiguous, and a whole number of 16 bytes from the first."""
-    (*strides, last), items = vectors.stride(), KEY_ALIGNMENT // vectors.itemsize
-    if last == 1 and not (strides[0] % items or strides[-1] % items):
-        return True
-    return last == 1 and all(
-        size == 1 or stride % items == 0 for size, stride in zip(vectors.shape, strides, strict=False)
-    )
-
-
-def reads_in_place(queries: Tensor) -> bool:
-    return not queries.data_ptr() % KEY_ALIGNMENT and (queries.is_contiguous() or has_aligned_strides(queries))
-
-
-class ScoreLauncher(NamedTuple):
-    """All of a launch but its addresses. It serves any tensors with the same shapes, strides, dtypes and device."""
-
-    kernel: cache.Kernel
-    arguments: tuple[int, ...]
-
-    def run(self, call: ScoreCall, out: Tensor) -> None:
-        """Passes the parameters of kernels/indexer/entry.py, by position since keywords cost host time."""
-        self.kernel(out, *addresses(call), *self.arguments)
-
-
-def addresses(call: ScoreCall) -> tuple[int, ...]:
-    queries, keys, weights, lengths, scales, table, starts, _, _, requests, _ = call
-    return (
-        queries.data_ptr(),
-        0 if weights is None else weights.data_ptr(),
-        keys.data_ptr() or queries.data_ptr(),  # TMA wants an address even for a cache with no pages
-        0 if scales is None else scales.data_ptr(),
-        0 if table is None else table.data_ptr(),
-        0 if lengths is None else lengths.data_ptr(),
-        0 if starts is None else starts.data_ptr(),
-        0 if requests is None else requests.data_ptr(),
-    )
-
-
-def prepare_score(
-    call: ScoreCall,
-    masks: bool,
-    config: ScoreConfig | None = None,
-    sms: int | None = None,
-    min_length: int = 1,
-    from_start: bool = False,
-) -> ScoreLauncher:
-    """For a call that has rows and columns, and queries that are read in place. The arguments are `launch`'s."""
-    assert not (masks and from_start), "the -inf would go around the windows' own columns"
-    planned, arguments = pack(call, config, sms, min_length, masks, from_start)
-    return ScoreLauncher(planned.kernel, arguments)
-
-
-def pack(
-    call: ScoreCall,
-    config: ScoreConfig | None,
-    sms: int | None,
-    min_length: int,
-    masks: bool = False,
-    from_start: bool = False,
-) -> tuple[Planned[ScoreConfig, ScoreGrid], tuple[int, ...]]:
-    """The plan, and the parameters that follow the `addresses`."""
-    queries, keys, weights, seq_lens, key_scales, key_table, starts, next_n, compress_ratio, requests, relative = call
-    (rows, heads, dim), (queries_row_stride, queries_head_stride, _) = queries.shape, queries.stride()
-    weights_row_stride, weights_head_stride, weights_bytes = _layout(weights)
-    bf16_weights = weights is not None and weights.dtype is torch.bfloat16
-    if key_table is None:
-        (page_size, _), (keys_stride, _) = keys.shape, keys.stride()
-        _, scales_stride, scales_bytes = NO_TABLE if key_scales is None else pack_table(key_scales)
-        pages, cols, rows_per_request, keys_page_stride, scales_page_stride = 1, page_size, rows, 0, 0
-        table_rows = 0
-    else:
-        (pages, page_size, _), (keys_page_stride, keys_stride, _) = keys.shape, keys.stride()
-        scales_page_stride, scales_stride, scales_bytes = _layout(key_scales)
-        table_rows, table_width = key_table.shape
-        cols, rows_per_request = table_width * page_size, rows // (table_rows if requests is None else len(requests))
-    # TMA wants aligned strides even where it will not use them.
-    keys_page_stride, keys_stride = keys_page_stride if pages > 1 else dim, keys_stride if page_size > 1 else dim
-    page_shift = page_size.bit_length() - 1
-    table_row_stride, table_column_stride, table_bytes = _layout(key_table)
-    _, lengths_stride, lengths_bytes, draft_stride, rows_per_length, staggered = (
-        NO_LENGTHS if seq_lens is None else pack_lengths(seq_lens, next_n)
-    )
-    _, starts_stride, starts_bytes = NO_TABLE if starts is None else pack_table(starts)
-    _, requests_stride, requests_bytes = NO_TABLE if requests is None else pack_table(requests)
-
-    planned = _plan(
-        rows, rows_per_request, cols, heads, dim, queries.dtype, None if key_table is None else page_size,
-        queries.get_device(), config, sms, is_extended(call),
-    )  # fmt: skip
-    arguments = (
-        cols, masks, from_start, min_length,
-        queries_row_stride, queries_head_stride, heads,
-        weights_row_stride, weights_head_stride, weights_bytes, bf16_weights,
-        keys_page_stride, keys_stride, pages, page_size, page_shift,
-        scales_page_stride, scales_stride, scales_bytes,
-        table_row_stride, table_column_stride, table_bytes,
-        lengths_stride, lengths_bytes, draft_stride, rows_per_length, staggered, compress_ratio,
-        starts_stride, starts_bytes,
-        requests_stride, requests_bytes, table_rows, relative is not None,
-        *planned.grid,
-    )  # fmt: skip
-    return planned, arguments
-
-
-def is_extended(call: ScoreCall) -> bool:
-    """Whether it needs an extended binary. Without starts, `relative` changes nothing."""
-    return call.requests is not None or (call.relative is not None and call.starts is not None)
-
-
-def describe_score(call: ScoreCall) -> str:
-    """Which kernel runs `call`, and on which GPU."""
-    return f"kernel {score_config_for(call).label} on {torch.cuda.get_device_name(call.queries.device)}"
-
-
-def score_config_for(call: ScoreCall) -> ScoreConfig:
-    (rows, heads, dim), device, table = call.queries.shape, call.queries.device, call.key_table
-    layout = layout_of(None if table is None else call.keys.shape[1])
-    rows_per_request = rows // max(count_key_sets(call), 1)
-    config = choose_score(
-        _DTYPE_NAMES[call.queries.dtype], dim, heads, layout, rows_per_request, target_of(device).arch
-    )
-    return config
-
-
-@functools.lru_cache(maxsize=4096)
-def _plan(
-    rows: int, rows_per_request: int, cols: int, heads: int, dim: int, dtype: torch.dtype, page_size: int | None,
-    device: int, config: ScoreConfig | None, sms: int | None, extended: bool,
-) -> Planned[ScoreConfig, ScoreGrid]:  # fmt: skip
-    """Blocks never wait for each other, so a plan for the whole GPU is also right on a part of it."""
-    target, layout = target_of(device), layout_of(page_size)
-    config = config or choose_score(_DTYPE_NAMES[dtype], dim, heads, layout, rows_per_request, target.arch)
-    return Planned(config, score_grid(config, rows, rows_per_request, cols, sms or target.sms))
-
-
-def _layout(matrix: Tensor | None) -> tuple[int, ...]:
-    """Both strides and the item bytes."""
-    return (0, 0, 0) if matrix is None else (*matrix.stride(), matrix.itemsize)

@@ -1,37 +1,31 @@
-"""`top_k`: validate, allocate, run."""
+"""`top_k`: the public call, its checks, and its way to the kernel or the reference."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import increment_version
 
 from dsa_indexer.kernels.top_k.config import MAX_COLS, TopKConfig
 from dsa_indexer.ops.arguments import ArgumentTypeError, ArgumentValueError, require_int, require_tensor
 from dsa_indexer.ops.calls import TopKCall
-from dsa_indexer.ops.dispatch import (
-    OPTIONS,
-    as_result,
-    carries_gradients,
-    define_ops,
-    fixes_order,
-    is_watched,
-    recorders,
-)
+from dsa_indexer.ops.dispatch import Buffers, Dispatcher, carries_gradients, record, recorders, with_order_settled
 from dsa_indexer.ops.operator import AnyCall, Operator, selection_outputs
 from dsa_indexer.ops.paging import from_origins, locate, validate_placement
 from dsa_indexer.ops.results import (
+    FUNCTIONAL_SCHEMA,
+    INTO_SCHEMA,
     AnyResult,
-    Buffers,
     TopKOutputs,
     TopKResult,
-    new_result,
-    require_aligned_workspace,
-    validate_written,
+    allocate_outputs,
+    validate_outputs,
+    workspace_address,
 )
 from dsa_indexer.ops.top_k.launch import MAX_K, MAX_ROWS, describe_top_k, launch_top_k
 from dsa_indexer.ops.top_k.reference import fill_reference, find_top_k_fault, gather_values, top_k_outputs
 from dsa_indexer.ops.windows import RELATIVE_LENGTHS, validate_windows
+
+SCORE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def top_k(
@@ -73,13 +67,15 @@ def top_k(
         starts: `[rows]`, the first column of each window.
         next_n: Rows per request, for speculative decoding.
         compress_ratio: Tokens per column.
-        deterministic: Slots ascend by column, and a row's output depends on that row alone. None means True,
-            except under `torch.inference_mode`. False frees the order, which is faster, unless the values carry
-            gradients or `torch.use_deterministic_algorithms` is on.
+        deterministic: Slots ascend by column, and a row's output depends on that row alone. None means True.
+            False frees the order, which is faster, unless the values carry gradients or
+            `torch.use_deterministic_algorithms` is on.
         ties: Whether the "first" or the "last" columns win ties at the cutoff in a deterministic call.
-        offsets: `[rows]`. A chosen column c is written as `p = c + offsets[r]`.
+        offsets: `[rows]`. A chosen column c is written as `p = c + offsets[r]`, or as -1 if that is negative or
+            beyond int32.
         page_table: `[batch, pages]` or `[rows, pages]`. With it, p is written as
-            `page_table[request, p // page_size] * page_size + p % page_size`, or as -1 outside the table.
+            `page_table[request, p // page_size] * page_size + p % page_size`, or as -1 outside the table, for a
+            negative page, and beyond int32.
         page_size: Positions per page. It goes with `page_table`.
         requests: `[batch]` or `[rows]`, the row of `page_table` that each uses. The table may then have any number of
             rows, and an entry that names none gives -1.
@@ -97,44 +93,32 @@ def top_k(
     Raises:
         TypeError, ValueError: An argument is outside the contract. Nothing was launched.
     """
-    watched = is_watched(
-        scores, seq_lens, starts, offsets, page_table, requests, out, out_values, out_counts, out_columns, workspace
-    )
-    if not watched:
-        deterministic = fixes_order(deterministic)
-    elif deterministic is not None:
-        deterministic = bool(deterministic)
+    is_deterministic = deterministic is None or bool(deterministic)
     call = TopKCall(
-        scores, seq_lens, k, starts, next_n, compress_ratio, deterministic, ties, offsets, page_table, page_size,
+        scores, seq_lens, k, starts, next_n, compress_ratio, is_deterministic, ties, offsets, page_table, page_size,
         requests, relative, drop_masked,
     )  # fmt: skip
-    shape, buffers = (validate_top_k(call), k), (out, out_values, out_counts, out_columns)
-    written = validate_written(buffers, workspace, shape, scores.dtype, scores)
-    if (return_values or out_values is not None) and carries_gradients(scores):
-        if out_values is not None:
-            raise ArgumentValueError("out_values cannot carry gradients: pass return_values=True, or detach the scores")
-        return _top_k_with_gradients(call, return_counts, buffers, workspace)
-    if watched and not written:
-        return run_functional(call, bool(return_values), bool(return_counts))
-    result = new_result(scores, shape, scores.dtype, return_values, return_counts, buffers)
-    outputs = result if out_columns is None else TopKOutputs(*result, out_columns)
-    if watched:
-        dispatch_top_k(call, outputs, workspace)
-    else:
-        run_top_k(call, outputs, workspace)
-        increment_version(written)  # so that a backward pass that saved the old contents raises
-    return result
+    buffers = (out, out_values, out_counts, out_columns, workspace)
+    if (return_values or out_values is not None) and isinstance(scores, Tensor) and carries_gradients(scores):
+        return _top_k_with_gradients(call, buffers, return_counts)
+    return TopKResult(*_DISPATCHER.call(call, buffers, bool(return_values), bool(return_counts))[:3])
 
 
-def _top_k_with_gradients(
-    call: TopKCall, return_counts: bool, buffers: Buffers, workspace: Tensor | None
-) -> TopKResult:
-    """The backward pass needs plain columns in a fixed order, so the values and the placing come from torch here."""
-    out, _, out_counts, out_columns = buffers
+def _top_k_with_gradients(call: TopKCall, buffers: Buffers, return_counts: bool) -> TopKResult:
+    """Select plain columns in a fixed order, which the backward pass needs, and gather and place them with torch."""
+    _validate(call, buffers)
+    out, out_values, out_counts, out_columns, workspace = buffers
+    if out_values is not None:
+        raise ArgumentValueError("out_values cannot carry gradients: pass return_values=True, or detach the scores")
     plain = call._replace(
-        scores=call.scores.detach(), deterministic=True, offsets=None, page_table=None, page_size=None, requests=None,
+        scores=call.scores.detach(),
+        deterministic=True,
+        offsets=None,
+        page_table=None,
+        page_size=None,
+        requests=None,
         relative="lengths" if call.relative in RELATIVE_LENGTHS else None,
-    )  # fmt: skip
+    )
     written: dict[str, Any] = {"out": out, "out_counts": out_counts, "workspace": workspace}
     indices, _, counts = top_k(**plain._asdict(), **written, return_counts=return_counts)
     values = gather_values(call.scores, indices)
@@ -146,17 +130,11 @@ def _top_k_with_gradients(
     return TopKResult(indices, values, counts)
 
 
-SCORE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-
-
 def validate_top_k(call: TopKCall) -> int:
-    """Raise TypeError or ValueError, naming the argument, unless `call` is within the contract.
-
-    Returns the number of rows, which is slow to read again.
-    """
+    """Raise a `Refusal` that names the argument, unless `call` is within the contract. Return the number of rows."""
     scores = call.scores
     require_tensor("scores", scores, SCORE_DTYPES, None)
-    shape, device = scores.shape, scores.device
+    shape = scores.shape
     if len(shape) != 2:
         raise ArgumentValueError(f"scores must have shape [rows, cols], got {list(shape)}")
     rows, cols = shape
@@ -164,12 +142,13 @@ def validate_top_k(call: TopKCall) -> int:
         raise ArgumentValueError(f"scores may have at most {MAX_ROWS} rows and {MAX_COLS} columns, got {list(shape)}")
     if call.requests is not None and call.page_table is None:
         raise ArgumentValueError("requests needs page_table too, got page_table=None")
-    validate_choice(call, rows, validate_windows(call, rows, device), device)
+    batch = validate_windows(call, rows, scores.device)
+    validate_choice(call, rows, batch, scores.device)
     return rows
 
 
 def validate_choice(call: AnyCall, rows: int, batch: int, device: torch.device) -> None:
-    """The arguments that say how many columns are chosen, how ties fall and what is written, for any operator."""
+    """Check how many columns are chosen, how ties fall and what is written, for `top_k` or `index`."""
     require_int("k", call.k, MAX_K)
     if call.ties not in ("first", "last"):
         raise ArgumentValueError(f"ties must be 'first' or 'last', got {call.ties!r}")
@@ -180,56 +159,52 @@ def validate_choice(call: AnyCall, rows: int, batch: int, device: torch.device) 
     validate_placement(call, rows, batch, device)
 
 
-def dispatch_top_k(call: TopKCall, result: AnyResult, workspace: Tensor | None = None) -> None:
-    """Fill the buffers of `result`, in sight of whatever watches torch's operations."""
-    inputs = call.scores, call.seq_lens, call.starts, call.offsets, call.page_table, call.requests
-    if is_watched(*inputs, *result, workspace):
-        torch.ops.dsa_indexer.top_k.into(*call, *TopKOutputs(*result), workspace)
-    else:
-        run_top_k(call, result, workspace)
+def _validate(call: TopKCall, buffers: Buffers) -> None:
+    rows = validate_top_k(call)
+    validate_outputs(buffers, rows, call.k, call.scores.dtype, call.scores.device)
 
 
-def run_functional(call: TopKCall, values: bool, counts: bool) -> TopKResult:
-    """Return new tensors from the op."""
-    scores = call.scores if values else call.scores.detach()
-    return as_result(torch.ops.dsa_indexer.top_k.functional(scores, *call[1:], values, counts), values, counts)
-
-
-def run_top_k(call: TopKCall, result: AnyResult, workspace: Tensor | None = None) -> None:
-    """Fill the buffers of `result` behind torch's back. `call.deterministic` is taken as it is."""
-    if workspace is not None:
-        require_aligned_workspace(workspace)
-    for recorder in recorders[-1:]:  # a copy, since another thread may just be leaving its block
-        recorder.record(call, TopKOutputs(*result))
+def _run(call: TopKCall, buffers: Buffers, values: bool = False, counts: bool = False) -> Buffers:
+    """Allocate the missing outputs, and fill all of them by the kernel or the reference."""
+    if not call.deterministic:
+        call = with_order_settled(call)
+    filled = allocate_outputs(call, buffers, values, counts)
+    *written, workspace = filled
+    outputs = TopKOutputs._make(written)
+    if recorders:
+        record(call, outputs)
     scores = call.scores
     if scores.is_cuda:
-        launch_top_k(call, result, workspace=workspace)
+        launch_top_k(call, outputs, workspace=workspace)
     elif scores.is_cpu:
-        fill_reference(call._replace(scores=scores.detach()), result)
+        if workspace is not None:
+            workspace_address(workspace, scores.device)  # so that a test on the CPU finds what a GPU would refuse
+        fill_reference(call._replace(scores=scores.detach()), outputs)
     elif not scores.is_meta:
         raise ArgumentValueError(f"scores must be on a CUDA device or the CPU, got {scores.device}")
+    return filled
 
 
-_RELEASED_INPUTS = (
-    "Tensor scores, Tensor? seq_lens, SymInt k, Tensor? starts, SymInt next_n, SymInt compress_ratio, "
-    "bool? deterministic, str ties, Tensor? offsets, Tensor? page_table, SymInt? page_size"
-)
-_INPUTS = f"{_RELEASED_INPUTS}, {OPTIONS}"
-
-
-def _validated_slots(call: TopKCall) -> tuple[tuple[int, int], torch.dtype]:
-    return (validate_top_k(call), call.k), call.scores.dtype
-
-
-define_ops("dsa_indexer::top_k.functional", "dsa_indexer::top_k.into", _INPUTS, TopKCall, _validated_slots, run_top_k)
-
-
-def _run(call: TopKCall, result: AnyResult, config: TopKConfig | None) -> None:
+def _run_variant(call: TopKCall, result: AnyResult, config: TopKConfig | None) -> None:
     if config and call.scores.is_cuda:
         launch_top_k(call, result, config)
     else:
-        dispatch_top_k(call, result)
+        _DISPATCHER.call(call, (*TopKOutputs(*result), None))
 
+
+_INPUTS = (
+    "Tensor scores, Tensor? seq_lens, SymInt k, Tensor? starts, SymInt next_n, SymInt compress_ratio, "
+    "bool? deterministic, str ties, Tensor? offsets, Tensor? page_table, SymInt? page_size, Tensor? requests, "
+    "str? relative, bool drop_masked"
+)
+_DISPATCHER = Dispatcher(
+    functional_schema=f"top_k.functional({_INPUTS}, {FUNCTIONAL_SCHEMA}",
+    into_schema=f"top_k.into({_INPUTS}, {INTO_SCHEMA}",
+    call_type=TopKCall,
+    validate=_validate,
+    allocate=allocate_outputs,
+    run=_run,
+)
 
 TOP_K = Operator(
     call_type=TopKCall,
@@ -237,7 +212,7 @@ TOP_K = Operator(
     outputs=lambda call: selection_outputs(len(call.scores), call.k, call.scores.dtype),
     row_inputs=("scores", "seq_lens", "starts", "offsets", "page_table", "requests"),
     validate=validate_top_k,
-    run=_run,
+    run=_run_variant,
     describe=describe_top_k,
     reference=top_k_outputs,
     find_fault=find_top_k_fault,
