@@ -185,7 +185,7 @@ def _outputs(entries: dict[str, Any], outputs: dict[str, Output]) -> dict[str, L
             continue
         layout = layouts[name] = _layout(entries[name], dtype)
         buffer = _on_meta(layout, dtype)
-        validate_buffer(name, buffer, shape, dtype, buffer)
+        validate_buffer(name, buffer, shape, dtype, buffer.device)
     return layouts
 
 

@@ -35,7 +35,7 @@ class Dispatcher:
     selective checkpoint that saved it would skip it in the second run, and leave the buffers unwritten.
 
     Args:
-        functional_schema: That of `(*call, *wanted)`, where `wanted` are flags that ask for the optional outputs.
+        functional_schema: That of `(*call, *wanted)`, where `wanted` are flags that ask for values and counts.
         into_schema: That of `(*call, *buffers)`.
         call_type: The NamedTuple of the operator's inputs. The first is a tensor.
         validate: Takes a call and its buffers, and raises a `Refusal` that names any argument outside the contract.
@@ -84,8 +84,11 @@ class Dispatcher:
         return filled
 
     def _call_op(self, call: AnyCall, buffers: Buffers, wanted: tuple[bool, ...]) -> Buffers:
-        # The ops have no derivative. A caller that needs one has been served, or refused, before it gets here.
-        inputs = [each.detach() if isinstance(each, Tensor) and each.is_floating_point() else each for each in call]
+        # Indices need no derivative. Scores keep their inputs attached, so that a traced program which is later asked
+        # for gradients raises an error.
+        inputs = call
+        if wanted and not wanted[0]:
+            inputs = [each.detach() if isinstance(each, Tensor) and each.is_floating_point() else each for each in call]
         if any(buffer is not None for buffer in buffers):
             filled = self._allocate(call, buffers, *wanted)
             self._into(*inputs, *filled)

@@ -2,11 +2,9 @@
 
 By default it takes one binary for each kind of product. COMPILE_ARCHS="sm_80 sm_90a", or "all", adds the gate's
 variants: all of them on SM90, and on each other arch a different few. COMPILE_ALL takes every model's.
-The extended form is taken of the sample, of a quarter of the spread, and of all for COMPILE_ALL.
 """
 
 import itertools
-from dataclasses import replace
 
 import pytest
 from compile_matrix import archs_in, assert_fits, lacks_compiler
@@ -39,8 +37,7 @@ SAMPLE = [
 ]
 SPREAD = [config for arch in archs_in("COMPILE_ARCHS") for config in spread_on(arch)]
 EVERYTHING = [config for arch in archs_in("COMPILE_ALL") for config in variants_of(EVERY_FAMILY, arch)]
-EXTENDED = [replace(config, extended=True) for config in SAMPLE + SPREAD[1::4] + EVERYTHING]
-CONFIGS = list(dict.fromkeys(SAMPLE + SPREAD + EVERYTHING + EXTENDED))
+CONFIGS = list(dict.fromkeys(SAMPLE + SPREAD + EVERYTHING))
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -36,8 +36,8 @@ def launch(config: cutlass.Constexpr[Config], stream, out: cute.Tensor, a: Int64
     )
 
 
-def example_arguments(config):
-    return cute.runtime.make_fake_tensor(Int32, (4,), (1,)), Int64(0), Int64(0)
+def first_tensor(config):
+    return cute.runtime.make_fake_tensor(Int32, (4,), (1,))
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 By default it takes a sample of four. COMPILE_ARCHS="sm_80 sm_90a", or "all", spreads the kinds,
 dtypes and buckets of k over those archs. COMPILE_ALL likewise takes every variant.
-The extended form is taken of some of the sample and the spread, and of all for COMPILE_ALL.
 """
 
 import itertools
@@ -10,7 +9,6 @@ import re
 import shutil
 import subprocess
 from collections import Counter, defaultdict
-from dataclasses import replace
 
 import pytest
 from compile_matrix import archs_in, assert_fits, lacks_compiler
@@ -60,8 +58,7 @@ SAMPLE = [
 ]
 SPREAD = spread_over(archs_in("COMPILE_ARCHS"))
 EVERYTHING = [config for arch in archs_in("COMPILE_ALL") for config in every_variant(arch)]
-EXTENDED = [replace(config, extended=True) for config in SAMPLE[1:2] + SPREAD[1::4] + EVERYTHING]
-CONFIGS = list(dict.fromkeys(SAMPLE + SPREAD + EVERYTHING + EXTENDED))
+CONFIGS = list(dict.fromkeys(SAMPLE + SPREAD + EVERYTHING))
 SHRUNKEN = shrunken_top_k(SAMPLE[-1])
 
 

@@ -107,6 +107,5 @@ def launch(
     )
 
 
-def example_arguments(config):
-    items = cute.runtime.make_fake_tensor(Int32, (cute.sym_int64(),), (cute.sym_int64(),), assumed_align=4)
-    return items, Int64(0), Int64(0), Int32(0), Int32(0), Int64(0)
+def first_tensor(config):
+    return cute.runtime.make_fake_tensor(Int32, (cute.sym_int64(),), (cute.sym_int64(),), assumed_align=4)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from score_calls import packed
 
-from dsa_indexer import index
+from dsa_indexer import TopKResult, index
 from dsa_indexer.gate.cases.index.draw import sampled
 from dsa_indexer.gate.cases.top_k.patterns import PATTERNS
 from dsa_indexer.kernels.score.config import FP8
@@ -47,7 +47,7 @@ def giving(scores, ties="first"):
 def paths_taken(call, config):
     """Checks the result, and counts the rows on each path from the thresholds and counts that stay in the scratch."""
     rows, cols = len(call.queries), len(call.keys)
-    result = new_result(call.queries, (rows, K), torch.float32, True, True)
+    result = new_result(call.queries, rows, K)
     workspace = torch.empty(rows, config.list_bytes(cols) // 4, dtype=torch.int32, device=DEVICE)
     launch_index(call, result, workspace.view(torch.uint8), IndexVariant(fused=config))
     assert find_index_fault(call, result) is None
@@ -91,7 +91,7 @@ def test_no_kernel_overwrites_lists_that_are_still_read(back_to_back):
     """Each kernel may start before the one ahead of it has ended, and all of them share one scratch."""
     calls = [IndexCall(**packed(DEVICE, rows=96, cols=20_000), k=K, deterministic=True) for _ in range(2)]
     workspace = torch.empty(32 * SHIPPED.list_bytes(20_000), dtype=torch.uint8, device=DEVICE)
-    results = [new_result(workspace, (96, K), torch.float32, False, False) for _ in range(6)]
+    results = [TopKResult(new_result(workspace, 96, K).indices) for _ in range(6)]
 
     def step(number):
         return lambda: launch_index(calls[number % 2], results[number], workspace, IndexVariant(fused=SHIPPED))

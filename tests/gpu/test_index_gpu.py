@@ -6,12 +6,7 @@ from score_calls import packed, paged
 
 from dsa_indexer import index, score, top_k
 from dsa_indexer.ops.calls import IndexCall
-from dsa_indexer.ops.index import api
-from dsa_indexer.ops.index.api import validate
 from dsa_indexer.ops.index.launch import describe_index
-from dsa_indexer.ops.score.launch import ScoreLauncher
-from dsa_indexer.ops.score.repeats import Repeats
-from dsa_indexer.ops.top_k import launch as selector
 
 K, MIB = 512, 2**20
 
@@ -20,37 +15,30 @@ def allocations():
     return torch.cuda.memory_stats()["allocation.all.allocated"]
 
 
-def test_a_decode_step_is_two_launches_and_one_allocation(monkeypatch):
+def test_a_decode_step_allocates_only_its_scratch():
     arguments, out = paged("cuda", width=512), torch.empty(6, K, dtype=torch.int32, device="cuda")
-    workspace, launches = torch.empty(33 * MIB, dtype=torch.uint8, device="cuda"), []
-    for owner, name in (ScoreLauncher, "run"), (selector, "launch"):
-        right = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *x, right=right, **y: launches.append(right(*x, **y)))
-    for _ in "first", "repeated":
-        before, launches[:] = allocations(), []
-        index(**arguments, k=K, out=out)
-        assert (allocations() - before, len(launches)) == (1, 2)
-        index(**arguments, k=K, out=out, workspace=workspace)
-        assert (allocations() - before, len(launches)) == (1, 4)
+    workspace = torch.empty(33 * MIB, dtype=torch.uint8, device="cuda")
+    before = allocations()
+    index(**arguments, k=K, out=out)
+    assert allocations() - before == 1
+    index(**arguments, k=K, out=out, workspace=workspace)
+    assert allocations() - before == 1
 
 
 @pytest.mark.parametrize("make", [packed, paged])
-def test_a_repeated_call_is_not_checked_again_and_reads_its_own_tensors(make, monkeypatch):
+def test_short_windows_give_what_the_two_calls_give(make):
     """The windows lie around k. Those below it are scored only if values or the mask need them."""
-    checks, k = [], 56 if make is packed else 100
-    monkeypatch.setattr(api, "_repeats", Repeats())
-    monkeypatch.setattr(api, "validate", lambda call, right=validate: checks.append(call) or right(call))
+    k = 56 if make is packed else 100
     choices = [{}, {"return_values": True}, {"drop_masked": True, "return_counts": True}, {"ties": "last"}]
-    for options in choices * 3:
+    for options in choices:
         arguments, columns = make("cuda"), torch.empty(2, 6, k, dtype=torch.int32, device="cuda")
         windows = {name: arguments[name] for name in ("seq_lens", "starts", "next_n") if name in arguments}
         found = index(**arguments, k=k, **options, out_columns=columns[0])
         expected = top_k(score(**arguments), **windows, k=k, **options, out_columns=columns[1])
         torch.testing.assert_close((*found, columns[0]), (*expected, columns[1]), rtol=0, atol=0)
-    assert len(checks) == len(choices)
 
 
-def test_a_repeated_call_still_refuses_what_its_layout_does_not_show():
+def test_what_no_binary_can_see_is_refused_too():
     arguments, memory = paged("cuda"), torch.empty(MIB + 1, dtype=torch.uint8, device="cuda")
     for _ in range(2):
         index(**arguments, k=K, return_values=True, workspace=memory[:-1])

@@ -1,33 +1,25 @@
 """The fused kernels without a GPU: their sizes, their chunks, and the arguments that they are passed by position."""
 
-import inspect
 import itertools
 import math
 from dataclasses import replace
 
 import pytest
 import torch
-from score_calls import paged
 
-from dsa_indexer.kernels.index import entry
 from dsa_indexer.kernels.index.config import MAXIMA
 from dsa_indexer.kernels.score.config import DIMS, FP8
 from dsa_indexer.ops.calls import IndexCall
-from dsa_indexer.ops.device import Target
 from dsa_indexer.ops.index.launch import (
     MAX_INDEX_COLS,
     SCRATCH_BYTES,
     IndexVariant,
-    cache,
     fused_variant,
-    launch_fused,
     plan_of,
     sample_rank,
     shrunken_fused,
 )
-from dsa_indexer.ops.results import new_result
-from dsa_indexer.ops.score import launch
-from dsa_indexer.ops.score.launch import _plan, score_variants
+from dsa_indexer.ops.score.launch import score_variants
 
 
 def config_of(k, layout="packed"):
@@ -79,21 +71,3 @@ def test_a_chunk_holds_the_lists_of_many_rows(cols, chunk_rows):
 def test_sizes_that_the_kernels_cannot_work_with_are_refused(change, reason):
     with pytest.raises(ValueError, match=reason):
         replace(config_of(2048), **change)
-
-
-def test_each_part_of_the_entry_gets_its_arguments(monkeypatch):
-    calls, config = [], config_of(7, "paged")
-    monkeypatch.setattr(launch, "target_of", lambda device: Target("sm_90a", 132))
-    monkeypatch.setattr(launch, "_plan", _plan.__wrapped__)
-    monkeypatch.setattr(cache, "load", lambda config: lambda *arguments: calls.append(arguments))
-    call, lists = IndexCall(**paged("cpu"), k=7, ties="last", drop_masked=True), torch.empty(6, 99)
-    result = new_result(lists, (6, 7), torch.float32, True, False)
-    launch_fused(call, result, lists, config, min_length=3)
-
-    own = inspect.signature(entry.launch).bind("config", "stream", *calls.pop()).arguments
-    split = len(entry.placeholders(entry.scorer.unpack))
-    scored = inspect.signature(entry.scorer.unpack).bind("config", *own["arguments"][:split]).arguments
-    written = inspect.signature(entry.top_k.make_outputs).bind(4, True, 7, *own["arguments"][split:]).arguments
-    assert own["scratch"] is lists and (own["k"], own["tie_flip"], own["deterministic"], own["rank"]) == (7, 0, 0, 7)
-    assert (scored["queries"], scored["cols"], scored["min_length"]) == (call.queries.data_ptr(), 128, 3)
-    assert (written["indices"], written["values_stride"], written["drop_masked"]) == (result.indices.data_ptr(), 7, 1)

@@ -119,7 +119,7 @@ def test_any_shape_gets_a_known_variant_a_legal_grid_and_bounded_scratch(rows, c
 def test_each_regime_gets_its_variant(rows, cols, k, variant, team_size):
     config = choose_top_k(rows, cols, "float32", k, H100)
     assert config.label.endswith(variant)
-    assert top_k_grid(config, rows, cols, H100).team_size == team_size
+    assert top_k_grid(config, rows, cols, H100).cluster_size == team_size
 
 
 @pytest.mark.parametrize(
@@ -135,7 +135,7 @@ def test_each_regime_gets_its_variant(rows, cols, k, variant, team_size):
 def test_a_cluster_is_no_larger_than_what_fits(target, variant, team_size):
     config = choose_top_k(3, 80_000, "float32", 2048, target)
     assert config.label.endswith(variant)
-    assert top_k_grid(config, 3, 80_000, target).team_size == team_size
+    assert top_k_grid(config, 3, 80_000, target).cluster_size == team_size
 
 
 @pytest.mark.parametrize(

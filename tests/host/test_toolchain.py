@@ -119,8 +119,8 @@ def kernel(out: cute.Tensor):
 def launch(config: cutlass.Constexpr, stream, out: cute.Tensor):
     kernel(out).launch(grid=[1, 1, 1], block=[32, 1, 1], stream=stream)
 
-def example_arguments(config):
-    return (cute.runtime.make_fake_tensor(cutlass.Int32, (4,), (1,)),)
+def first_tensor(config):
+    return cute.runtime.make_fake_tensor(cutlass.Int32, (4,), (1,))
 """
 
 TINY_CONFIG = """

@@ -8,7 +8,7 @@ The checks here only decide whether to launch. The validation in ops/ has the sa
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import cutlass
 import cutlass.cute as cute
@@ -18,7 +18,7 @@ from cutlass._mlir.dialects import cuda, llvm
 from dsa_indexer.kernels.primitives.ptx import choose
 
 # The address of a TVMFFIAny. jit/build.py binds every parameter of this type to that of the caller's value.
-Argument = Uint64
+Argument: TypeAlias = Uint64
 
 INT32_MAX = 2**31 - 1
 INDEX_DTYPES = ("int32", "int64")
@@ -132,7 +132,7 @@ class Reader:
         """For each of `options`, whether the argument is that one. tvm-ffi holds strings of up to 7 bytes in place."""
         kind, value = _kind_and_value(argument)
         length = _load(Int32, Int64(argument) + _STRING_LENGTH, Boolean(True))
-        chosen = {}
+        chosen: dict[str | None, Boolean] = {}
         for option in options:
             if option is None:
                 chosen[option] = kind == _NONE

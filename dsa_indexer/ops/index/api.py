@@ -71,7 +71,7 @@ def index(
     if return_values or out_values is not None:
         refuse_gradients("index", queries=queries, keys=keys, weights=weights, key_scales=key_scales)
     buffers = (out, out_values, out_counts, out_columns, workspace)
-    return TopKResult(*_DISPATCHER.call(call, buffers, bool(return_values), bool(return_counts))[:3])
+    return TopKResult._make(_DISPATCHER.call(call, buffers, bool(return_values), bool(return_counts))[:3])
 
 
 def validate_index(call: IndexCall) -> tuple[int, int]:

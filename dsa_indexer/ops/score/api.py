@@ -174,8 +174,9 @@ def _require_pages(keys_shape: torch.Size, dim: int) -> None:
 def _require_readable_in_place(keys: Tensor) -> None:
     if not has_aligned_strides(keys):
         raise ArgumentValueError(
-            f"keys are read in place, so each must be contiguous and their strides multiples of {KEY_ALIGNMENT} bytes, got "
-            f"strides {list(keys.stride())} of {keys.dtype}. A server's page holds all its keys, then all their scales."
+            f"keys are read in place, so each must be contiguous and their strides multiples of {KEY_ALIGNMENT} "
+            f"bytes, got strides {list(keys.stride())} of {keys.dtype}. A server's page holds all its keys, then all "
+            "their scales."
         )
 
 

@@ -159,7 +159,7 @@ def _size(
     """Make the config with the most warpgroups, and then the deepest pipeline, that shared memory holds."""
     key_bytes = dim * KEY_ITEM_BYTES[dtype]
     available = ARCHS[like or arch].shared_per_sm - DRIVER_SHARED_BYTES
-    # Two products for one step of the pipeline halve its instructions, which count where a product is as quick as FP8's.
+    # Two products for each stage halve the pipeline's instructions, which count where a product is as quick as FP8's.
     # With fewer heads, a lane's several rows leave no registers for that.
     tile_keys = 2 * MMA_KEYS if layout == "packed" and mma == "wgmma" and key_bytes <= 128 and heads >= 16 else MMA_KEYS
     key_tile = tile_keys * key_bytes

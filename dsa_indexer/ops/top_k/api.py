@@ -101,7 +101,7 @@ def top_k(
     buffers = (out, out_values, out_counts, out_columns, workspace)
     if (return_values or out_values is not None) and isinstance(scores, Tensor) and carries_gradients(scores):
         return _top_k_with_gradients(call, buffers, return_counts)
-    return TopKResult(*_DISPATCHER.call(call, buffers, bool(return_values), bool(return_counts))[:3])
+    return TopKResult._make(_DISPATCHER.call(call, buffers, bool(return_values), bool(return_counts))[:3])
 
 
 def _top_k_with_gradients(call: TopKCall, buffers: Buffers, return_counts: bool) -> TopKResult:

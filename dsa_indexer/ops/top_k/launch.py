@@ -21,7 +21,7 @@ from dsa_indexer.kernels.top_k.config import (
     least_candidates,
     ring_bytes,
 )
-from dsa_indexer.ops.arguments import ArgumentValueError
+from dsa_indexer.ops.arguments import ArgumentValueError, require_int
 from dsa_indexer.ops.calls import TopKCall
 from dsa_indexer.ops.device import Target, stream_target, target_of
 from dsa_indexer.ops.results import AnyResult, TopKOutputs, workspace_address
@@ -150,6 +150,7 @@ def describe_top_k(call: TopKCall) -> str:
 
 def bucket(k: int) -> int:
     """Return the `max_k` of the binaries that serve k."""
+    require_int("k", k, MAX_K)
     return max(512, 1 << (k - 1).bit_length())
 
 
