@@ -104,12 +104,20 @@ class Engine:
         self.sampling = functools.partial(vllm.SamplingParams, temperature=0, ignore_eos=True, detokenize=False)
         self._random = numpy.random.default_rng(0)
         self._request_ids = itertools.count()
+        self._salt = 0
+
+    def forget(self) -> None:
+        """Keep later requests from finding earlier ones in the prefix cache."""
+        self._salt += 1
+
+    def _request(self, prompt: list[int]) -> dict[str, Any]:
+        return {"prompt_token_ids": prompt, "cache_salt": f"salt{self._salt}"}
 
     def draw(self, length: int) -> list[int]:
         return self._random.integers(2, VOCABULARY, length).tolist()
 
     def generate(self, prompts: list[list[int]], tokens: int = 1, logprobs: int | None = None) -> list[Any]:
-        requests = [{"prompt_token_ids": prompt} for prompt in prompts]
+        requests = [self._request(prompt) for prompt in prompts]
         outputs = self.llm.generate(requests, self.sampling(max_tokens=tokens, logprobs=logprobs), use_tqdm=False)
         return [output.outputs[0] for output in outputs]
 
@@ -119,9 +127,7 @@ class Engine:
 
     def submit(self, prompt: list[int], tokens: int) -> str:
         request_id = f"timed-{next(self._request_ids)}"
-        return self.llm.llm_engine.add_request(
-            request_id, {"prompt_token_ids": prompt}, self.sampling(max_tokens=tokens)
-        )
+        return self.llm.llm_engine.add_request(request_id, self._request(prompt), self.sampling(max_tokens=tokens))
 
     def step(self, count: int = 1) -> None:
         for _ in range(count):
@@ -346,7 +352,7 @@ def compare_answers(engine: Engine) -> None:
     sorting = [Patch(f"{SELECTOR}.{name}", None, sorting_slots) for name in ("forward", "forward_prefill")]
 
     def answer(is_on: bool, patches: list[Patch], is_eager: bool = True) -> list[Any]:
-        engine.llm.reset_prefix_cache()
+        engine.forget()
         with switched(is_on), apply_patches(patches), without_graphs() if is_eager else contextlib.nullcontext():
             engine.cache([prefix])
             return engine.generate(prompts, tokens=4, logprobs=20)
