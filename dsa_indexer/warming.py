@@ -10,7 +10,7 @@ import torch
 from dsa_indexer.jit.ahead import warm_configs
 from dsa_indexer.jit.config import Config
 from dsa_indexer.kernels.archs import ARCHS, arch_name
-from dsa_indexer.kernels.score.config import DIMS, KEY_ITEM_BYTES, MAX_HEADS, Layout
+from dsa_indexer.kernels.score.config import DIMS, KEY_ITEM_BYTES, MAX_HEADS, KeyLayout
 from dsa_indexer.kernels.top_k.config import ITEM_BYTES
 from dsa_indexer.ops.device import target_of
 from dsa_indexer.ops.index.launch import fused_variants
@@ -27,7 +27,7 @@ class ScoredKeys(NamedTuple):
     dtype: str
     dim: int
     heads: int
-    layout: Layout
+    layout: KeyLayout
 
 
 def binaries_for(

@@ -7,7 +7,7 @@ DRIVER_SHARED_BYTES = 1024  # of shared memory, reserved beside every block
 
 class Limits(NamedTuple):
     shared_per_sm: int
-    max_cluster: int  # 1 without clusters. A given GPU, or a part of one, may fit fewer: see ops/target.py.
+    max_cluster: int  # 1 without clusters. A given GPU, or a part of one, may fit fewer: see ops/device.py.
     has_sm90_instructions: bool = True  # dependent launch, bf16 arithmetic beyond fma, and packed integer minima
 
 
@@ -28,7 +28,7 @@ ARCHS = {
 
 
 def arch_name(arch: str) -> str:
-    """The name in `ARCHS`, for one given with or without a final "a"."""
+    """Return the name that `ARCHS` has for an arch, which may be given with or without a final "a"."""
     plain = str(arch).removesuffix("a")
     for name in plain, f"{plain}a":
         if name in ARCHS:

@@ -19,12 +19,17 @@ from dsa_indexer.kernels.primitives.formats import Format
 from dsa_indexer.kernels.primitives.group import Group, GroupStorage
 from dsa_indexer.kernels.primitives.memory import Array, dynamic_shared, vector_aligned
 from dsa_indexer.kernels.primitives.warp import LANES
-from dsa_indexer.kernels.select import histogram, ordering, selector
-from dsa_indexer.kernels.select.candidates import Candidates
+from dsa_indexer.kernels.select import radix, selector, sort
 from dsa_indexer.kernels.select.context import Context, selector_storage
+from dsa_indexer.kernels.select.pool import Candidates
 from dsa_indexer.kernels.select.sizes import SORT_BYTES_PER_THREAD
 
-GROUPS, THREADS, MAX_K, IN_SHARED, CAPACITY, COLS = 2, 128, 512, 1152, 3000, 2**20
+GROUPS = 2
+THREADS = 128  # of each group
+MAX_K = 512
+CAPACITY = 3000  # candidates in a list
+IN_SHARED = 1152  # of which so many are copied to shared memory
+COLS = 2**20
 
 
 @dataclass(frozen=True)
@@ -43,7 +48,7 @@ class Config:
 
 @cute.struct
 class Storage:
-    """One group's."""
+    """The shared memory of one group."""
 
     group: GroupStorage
     selector: selector_storage(THREADS)
@@ -61,7 +66,10 @@ class BlockStorage:
 def select_lists(
     has_sm90: cutlass.Constexpr[bool], items: Int64, counts: Int64, ks: Int64, lists: Int32, tie_flip: Int32, out: Int64
 ):
-    """`items` is [lists, CAPACITY] and `out` [lists, MAX_K + 1] of two words each. `out` ends in the cutoffs."""
+    """Select from each list of `items`, and write its sorted winners to a row of `out`, which ends in the cutoff.
+
+    `items` is [lists, CAPACITY] and `out` is [lists, MAX_K + 1], of two words each.
+    """
     thread = Int32(cute.arch.thread_idx()[0]) - LANES
     if thread >= 0:
         which = ptx.divide(thread, THREADS)
@@ -69,15 +77,18 @@ def select_lists(
         storage = Storage(cute.make_ptr(cutlass.Uint8, address, cutlass.AddressSpace.smem, assumed_align=16))
         group = Group.of(THREADS, thread - which * THREADS, 1 + which, storage.group)
         context = Context.of(group, storage.selector, has_sm90_instructions=has_sm90)
-        shared, winners, bitmap = Array.of(storage.candidates), Array.of(storage.winners), Array.of(storage.bitmap)
-        histogram.clear(context)
+        shared = Array.of(storage.candidates)
+        winners = Array.of(storage.winners)
+        bitmap = Array.of(storage.bitmap)
+        radix.clear_histogram(context)
         for index in cutlass.range(which, lists, GROUPS, unroll=1):
             source = Array(items, 8, "global").at(index * CAPACITY)  # its end serves as the spill buffer
             pool = Candidates.empty(group, Format("float32"), tie_flip, shared, IN_SHARED, source, CAPACITY - IN_SHARED)
-            count, k = Array(counts, 4, "global").load(index), Array(ks, 4, "global").load(index)
+            count = Array(counts, 4, "global").load(index)
+            k = Array(ks, 4, "global").load(index)
             copy(group, source, shared, cutlass.min(count, IN_SHARED))
             selector.select_candidates(context, pool.holding(count), k, winners)
-            ordering.sort_winners(group, winners, k, MAX_K, Int32(0), Int32(COLS), bitmap)
+            sort.sort_winners(group, winners, k, MAX_K, Int32(0), Int32(COLS), bitmap)
             target = Array(out, 8, "global").at(index * (MAX_K + 1))
             target.store_words(MAX_K, list(selector.cutoff(context)), when=group.thread == 0)
             copy(group, winners, target, k)
@@ -101,7 +112,8 @@ def launch(
     tie_flip: Int32,
     out: Int64,
 ):
-    has_sm90, address = ARCHS[config.arch].has_sm90_instructions, Int64(items.iterator.toint())
+    has_sm90 = ARCHS[config.arch].has_sm90_instructions
+    address = Int64(items.iterator.toint())
     select_lists(has_sm90, address, counts, ks, lists, tie_flip, out).launch(
         grid=[1, 1, 1], block=[LANES + GROUPS * THREADS, 1, 1], smem=BlockStorage.size_in_bytes(), stream=stream
     )

@@ -173,7 +173,7 @@ def test_top_ks_kernel_gets_every_argument(launches):
         return_counts=True,
     ).counts  # fmt: skip
     (launch,) = launches
-    inputs = {
+    params = {
         "scores": scores.data_ptr(),
         "row_stride": 404,
         "rows": ROWS,
@@ -192,17 +192,17 @@ def test_top_ks_kernel_gets_every_argument(launches):
         **table("paging.requests.entries", requests, 5),
     }
     windows |= table("lengths", lengths, 211, 13) | table("starts", starts, 19)
-    for prefix, expected in ("inputs", inputs), ("inputs.windows", windows), ("outputs", outputs):
+    for prefix, expected in ("params", params), ("params.windows", windows), ("outputs", outputs):
         assert_includes(launch, {f"{prefix}.{name}": value for name, value in expected.items()})
 
 
 def test_a_bare_call_takes_the_plain_paths(launches):
     top_k(torch.zeros(ROWS, 99), ints(ROWS), 8, deterministic=False, ties="last")
     top_k(torch.zeros(ROWS, 99), ints(4, 1), 8, next_n=3, page_table=ints(4, 2), page_size=64, relative="lengths")
-    expected = {"inputs.windows.plain": 1, "outputs.plain": 1, "inputs.deterministic": 0, "inputs.tie_flip": 0}
+    expected = {"params.windows.plain": 1, "outputs.plain": 1, "params.deterministic": 0, "params.tie_flip": 0}
     assert_includes(launches[0], expected)
     expected = {"staggered": 1, "rows_per_length.divisor": 3, "lengths.column_stride": 0, "relative": 1, "plain": 0}
-    assert_includes(launches[1], {f"inputs.windows.{name}": value for name, value in expected.items()})
+    assert_includes(launches[1], {f"params.windows.{name}": value for name, value in expected.items()})
     assert_includes(launches[1], {"outputs.plain": 0, "outputs.paging.plain": 1, "outputs.paging.page_size.shift": 6})
 
 
@@ -218,7 +218,7 @@ def test_the_scorer_gets_every_argument(launches):
         strided((12, 640), (641, 1), torch.float32),
     )
     score(queries, keys, weights, None, key_scales=scales, key_table=pages, requests=requests, next_n=3, out=out)
-    inputs = {
+    params = {
         **table("queries.vectors", queries, 400, 80),
         **table("queries.weights", weights, 37, 7),
         **table("keys.vectors", keys, 8000, 72),
@@ -228,7 +228,7 @@ def test_the_scorer_gets_every_argument(launches):
         **{"queries.bf16_weights": 1, "queries.heads": 3, "keys.pages": 21, "keys.page_shift": 6},
         **{"keys.requests.table_rows": 7, "windows.cols": 640, "min_length": 1, "tiling.rows_per_request": 3},
     }
-    assert_includes(launches[0], {f"scoring.inputs.{name}": value for name, value in inputs.items()})
+    assert_includes(launches[0], {f"scoring.params.{name}": value for name, value in params.items()})
     output = {"rows": 12, "width": 640, "masks": 0, "from_start": 0, **table("scores", out, 641, 1)}
     assert_includes(launches[0], {f"output.{name}": value for name, value in output.items()})
 
@@ -237,9 +237,9 @@ def test_packed_keys_are_one_page(launches):
     keys, scales = strided((99, 64), (72, 1), torch.float16), strided((99,), (3,), torch.float32)
     score(torch.zeros(12, 3, 64).half(), keys, None, None, key_scales=scales)
     expected = {**table("vectors", keys, 64, 72), **table("scales", scales, 0, 3), "pages": 1}
-    assert_includes(launches[0], {f"scoring.inputs.keys.{name}": value for name, value in expected.items()})
+    assert_includes(launches[0], {f"scoring.params.keys.{name}": value for name, value in expected.items()})
     assert_includes(
-        launches[0], {"scoring.page_size": 99, "scoring.inputs.tiling.rows_per_request": 12, "output.masks": 1}
+        launches[0], {"scoring.page_size": 99, "scoring.params.tiling.rows_per_request": 12, "output.masks": 1}
     )
 
 
@@ -297,7 +297,7 @@ def test_any_shape_gets_a_legal_grid(launches, config, per_request, requests, pa
     call = ScoreCall(queries, torch.zeros(1, 64, config.dim).half(), None, None, None, ints(1).expand(requests, pages))
     launches.clear()
     launch_score(call._replace(next_n=per_request), torch.empty(rows, 1), config=config, sms=sms, from_start=True)
-    grid = {name.removeprefix("scoring.inputs.tiling."): value for name, value in launches[0].items()}
+    grid = {name.removeprefix("scoring.params.tiling."): value for name, value in launches[0].items()}
     query_tiles, stages, per_wave = grid["query_tiles"], grid["stages"], grid["row_tiles_per_wave"]
     assert query_tiles in (1, 2, 4) and config.warpgroups % query_tiles == 0
     assert 0 < stages <= config.max_stages and stages % config.warpgroups == 0

@@ -48,10 +48,10 @@ def test_every_shipped_and_shrunken_config_meets_the_preconditions_and_uses_its_
         ({"threads": 384}, "bins are dealt out evenly"),
         ({"threads": 1024}, "bins are dealt out evenly"),
         ({"stages": 0}, "needs a tile"),
-        ({"stages": 3}, "the sample and the ring"),
+        ({"stages": 3}, "the sample and the pipeline"),
         ({"arena_bytes": 109_888}, "start on a line"),
         ({"arena_bytes": 65_536}, "a whole row and the winners"),
-        ({"candidate_capacity": 8192}, "the candidates and the ring"),
+        ({"candidate_capacity": 8192}, "the candidates and the pipeline"),
         ({"candidate_capacity": 5000}, "each thread must own as many"),
         ({"spill_capacity": 16_384}, "has 32 bits"),
         ({"spill_capacity": 4095}, "two at a time"),
@@ -87,18 +87,18 @@ def test_any_shape_gets_a_known_variant_a_legal_grid_and_bounded_scratch(rows, c
     for config in (*variants, *map(shrunken_top_k, variants)):
         if config.clustered and target.max_cluster == 1:
             continue
-        teams, team_size, scratch_bytes = top_k_grid(config, rows, cols, target)
-        assert config.max_k >= k and 1 <= teams <= min(rows, 65535)
+        clusters, cluster_size, scratch_bytes = top_k_grid(config, rows, cols, target)
+        assert config.max_k >= k and 1 <= clusters <= min(rows, 65535)
         most = min(target.max_cluster, config.limits.max_cluster)
-        assert 2 <= team_size <= most if config.clustered else team_size == 1
+        assert 2 <= cluster_size <= most if config.clustered else cluster_size == 1
         assert scratch_bytes <= 64 * 2**20
         skew = 16 // config.item_bytes - 1 if config.clustered else 0  # the others wrap such a row around
         if cols + skew > config.resident_capacity:
-            assert teams * team_size * config.spill_capacity * CANDIDATE_BYTES <= scratch_bytes
+            assert clusters * cluster_size * config.spill_capacity * CANDIDATE_BYTES <= scratch_bytes
 
 
 @pytest.mark.parametrize(
-    ("rows", "cols", "k", "variant", "team_size"),
+    ("rows", "cols", "k", "variant", "cluster_size"),
     [
         (1, 8192, 2048, "block512", 1),
         (1, 2**20, 2048, "cluster512", 16),
@@ -116,14 +116,14 @@ def test_any_shape_gets_a_known_variant_a_legal_grid_and_bounded_scratch(rows, c
         (8192, 2**20, 512, "block512", 1),
     ],
 )
-def test_each_regime_gets_its_variant(rows, cols, k, variant, team_size):
+def test_each_regime_gets_its_variant(rows, cols, k, variant, cluster_size):
     config = choose_top_k(rows, cols, "float32", k, H100)
     assert config.label.endswith(variant)
-    assert top_k_grid(config, rows, cols, H100).cluster_size == team_size
+    assert top_k_grid(config, rows, cols, H100).cluster_size == cluster_size
 
 
 @pytest.mark.parametrize(
-    ("target", "variant", "team_size"),
+    ("target", "variant", "cluster_size"),
     [
         (H100, "cluster512", 16),
         (Target("sm_90a", 78, max_cluster=10), "cluster512", 10),
@@ -132,17 +132,17 @@ def test_each_regime_gets_its_variant(rows, cols, k, variant, team_size):
         (Target("sm_80", 108), "block512", 1),
     ],
 )
-def test_a_cluster_is_no_larger_than_what_fits(target, variant, team_size):
+def test_a_cluster_is_no_larger_than_what_fits(target, variant, cluster_size):
     config = choose_top_k(3, 80_000, "float32", 2048, target)
     assert config.label.endswith(variant)
-    assert top_k_grid(config, 3, 80_000, target).cluster_size == team_size
+    assert top_k_grid(config, 3, 80_000, target).cluster_size == cluster_size
 
 
 @pytest.mark.parametrize(
-    ("rows", "teams", "size"), [(66, 66, 2), (67, 26, 8), (133, 26, 8), (211, 27, 8), (212, 53, 4), (264, 66, 4)]
+    ("rows", "clusters", "size"), [(66, 66, 2), (67, 26, 8), (133, 26, 8), (211, 27, 8), (212, 53, 4), (264, 66, 4)]
 )
-def test_clusters_that_fit_at_once_deal_out_the_rows_that_fill_the_gpu(rows, teams, size):
-    assert top_k_grid(choose_top_k(rows, 2**20, "float32", 2048, H100), rows, 2**20, H100)[:2] == (teams, size)
+def test_clusters_that_fit_at_once_deal_out_the_rows_that_fill_the_gpu(rows, clusters, size):
+    assert top_k_grid(choose_top_k(rows, 2**20, "float32", 2048, H100), rows, 2**20, H100)[:2] == (clusters, size)
 
 
 def test_a_cluster_that_is_asked_for_and_does_not_fit_is_refused():

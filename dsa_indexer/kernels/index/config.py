@@ -12,27 +12,28 @@ HEADER_BYTES = 128  # of a list, so that its candidates start on a line
 OWNER_LEVELS = 2  # the room below a stack that says whose it is
 THRESHOLD_THREADS = 128
 MAXIMA = ITEMS_PER_BATCH * THRESHOLD_THREADS  # to which a sample is reduced
-RESCORE_THREADS = 2 * WARPGROUP_THREADS  # that score and select. One more warpgroup loads.
+RESCORE_THREADS = 2 * WARPGROUP_THREADS  # that score and select. One more warpgroup holds the producers.
 
 
 @dataclass(frozen=True)
 class IndexConfig:
-    """Any config that can be built is exact on any shape; they differ in speed alone."""
+    """A variant of the fused kernels. Any that can be built is exact on any shape; they differ in speed alone."""
 
     entry: ClassVar[str] = "dsa_indexer.kernels.index.entry"
     sources: ClassVar[tuple[str, ...]] = ("kernels/**/*.py",)
 
-    scorer: ScoreConfig  # the sieve's
+    scorer: ScoreConfig  # the filter's
     max_k: int
     sparsity: int  # the sample takes one key in so many
-    stack_depth: int  # candidates that a lane of the sieve holds for each of its rows
+    stack_depth: int  # candidates that a lane of the filter holds for each of its rows
     capacity: int  # candidates in a row's list
     threads: int  # that finish a row
     shared_capacity: int  # candidates that they copy to shared memory
     risk: float = 1e-8  # that a row's threshold is too high, unless its scores were built against the sample
 
     def __post_init__(self) -> None:
-        max_k, capacity = self.max_k, self.capacity
+        max_k = self.max_k
+        capacity = self.capacity
         require(self.scorer.mma == "wgmma", f"a scorer over {self.scorer.mma}: the sizes are those of SM90")
         require(self.stack_depth >= self.scorer.lane_keys, f"stacks of {self.stack_depth}: a tile's scores must fit")
         require(capacity % 2 == 0, f"a capacity of {capacity}: candidates are copied two at a time")
@@ -43,8 +44,8 @@ class IndexConfig:
         sizes.batches_for(capacity, self.threads)  # which refuses too large a pool
         require(4 * max_k <= self.sparsity * MAXIMA, f"a sparsity of {self.sparsity}: the maxima must hold the rank")
         require(
-            self.sieve_bytes + DRIVER_SHARED_BYTES <= self.scorer.limits.shared_per_sm,
-            f"a sieve of {self.sieve_bytes} bytes: an SM has {self.scorer.limits.shared_per_sm}",
+            self.filter_bytes + DRIVER_SHARED_BYTES <= self.scorer.limits.shared_per_sm,
+            f"a filter of {self.filter_bytes} bytes: an SM has {self.scorer.limits.shared_per_sm}",
         )
 
     def __str__(self) -> str:
@@ -68,7 +69,7 @@ class IndexConfig:
 
     @property
     def rescorer(self) -> ScoreConfig:
-        """Two warpgroups on one query tile, so that each thread has the registers to select as well."""
+        """Return rescore.py's scorer: two warpgroups on one query tile, so that threads have registers to select."""
         own = self.scorer
         stages = 4 if own.key_tile_bytes <= 16 * 1024 else 2
         arena_bytes = own.query_tile_bytes + stages * own.key_tile_bytes
@@ -80,20 +81,20 @@ class IndexConfig:
 
     @property
     def stack_bytes(self) -> int:
-        """The stacks of all threads, for one of each lane's rows."""
+        """Return the bytes of all threads' stacks, for one of each lane's rows."""
         return (OWNER_LEVELS + self.stack_depth) * level_bytes(self.scorer)
 
     @property
-    def sieve_bytes(self) -> int:
+    def filter_bytes(self) -> int:
         return self.scorer.shared_bytes + self.scorer.lane_rows * self.stack_bytes
 
     def list_bytes(self, cols: int) -> int:
-        """A row's scratch. Its sample, in whole tiles, lies where its candidates will."""
+        """Return the bytes of a row's scratch. Its sample, in whole tiles, lies where its candidates will."""
         tile_keys = self.scorer.tile_keys
         samples = -(-(cols // self.sparsity) // tile_keys) * tile_keys
         return HEADER_BYTES + max(self.capacity * CANDIDATE_BYTES, 4 * samples)
 
 
 def level_bytes(config: ScoreConfig) -> int:
-    """One candidate for each thread that scores."""
+    """Return the bytes of one level of the stacks, which has a candidate for each thread of the math warps."""
     return config.warpgroups * WARPGROUP_THREADS * CANDIDATE_BYTES

@@ -7,21 +7,21 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Int32, Int64
 
-from dsa_indexer.kernels.index import finish, rescore, sample, sieve, threshold
+from dsa_indexer.kernels.index import finish, rescore, threshold
 from dsa_indexer.kernels.index.config import THRESHOLD_THREADS, IndexConfig
+from dsa_indexer.kernels.index.filter import filter_scores
 from dsa_indexer.kernels.index.lists import Lists
-from dsa_indexer.kernels.output.arguments import Outputs
-from dsa_indexer.kernels.output.entry import read_outputs
+from dsa_indexer.kernels.output.params import OutputParams, read_outputs
 from dsa_indexer.kernels.primitives.ffi import INDEX_DTYPES, Argument, Reader
 from dsa_indexer.kernels.primitives.tables import Table
 from dsa_indexer.kernels.primitives.warp import LANES
-from dsa_indexer.kernels.score import entry, tma
-from dsa_indexer.kernels.score.entry import Scoring, read_scoring
+from dsa_indexer.kernels.score import entry, tiles
+from dsa_indexer.kernels.score.entry import ScoreSetup, read_scoring
 from dsa_indexer.kernels.select.keys import tie_flip
 
 
 def first_tensor(config: IndexConfig) -> cute.Tensor:
-    """The queries, as tvm-ffi checks them."""
+    """Describe the queries, for tvm-ffi to check."""
     return entry.first_tensor(config.scorer)
 
 
@@ -113,11 +113,19 @@ def launch(
 
 
 def _launch_kernels(
-    config: IndexConfig, stream: CUstream, scoring: Scoring, lists: Lists, deterministic: Int32, outputs: Outputs
+    config: IndexConfig,
+    stream: CUstream,
+    scoring: ScoreSetup,
+    lists: Lists,
+    deterministic: Int32,
+    outputs: OutputParams,
 ) -> None:
-    """Each kernel waits for the one before it."""
-    scorer, inputs, rows = config.scorer, scoring.inputs, lists.rows
-    key_map = tma.map_keys(scorer, inputs.keys, scoring.page_size) if scorer.uses_tma else None
+    """Launch the five kernels, each of which waits for the one before it."""
+    scorer = config.scorer
+    params = scoring.params
+    rows = lists.rows
+    keys = params.keys
+    key_map = tiles.map_keys(scorer, keys.vectors, keys.pages, scoring.page_size) if scorer.uses_tma else None
 
     def run(kernel: Any, blocks: Int32, threads: int, shared_bytes: int, blocks_per_sm: int = 1) -> None:
         kernel.launch(
@@ -130,17 +138,17 @@ def _launch_kernels(
             stream=stream,
         )
 
-    long_enough = inputs._replace(min_length=lists.rank * config.sparsity)  # a shorter window gets no threshold
-    run(sample.score_sample(config, long_enough, lists), scoring.blocks, scorer.threads, scorer.shared_bytes)
-    run(threshold.find_threshold(config, inputs.windows, lists), rows, THRESHOLD_THREADS, threshold.SHARED_BYTES)
-    run(sieve.sieve(config, inputs, key_map, lists), scoring.blocks, scorer.threads, config.sieve_bytes)
+    long_enough = params._replace(min_length=lists.rank * config.sparsity)  # a shorter window gets no threshold
+    run(threshold.score_sample(config, long_enough, lists), scoring.blocks, scorer.threads, scorer.shared_bytes)
+    run(threshold.find_threshold(config, params.windows, lists), rows, THRESHOLD_THREADS, threshold.SHARED_BYTES)
+    run(filter_scores(config, params, key_map, lists), scoring.blocks, scorer.threads, config.filter_bytes)
 
     rescorer = config.rescorer
-    sms = inputs.tiling.blocks_per_wave.divisor
-    alone = inputs._replace(tiling=inputs.tiling._replace(query_tiles=Int32(1), stages=Int32(rescorer.max_stages)))
+    sms = params.tiling.blocks_per_wave.divisor
+    alone = params._replace(tiling=params.tiling._replace(query_tiles=Int32(1), stages=Int32(rescorer.max_stages)))
     rescoring_blocks = cutlass.max(cutlass.min(rows, sms), (rows + LANES - 1) // LANES)
     rescoring_bytes = rescorer.shared_bytes + rescore.storage_of(config).size_in_bytes()
     run(rescore.rescore(config, alone, key_map, lists), rescoring_blocks, rescorer.threads, rescoring_bytes)
 
-    finishing = finish.finish(config, inputs, lists, deterministic, outputs)
+    finishing = finish.finish(config, params, lists, deterministic, outputs)
     run(finishing, rows, config.threads, finish.storage_of(config).size_in_bytes(), 1024 // config.threads)

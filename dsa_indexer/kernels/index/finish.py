@@ -15,59 +15,68 @@ from cutlass import Int32, Int64, Uint8
 from dsa_indexer.kernels.index.config import IndexConfig
 from dsa_indexer.kernels.index.lists import Lists, count, fetch_pool
 from dsa_indexer.kernels.output import write
-from dsa_indexer.kernels.output.arguments import Outputs
-from dsa_indexer.kernels.output.winners import SLOTS_PER_VECTOR, Winners
+from dsa_indexer.kernels.output.params import OutputParams
+from dsa_indexer.kernels.output.write import SLOTS_PER_VECTOR, Winners
 from dsa_indexer.kernels.primitives import ptx
 from dsa_indexer.kernels.primitives.formats import Format
-from dsa_indexer.kernels.primitives.group import Group, GroupStorage
+from dsa_indexer.kernels.primitives.group import Group, GroupStorage, NamedBarrier
 from dsa_indexer.kernels.primitives.memory import Array, dynamic_shared, vector_aligned
 from dsa_indexer.kernels.primitives.windows import window
-from dsa_indexer.kernels.score.arguments import Inputs
-from dsa_indexer.kernels.select import histogram, ordering, selector
+from dsa_indexer.kernels.score.block import ScoreParams
+from dsa_indexer.kernels.select import radix, selector, sort
 from dsa_indexer.kernels.select.context import Context, selector_storage
 from dsa_indexer.kernels.select.sizes import CANDIDATE_BYTES, SORT_BYTES_PER_THREAD
 
 
-class _Row(NamedTuple):
+class _ListedRow(NamedTuple):
     index: Int32
     start: Int32
     length: Int32
 
 
 def storage_of(config: IndexConfig) -> Any:
-    """The arena holds the candidates, then the sort's bitmap, then the winners' columns."""
+    """Build the struct of the shared memory. Its arena holds the candidates, the sort's bitmap, then the columns."""
     uses = config.shared_capacity * CANDIDATE_BYTES, config.threads * SORT_BYTES_PER_THREAD, 4 * config.max_k
 
     @cute.struct
-    class Storage:
+    class FinishStorage:
         arena: vector_aligned(Uint8, max(uses))
         best: vector_aligned(Int64, config.max_k)
         selector: selector_storage(config.threads)
         group: GroupStorage
 
-    return Storage
+    return FinishStorage
 
 
 @cute.kernel
 def finish(
-    config: cutlass.Constexpr[IndexConfig], inputs: Inputs, lists: Lists, deterministic: Int32, outputs: Outputs
+    config: cutlass.Constexpr[IndexConfig],
+    params: ScoreParams,
+    lists: Lists,
+    deterministic: Int32,
+    outputs: OutputParams,
 ) -> None:
-    storage, index = dynamic_shared(storage_of(config)), Int32(cute.arch.block_idx()[0])
-    group = Group.of(config.threads, Int32(cute.arch.thread_idx()[0]), 0, storage.group)
-    context, arena, best = Context.of(group, storage.selector), Array.of(storage.arena), Array.of(storage.best)
+    """Select the best k of a row's list, and write the row's outputs."""
+    storage = dynamic_shared(storage_of(config))
+    index = Int32(cute.arch.block_idx()[0])
+    group = Group.of(config.threads, Int32(cute.arch.thread_idx()[0]), NamedBarrier.BLOCK, storage.group)
+    context = Context.of(group, storage.selector)
+    arena = Array.of(storage.arena)
+    best = Array.of(storage.best)
     winners = Winners(group, arena.viewed(4), config.max_k, Format("float32"), partial(_score_in, best))
-    histogram.clear(context)
+    radix.clear_histogram(context)
     cute.arch.griddepcontrol_wait()
 
-    size, (start, end) = count(lists, index).load(), window(inputs.windows, index)
-    row = _Row(index, start, end - start)
-    if row.length >= inputs.min_length:
+    size = count(lists, index).load()
+    start, end = window(params.windows, index)
+    row = _ListedRow(index, start, end - start)
+    if row.length >= params.min_length:
         write.prefetch_pages(group, row, outputs.paging)
         pool = fetch_pool(group, lists, index, size, config.capacity, arena, config.shared_capacity)
         chosen = cutlass.min(row.length, lists.k)
         selector.select_candidates(context, pool, chosen, best)
         if deterministic != 0:
-            ordering.sort_winners(group, best, chosen, config.max_k, Int32(0), row.length, scratch=arena)
+            sort.sort_winners(group, best, chosen, config.max_k, Int32(0), row.length, scratch=arena)
         _list_columns(winners, best, chosen, start)
     else:
         write.list_window(winners, row, lists.k)
@@ -75,6 +84,7 @@ def finish(
 
 
 def _list_columns(winners: Winners, best: Array, chosen: Int32, start: Int32) -> None:
+    """Turn the `chosen` best candidates into the winners' columns, and pad the other slots with -1."""
     group = winners.group
     assert winners.max_k % (group.threads * SLOTS_PER_VECTOR) == 0, "every thread takes as many vectors"
     for first in range(0, winners.max_k, group.threads * SLOTS_PER_VECTOR):
@@ -85,4 +95,5 @@ def _list_columns(winners: Winners, best: Array, chosen: Int32, start: Int32) ->
 
 
 def _score_in(best: Array, slot: Int32, column: Int32) -> Int32:
+    """Load the bits of the score in a slot, or nothing for padding."""
     return best.at(slot).viewed(4).load(when=column >= 0)

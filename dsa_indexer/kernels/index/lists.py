@@ -17,13 +17,15 @@ from dsa_indexer.kernels.primitives.formats import Format
 from dsa_indexer.kernels.primitives.group import Group
 from dsa_indexer.kernels.primitives.memory import VECTOR_BYTES, Array
 from dsa_indexer.kernels.primitives.tables import Table
-from dsa_indexer.kernels.select.candidates import Candidates
+from dsa_indexer.kernels.select.pool import Candidates
 from dsa_indexer.kernels.select.sizes import CANDIDATE_BYTES
 
 _COUNT_WORD = 2
 
 
 class Lists(NamedTuple):
+    """The lists of all rows, with what the kernels need to know to fill them and select from them."""
+
     table: Table  # a row of scratch for each row of queries
     rows: Int32
     k: Int32
@@ -32,12 +34,12 @@ class Lists(NamedTuple):
 
 
 def header(lists: Lists, row: Int32) -> Array:
-    """The two words of a `threshold.Threshold`, and then the count."""
+    """Locate a list's header: the two words of its `ListThreshold`, and then its count."""
     return tables.entry(lists.table, row)
 
 
 def count(lists: Lists, row: Int32) -> Array:
-    """How many scores passed, of which the list holds no more than its capacity."""
+    """Locate the count of the scores that passed, of which the list holds no more than its capacity."""
     return header(lists, row).at(_COUNT_WORD)
 
 
@@ -59,8 +61,12 @@ def fetch_pool(
     shared: Array,
     shared_capacity: cutlass.Constexpr[int],
 ) -> Candidates:
-    """A list's first `size` candidates. Those that `shared` cannot hold are read in place. It ends synchronised."""
-    source, pairs = candidates(lists, row), ptx.divide(cutlass.min(size, shared_capacity) + 1, 2)
+    """Make a pool of a list's first `size` candidates. It ends synchronised.
+
+    They are copied to `shared`, and those that it cannot hold are read in place.
+    """
+    source = candidates(lists, row)
+    pairs = ptx.divide(cutlass.min(size, shared_capacity) + 1, 2)
     for pair in cutlass.range(group.thread, pairs, group.threads, unroll=1):
         shared.viewed(VECTOR_BYTES).at(pair).fetch_vector(source.viewed(VECTOR_BYTES).at(pair))
     ptx.do("cp.async.wait_all;")

@@ -17,49 +17,46 @@ from cutlass import Boolean, Float32, Int32, Int64, Uint8, Uint32
 from dsa_indexer.kernels.index.config import RESCORE_THREADS, IndexConfig
 from dsa_indexer.kernels.index.lists import Lists, candidates, count, fetch_pool
 from dsa_indexer.kernels.primitives import ptx, warp
-from dsa_indexer.kernels.primitives.group import Group, GroupStorage
+from dsa_indexer.kernels.primitives.group import Group, GroupStorage, NamedBarrier
 from dsa_indexer.kernels.primitives.memory import VECTOR_BYTES, Array, vector_aligned
 from dsa_indexer.kernels.primitives.windows import window
 from dsa_indexer.kernels.score import kernel
-from dsa_indexer.kernels.score.arguments import Inputs
-from dsa_indexer.kernels.score.block import Block, uniform
-from dsa_indexer.kernels.score.schedule import Item, State
-from dsa_indexer.kernels.score.scorer import Consume, OwnRow
-from dsa_indexer.kernels.score.tma import KeyMap
-from dsa_indexer.kernels.select import histogram, selector
+from dsa_indexer.kernels.score.block import ScoreBlock, ScoreParams
+from dsa_indexer.kernels.score.epilogue import OwnRow, ScoreVisitor
+from dsa_indexer.kernels.score.schedule import State, WorkItem
+from dsa_indexer.kernels.score.tiles import KeyMap
+from dsa_indexer.kernels.select import radix, selector
 from dsa_indexer.kernels.select.context import Context, selector_storage
-
-_BARRIER = 15  # the scorer's are the lowest
 
 
 def storage_of(config: IndexConfig) -> Any:
-    """It follows the scorer's."""
+    """Build the struct of the shared memory that the selector needs, which follows the scorer's."""
 
     @cute.struct
-    class Storage:
+    class RescoreStorage:
         candidates: vector_aligned(Int64, RESCORE_THREADS)  # the least that a pool may have here
         winners: vector_aligned(Int64, config.max_k)
         selector: selector_storage(RESCORE_THREADS)
         group: GroupStorage
 
-    return Storage
+    return RescoreStorage
 
 
 @dataclass(frozen=True)
 class _Keeper:
-    """The threads that score, as the selector's group."""
+    """The math warps, as the selector's group."""
 
     context: Context
     candidates: Array
     winners: Array
 
     @staticmethod
-    def of(config: IndexConfig, block: Block) -> "_Keeper":
+    def of(config: IndexConfig, block: ScoreBlock) -> "_Keeper":
         address = block.shared.arena.at(block.config.shared_bytes).address
-        storage = storage_of(config)(
-            cute.make_ptr(Uint8, address, cutlass.AddressSpace.smem, assumed_align=VECTOR_BYTES)
-        )
-        context = Context.of(Group.of(RESCORE_THREADS, block.thread, _BARRIER, storage.group), storage.selector)
+        pointer = cute.make_ptr(Uint8, address, cutlass.AddressSpace.smem, assumed_align=VECTOR_BYTES)
+        storage = storage_of(config)(pointer)
+        group = Group.of(RESCORE_THREADS, block.thread, NamedBarrier.RESCORE_SELECTOR, storage.group)
+        context = Context.of(group, storage.selector)
         return _Keeper(context, Array.of(storage.candidates), Array.of(storage.winners))
 
 
@@ -75,7 +72,7 @@ class _Piece(NamedTuple):
 
 @dataclass(frozen=True)
 class _Current:
-    """The piece that is being scored, in registers that the schedule writes and the consumer reads."""
+    """The piece that is being scored, in registers that the schedule writes and the epilogue reads."""
 
     words: cute.Tensor
 
@@ -88,51 +85,67 @@ class _Current:
 
 
 @cute.kernel
-def rescore(config: cutlass.Constexpr[IndexConfig], inputs: Inputs, key_map: KeyMap | None, lists: Lists) -> None:
-    """The grid has a block for every 32 rows at least. Each of a block's warps checks all of its rows."""
-    block = Block.current(config.rescorer)
-    first_row, blocks = Int32(cute.arch.block_idx()[0]), Int32(cute.arch.grid_dim()[0])
-    kernel.set_up(block, inputs, key_map)
+def rescore(config: cutlass.Constexpr[IndexConfig], params: ScoreParams, key_map: KeyMap | None, lists: Lists) -> None:
+    """Score again each row whose list has failed, and leave its best k in the list.
+
+    The grid has a block for every 32 rows at least. Each of a block's warps checks all of its rows.
+    """
+    block = ScoreBlock.current(config.rescorer)
+    first_row = Int32(cute.arch.block_idx()[0])
+    blocks = Int32(cute.arch.grid_dim()[0])
+    kernel.set_up(block, params, key_map)
     cute.arch.griddepcontrol_launch_dependents()
-    failed = uniform(warp.ballot(_has_failed(config, inputs, lists, first_row + block.lane * blocks)))
+    failed = warp.uniform(warp.ballot(_has_failed(config, params, lists, first_row + block.lane * blocks)))
     if failed != 0:
-        cute.arch.sync_threads()  # the ring is set up, and every warp has read the counts
+        cute.arch.sync_threads()  # the pipeline is set up, and every warp has read the counts
         current = _Current(cute.make_rmem_tensor(len(_Piece._fields), Int32))
-        pieces = partial(_each_piece, config, inputs, lists, failed, current)
+        pieces = partial(_each_piece, config, params, lists, failed, current)
         keep_best = partial(_keep_best, config, _Keeper.of(config, block), lists, current)
-        kernel.score_share(block, inputs, key_map, partial(_append, lists, current), keep_best, pieces)
+        kernel.score_share(block, params, key_map, partial(_append, lists, current), keep_best, pieces)
 
 
 @cute.jit
-def _has_failed(config: cutlass.Constexpr[IndexConfig], inputs: Inputs, lists: Lists, row: Int32) -> Boolean:
+def _has_failed(config: cutlass.Constexpr[IndexConfig], params: ScoreParams, lists: Lists, row: Int32) -> Boolean:
+    """Say whether a row exists, and its list got too few scores or too many."""
     failed = Boolean(False)
     if row < lists.rows:
-        (start, end), passed = window(inputs.windows, row), count(lists, row).load()
-        too_few = (end - start >= inputs.min_length) & (passed < cutlass.min(end - start, lists.k))
+        start, end = window(params.windows, row)
+        passed = count(lists, row).load()
+        too_few = (end - start >= params.min_length) & (passed < cutlass.min(end - start, lists.k))
         failed = too_few | (passed > config.capacity)
     return failed
 
 
 @cute.jit
 def _each_piece(
-    config: cutlass.Constexpr[IndexConfig], inputs: Inputs, lists: Lists, failed: Int32, current: _Current,
-    visit: Callable[[Item, State], State], state: State,
-) -> None:  # fmt: skip
-    """The `Schedule` of the failed rows. Their windows are longer than k, since all of a shorter one passes."""
+    config: cutlass.Constexpr[IndexConfig],
+    params: ScoreParams,
+    lists: Lists,
+    failed: Int32,
+    current: _Current,
+    visit: Callable[[WorkItem, State], State],
+    state: State,
+) -> None:
+    """Visit the failed rows in pieces, as a `Schedule`. Their windows exceed k, since all of a shorter one passes."""
     while failed != 0:
         lane = ptx.top_bit(failed)
         row = Int32(cute.arch.block_idx()[0]) + lane * Int32(cute.arch.grid_dim()[0])
-        request, (start, end) = ptx.divide(row, inputs.tiling.rows_per_request), window(inputs.windows, row)
-        first, end, kept = uniform(start), uniform(end), Int32(0)
+        request = ptx.divide(row, params.tiling.rows_per_request)
+        start, end = window(params.windows, row)
+        first = warp.uniform(start)
+        end = warp.uniform(end)
+        kept = Int32(0)
         while first < end:
             last = cutlass.min(first + config.rescore_capacity - kept, end)
             current.set(_Piece(row, start, first, last, kept))
-            state = visit(Item(*map(uniform, (request, row, first & -config.scorer.tile_keys, last))), state)
-            first, kept = last, lists.k
+            state = visit(WorkItem(*map(warp.uniform, (request, row, first & -config.scorer.tile_keys, last))), state)
+            first = last
+            kept = lists.k
         failed ^= 1 << lane
 
 
-def _append(lists: Lists, current: _Current, row: OwnRow) -> Consume:
+def _append(lists: Lists, current: _Current, row: OwnRow) -> ScoreVisitor:
+    """Begin a row's epilogue, which appends every score of the current piece to the list."""
     wanted_row, start, first, last, kept = current.get()
     by_column = candidates(lists, wanted_row).at(kept - first)
     length = ptx.choose(row.live & (row.index == wanted_row), last - first, 0)
@@ -146,8 +159,10 @@ def _append(lists: Lists, current: _Current, row: OwnRow) -> Consume:
 
 @cute.jit
 def _keep_best(config: cutlass.Constexpr[IndexConfig], keeper: _Keeper, lists: Lists, current: _Current) -> None:
-    group, (row, _, first, last, kept) = keeper.context.group, current.get()
-    histogram.clear(keeper.context)
+    """Cut the list down to its best k, once a piece has been scored."""
+    group = keeper.context.group
+    row, _, first, last, kept = current.get()
+    radix.clear_histogram(keeper.context)
     group.sync()  # the piece is in the list
     size = kept + last - first
     pool = fetch_pool(group, lists, row, size, config.rescore_capacity, keeper.candidates, RESCORE_THREADS)

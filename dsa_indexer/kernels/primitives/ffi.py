@@ -24,8 +24,11 @@ INT32_MAX = 2**31 - 1
 INDEX_DTYPES = ("int32", "int64")
 
 # From tvm/ffi/c_api.h and dlpack.h, whose layouts are stable. Offsets count bytes.
+# The kinds of a TVMFFIAny:
 _NONE, _INT, _BOOL, _DLTENSOR_POINTER, _SMALL_STRING, _TENSOR_OBJECT = 0, 1, 2, 7, 11, 70
-_STRING_LENGTH, _VALUE = 4, 8  # within a TVMFFIAny
+# The offsets within a TVMFFIAny:
+_STRING_LENGTH, _VALUE = 4, 8
+# The offset of the DLTensor within a tensor object, and the offsets within that:
 _OBJECT_HEADER = 24
 _DATA, _DEVICE_TYPE, _DEVICE_INDEX, _RANK, _DTYPE, _SHAPE, _STRIDES, _BYTE_OFFSET = 0, 8, 12, 16, 20, 24, 32, 40
 _CUDA_DEVICE = 2
@@ -54,7 +57,7 @@ class TensorView(NamedTuple):
     def has_dtype(self, name: str) -> Boolean:
         code, bits = _CODES_AND_BITS[name]
         lanes = 1
-        return self.dtype == (code | bits << 8 | lanes << 16)
+        return self.dtype == (code | (bits << 8) | (lanes << 16))
 
     def has_shape(self, *shape: Int64 | Int32 | int) -> Boolean:
         matches = self.rank == len(shape)
@@ -78,7 +81,7 @@ class Reader:
         cuda.return_if_error([choose(Boolean(self.valid), 0, _CUDA_ERROR_INVALID_VALUE).ir_value()])
 
     def tensor(self, argument: Argument, dtypes: Collection[str], max_rank: int = 2) -> TensorView:
-        """None, or a tensor on the call's device with one of `dtypes`."""
+        """Read an argument that is None, or a tensor on the call's device with one of `dtypes`."""
         kind, value = _kind_and_value(argument)
         present = (kind == _TENSOR_OBJECT) | (kind == _DLTENSOR_POINTER)
         fields = value + choose(kind == _TENSOR_OBJECT, Int64(_OBJECT_HEADER), 0)
@@ -105,7 +108,7 @@ class Reader:
         return view
 
     def buffer(self, argument: Argument, dtype: str, *shape: Int64 | Int32) -> TensorView:
-        """None, or a tensor of `shape` whose rows are contiguous and do not overlap."""
+        """Read an argument that is None, or a tensor of `shape` whose rows are contiguous and do not overlap."""
         view = self.tensor(argument, [dtype])
         self.require(view.has_shape(*shape), when=view.present)
         self.require_writable(view, len(shape))
@@ -117,7 +120,7 @@ class Reader:
             self.require(view.strides[0] >= view.shape[1], when=view.shape[0] > 1)
 
     def positive(self, argument: Argument, limit: int = INT32_MAX, optional: bool = False) -> Int32:
-        """An int from 1 to `limit`. If it is `optional`, None gives 0."""
+        """Read an int from 1 to `limit`. If it is `optional`, None gives 0."""
         kind, value = _kind_and_value(argument)
         given = (kind != _NONE) | (not optional)
         self.require((kind == _INT) & (value >= 1) & (value <= limit), when=given)
@@ -129,7 +132,7 @@ class Reader:
         return Int32(value != 0)
 
     def choice(self, argument: Argument, *options: str | None) -> dict[str | None, Boolean]:
-        """For each of `options`, whether the argument is that one. tvm-ffi holds strings of up to 7 bytes in place."""
+        """Say for each of `options` whether the argument is that one. tvm-ffi holds up to 7 bytes in place."""
         kind, value = _kind_and_value(argument)
         length = _load(Int32, Int64(argument) + _STRING_LENGTH, Boolean(True))
         chosen: dict[str | None, Boolean] = {}
@@ -150,7 +153,7 @@ def _kind_and_value(argument: Argument) -> tuple[Int32, Int64]:
 
 @cute.jit
 def _load(kind: cutlass.Constexpr, address: Int64, when: Boolean) -> Any:
-    """An integer of `kind` from host memory. Under a false `when` it touches nothing and gives 0."""
+    """Load an integer of `kind` from host memory. Under a false `when` it touches nothing and gives 0."""
     value = kind(0)
     if when:
         value = kind(llvm.load(kind.mlir_type, llvm.inttoptr(llvm.PointerType.get(), address.ir_value())))

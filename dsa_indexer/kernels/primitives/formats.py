@@ -24,7 +24,7 @@ class Format:
         return {"float32": ptx.as_int32(0xFF800000), "bfloat16": 0xFF80, "float16": 0xFC00}[self.dtype]
 
     def decode(self, words: list[Int32]) -> list[Float32]:
-        """The values in `words`, in memory order."""
+        """Convert the values in `words` to fp32, in memory order."""
         if self.dtype == "float32":
             return [word.bitcast(Float32) for word in words]
         if self.dtype == "bfloat16":
@@ -36,7 +36,7 @@ class Format:
         return self.decode([bits])[0]
 
     def encode_at_least(self, value: Float32) -> Int32:
-        """A word filled with the lowest value of this dtype that is not below `value`."""
+        """Fill a word with the lowest value of this dtype that is not below `value`."""
         if self.dtype == "float32":
             return value.bitcast(Int32)
         if self._lacks_arithmetic:  # dropping the low half rounds toward zero, which is upward for a negative value
@@ -46,22 +46,23 @@ class Format:
         return ptx.asm(text, [Int32], value)[0]
 
     def subtract(self, word: Int32, other: Int32) -> Int32:
-        """The differences of the words' values. Subnormals and the sign of zero are kept."""
+        """Subtract the values of `other` from those of `word`. Subnormals and the sign of zero are kept."""
         if self._lacks_arithmetic:
             minus_one = ptx.as_int32(0xBF80 * BOTH_HALVES)
             return ptx.op("fma.rn.bf16x2", other, minus_one, word)
         return ptx.op(f"sub.rn.{self._word_type}", word, other)
 
     def mark_numbers(self, word: Int32) -> Int32:
-        """A word whose values have their sign bit set exactly where those of `word` are not NaN."""
+        """Return a word whose values have their sign bit set exactly where those of `word` are not NaN."""
         if self._lacks_arithmetic:  # a magnitude above infinity's carries into the sign bit
-            magnitude, infinity = 0x7FFF, 0x7F80
-            return ~((word & magnitude * BOTH_HALVES) + (magnitude - infinity) * BOTH_HALVES)
+            magnitude = 0x7FFF
+            infinity = 0x7F80
+            return ~((word & (magnitude * BOTH_HALVES)) + (magnitude - infinity) * BOTH_HALVES)
         return ptx.op(f"set.num.u32.{self._word_type}", word, word)
 
     @property
     def _lacks_arithmetic(self) -> bool:
-        """Before SM90, bf16 has no subtraction, comparison or directed rounding."""
+        """Say whether the dtype has no subtraction, comparison or directed rounding, like bf16 before SM90."""
         return self.dtype == "bfloat16" and not self.has_sm90_instructions
 
     @property

@@ -1,6 +1,7 @@
 """Consecutive warps of a block that work together behind a named barrier: the whole block, or any part of it."""
 
 from dataclasses import dataclass
+from enum import IntEnum
 
 import cutlass.cute as cute
 from cutlass import Boolean, Int32, Int64
@@ -10,6 +11,14 @@ from dsa_indexer.kernels.primitives.memory import Array, vector_aligned
 from dsa_indexer.kernels.primitives.warp import LANES
 
 _MAX_WARPS = 16
+
+
+class NamedBarrier(IntEnum):
+    """Every use of a block's 16 hardware barriers."""
+
+    BLOCK = 0  # all of its threads, as in `cute.arch.sync_threads`
+    QUERY_TILE = 1  # the math warps that share query tile 0. The next three are those of the other query tiles.
+    RESCORE_SELECTOR = 15  # the math warps of index/rescore.py, while they select
 
 
 @cute.struct
@@ -22,7 +31,7 @@ class GroupStorage:
 
 @dataclass(frozen=True)
 class Group:
-    """All of its threads call each method together."""
+    """Warps behind one named barrier. All of their threads call each method together."""
 
     threads: int
     barrier: Int32 | int
@@ -34,11 +43,13 @@ class Group:
 
     @staticmethod
     def of(threads: int, thread: Int32, barrier: Int32 | int, storage: GroupStorage) -> "Group":
-        """The group starts on a warp. Nothing else may use its `barrier`, from 0 to 15, while it does."""
+        """Form a group that starts on a warp. Nothing else may use its `barrier` while it does."""
         assert threads % LANES == 0, "a barrier counts whole warps"
         assert LANES <= threads <= _MAX_WARPS * LANES, f"the storage has a place for each of up to {_MAX_WARPS} warps"
-        lane, warp_index = thread & (LANES - 1), ptx.divide(thread, LANES)
-        sums, extremes = Array.of(storage.warp_sums), Array.of(storage.warp_extremes)
+        lane = thread & (LANES - 1)
+        warp_index = ptx.divide(thread, LANES)
+        sums = Array.of(storage.warp_sums)
+        extremes = Array.of(storage.warp_extremes)
         return Group(threads, barrier, thread, lane, warp_index, sums, extremes)
 
     @property
@@ -49,30 +60,30 @@ class Group:
         cute.arch.barrier(barrier_id=self.barrier, number_of_threads=self.threads)
 
     def count(self, condition: Boolean) -> Int32:
-        """A sync that gives the number of threads in which `condition` holds."""
+        """Synchronise, and count the threads in which `condition` holds."""
         total = ptx.op("bar.red.popc.u32", self.barrier, self.threads, condition, volatile=True)
         return warp.opaque(total)  # ptxas (12.9, 13.4) does not know that the lanes agree on it
 
     def exclusive_scan(self, value: Int32) -> Int32:
-        """The sum over the lower threads. Sync before the next scan or sum."""
+        """Sum the values of the lower threads. Sync before the next scan or sum."""
         within_warp = warp.inclusive_scan(value)
         self.warp_sums.store(self.warp, within_warp, when=self.lane == LANES - 1)
         self.sync()
         return warp.reduce("add", self.warp_sums.load(self.lane, when=self.lane < self.warp)) + within_warp - value
 
     def sum(self, value: Int32) -> Int32:
-        """Sync before the next scan or sum."""
+        """Sum the values of all threads. Sync before the next scan or sum."""
         self.warp_sums.store(self.warp, warp.reduce("add", value), when=self.lane == 0)
         self.sync()
         return self.last_total()
 
     def last_total(self) -> Int32:
-        """The sum of all the values of the scan that has just ended."""
+        """Return the sum of all the values of the scan that has just ended."""
         return warp.reduce("add", self.warp_sums.load(self.lane, when=self.lane < self.warps))
 
     def extremes(self, lowest: Int32, highest: Int32, buffer: int) -> tuple[Int32, Int32]:
-        """The minimum of the one and the maximum of the other. Sync before using the same `buffer`, 0 or 1, again."""
-        assert self.warps & (self.warps - 1) == 0, "a mask of the lane picks the warp that it reads"
+        """Find the minimum of `lowest` and the maximum of `highest`. Sync before reusing a `buffer`, 0 or 1."""
+        assert (self.warps & (self.warps - 1)) == 0, "a mask of the lane picks the warp that it reads"
         per_warp = self.warp_extremes.at(buffer * self.warps)
         per_warp.store_words(self.warp, [warp.reduce("min", lowest), warp.reduce("max", highest)], when=self.lane == 0)
         self.sync()

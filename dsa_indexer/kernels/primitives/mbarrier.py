@@ -10,7 +10,7 @@ from dsa_indexer.kernels.primitives.memory import Array
 
 
 def init(barrier: Array, arrivals: Int32 | int) -> None:
-    """Each phase ends after so many arrivals."""
+    """Set a barrier up so that each phase ends after so many `arrivals`."""
     ptx.do("mbarrier.init.shared.b64 [$0], $1;", barrier.address, arrivals)
 
 
@@ -24,7 +24,7 @@ def arrive_expecting(barrier: Array, tma_bytes: int, when: Boolean) -> None:
 
 
 def wait(barrier: Array, parity: Int32, has_sm90_instructions: bool) -> None:
-    """Until the latest phase of this parity has ended. On a new barrier, phase 1 counts as ended."""
+    """Wait until the latest phase of this parity has ended. On a new barrier, phase 1 counts as ended."""
     if has_sm90_instructions:
         poll = "mbarrier.try_wait.parity.shared.b64 done, [$0], $1;"
     else:  # this test returns at once, and a spinning warp would take issue slots from those that work

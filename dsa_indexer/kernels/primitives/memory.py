@@ -19,7 +19,7 @@ _SHARED_OFFSET_MASK = 2**24 - 1  # a shared address holds its block's cluster ra
 
 
 def dynamic_shared(struct: Any, *, clustered: bool = False) -> Any:
-    """The block's dynamic shared memory as a `cute.struct`, aligned to a line. Whole warps call it."""
+    """View the block's dynamic shared memory as a `cute.struct`, aligned to a line. Whole warps call it."""
     base = Int32(cute.arch.get_dyn_smem(Uint8, alignment=LINE_BYTES).toint())
     # Unless the address is masked or hidden, ptxas (12.9, 13.4) reads the cluster rank again at every use of it. That
     # also leads it into the fault that `Array.fetch_vector` describes.
@@ -28,13 +28,13 @@ def dynamic_shared(struct: Any, *, clustered: bool = False) -> Any:
 
 
 def checked_size(struct: Any, planned_bytes: int) -> Any:
-    """`struct`, whose size a planner knows as well, since it must work without the DSL."""
+    """Return `struct`, having checked its size against the planner's, which must be worked out without the DSL."""
     assert struct.size_in_bytes() == planned_bytes, f"{struct.size_in_bytes()} bytes, and {planned_bytes} are planned"
     return struct
 
 
 def vector_aligned(dtype: type, count: int) -> Any:
-    """The type of a `cute.struct` field: `count` items, which `Array.load_words` may read."""
+    """Return the type of a `cute.struct` field of `count` items, aligned so that `Array.load_words` may read it."""
     return cute.struct.Align[cute.struct.MemRange[dtype, count], VECTOR_BYTES]
 
 
@@ -48,19 +48,19 @@ class Array:
 
     @staticmethod
     def of(field: Any) -> "Array":
-        """A `MemRange` field of a `cute.struct` in shared memory."""
+        """View a `MemRange` field of a `cute.struct` in shared memory as an array."""
         pointer = field.data_ptr()
         return Array(Int32(pointer.toint()), pointer.dtype.width // 8)
 
     def at(self, index: Int32 | Int64 | int) -> "Array":
-        """The array that starts at item `index`."""
+        """Return the array that starts at item `index`."""
         return replace(self, address=self.address + self.address.dtype(index) * self.item_bytes)
 
     def viewed(self, item_bytes: int) -> "Array":
         return replace(self, item_bytes=item_bytes)
 
     def in_block(self, cluster_rank: Int32) -> "Array":
-        """The same shared array in another block of the cluster."""
+        """Return the same shared array in another block of the cluster."""
         address = ptx.op("mapa.shared::cluster.u32", self.address, cluster_rank)
         return replace(self, address=address, space="shared::cluster")
 
@@ -71,13 +71,13 @@ class Array:
         self._access("st", f"u{8 * self.item_bytes} [$0], $1", [], index, [self._kind(value)], when)
 
     def load_words(self, index: Int32 | int, count: int, when: Boolean | None = None) -> list[Int32]:
-        """`count` 32-bit words from item `index` on, which must be aligned to them or to a vector."""
+        """Load `count` 32-bit words from item `index` on, which must be aligned to them or to a vector."""
         if count > 4:
             return self.load_words(index, 4, when) + self.at(index).viewed(4).load_words(4, count - 4, when)
         return self._access("ld", f"{_words(count, 0)}, [${count}]", [Int32] * count, index, [], when)
 
     def store_words(self, index: Int32 | int, words: list[Any], when: Boolean | None = None) -> None:
-        """The reverse of `load_words`."""
+        """Store 32-bit words from item `index` on, which must be aligned to them or to a vector."""
         kind, registers = _words(min(4, len(words)), 1).split(" ", 1)
         self._access("st", f"{kind} [$0], {registers}", [], index, words[:4], when)
         if words[4:]:
@@ -87,7 +87,10 @@ class Array:
         self._access("red", "add.u32 [$0], 1", [], index, [], None)
 
     def fetch_increment(self) -> Int32:
-        """For a few lanes at a time: ptxas (12.9, 13.4) wraps an `add` in code that merges the lanes' atomics."""
+        """Add 1 to the first item atomically and return its old value, for a few lanes at a time.
+
+        It is an `inc`, since ptxas (12.9, 13.4) wraps an `add` in code that merges the lanes' atomics.
+        """
         return self._access("atom", "inc.u32 $0, [$1], 0x7FFFFFFF", [Int32], 0, [], None)[0]
 
     def set_bits(self, index: Int32, bits: Int32, when: Boolean | None = None) -> None:
@@ -106,9 +109,12 @@ class Array:
         Use `last_use` with care. If ptxas puts a uniform register in the copy's shared address, it loses the cache
         policy, and that of CUDA 12.9 leaves an illegal instruction, with desc[UR1]. tests/compile looks for that.
         """
-        hints, policy, operands = ".L2::64B" * scattered, "", [self.address, source.address, Boolean(when)]
+        hints = ".L2::64B" * scattered
+        policy = ""
+        operands = [self.address, source.address, Boolean(when)]
         if last_use:
-            hints, policy = ".L2::cache_hint" + hints, ", $3"
+            hints = ".L2::cache_hint" + hints
+            policy = ", $3"
             operands += ptx.asm("createpolicy.fractional.L2::evict_first.b64 $0, 1.0;", [Int64])
         ptx.do(f"@$2 cp.async.cg.shared.global{hints} [$0], [$1], 16{policy};", *operands)
 
@@ -119,8 +125,9 @@ class Array:
     def _access(
         self, verb: str, rest: str, results: list[type], index: Int32 | int, values: list[Any], when: Boolean | None
     ) -> list[Any]:
-        """The instruction `verb.space.rest`, whose `$` numbers count the results, the address and then the values."""
-        text, operands = f"{verb}.{self.space}.{rest};", [self.at(index).address, *values]
+        """Emit `verb.space.rest`, whose `$` numbers count the results, the address and then the values."""
+        text = f"{verb}.{self.space}.{rest};"
+        operands = [self.at(index).address, *values]
         if when is not None:
             zeros = "".join(f"mov.b{64 if kind is Int64 else 32} ${i}, 0; " for i, kind in enumerate(results))
             text = f"{zeros}@${len(results) + len(operands)} {text}"
@@ -129,7 +136,7 @@ class Array:
 
 
 def _words(count: int, first: int) -> str:
-    """The type and registers of an access, such as "v2.u32 {$1, $2}"."""
+    """Spell the type and registers of an access, such as "v2.u32 {$1, $2}"."""
     assert count in (1, 2, 4), "an access moves one, two or four words"
     registers = ", ".join(f"${first + i}" for i in range(count))
     return f"v{count}.u32 {{{registers}}}" if count > 1 else f"u32 {registers}"

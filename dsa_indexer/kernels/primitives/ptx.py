@@ -16,7 +16,7 @@ _CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
 
 
 def asm(text: str, results: list[type], *operands: Any, volatile: bool = False) -> list[Any]:
-    """Inline PTX, with `$0`, `$1`, ... naming the results and then the operands.
+    """Emit inline PTX and return its results. In `text`, `$0`, `$1`, ... name the results and then the operands.
 
     It must be `volatile` if it touches memory or other threads. Python ints are passed as Int32.
     """
@@ -37,18 +37,18 @@ def asm(text: str, results: list[type], *operands: Any, volatile: bool = False) 
 
 
 def op(name: str, *operands: Any, result: type = Int32, volatile: bool = False) -> Any:
-    """The instruction `name result, operands...`."""
+    """Emit the instruction `name result, operands...` and return its result."""
     registers = ", ".join(f"${i}" for i in range(len(operands) + 1))
     return asm(f"{name} {registers};", [result], *operands, volatile=volatile)[0]
 
 
 def do(text: str, *operands: Any) -> None:
-    """An instruction that is run for its effect."""
+    """Emit an instruction that is run for its effect."""
     asm(text, [], *operands, volatile=True)
 
 
 def choose(condition: Boolean, if_true: Any, if_false: Any) -> Any:
-    """A branch-free conditional."""
+    """Pick one of two values without a branch."""
     kind = next((value.dtype for value in (if_true, if_false) if not isinstance(value, int)), Int32)
     return kind(cutlass.select_(condition, kind(if_true), kind(if_false)))
 
@@ -58,43 +58,43 @@ def clamp(value: Any, low: Any, high: Any) -> Any:
 
 
 def divide(dividend: Int32, divisor: Int32 | int) -> Int32:
-    """Unsigned division, which spares the DSL's corrections for Python's rounding."""
+    """Divide as unsigned numbers, which spares the DSL's corrections for Python's rounding."""
     return Int32(Uint32(dividend) // Uint32(divisor))
 
 
 def divide_small(dividend: Int32, divisor: Int32) -> Int32:
-    """Quicker than `divide` by a run-time divisor, and exact for dividends below 2^20."""
+    """Divide a number below 2^20 exactly, and more quickly than `divide` does by a run-time divisor."""
     return Int32((Float32(dividend) + 0.5) * cute.arch.rcp_approx(Float32(divisor)))
 
 
 def multiply_high(a: Int32, b: Int32) -> Int32:
-    """The upper word of the unsigned product."""
+    """Return the upper word of the unsigned product."""
     return Int32(cute.arch.mul_hi(Uint32(a), Uint32(b)))
 
 
 def scatter(number: Int32, limit: Int32 | int) -> Int32:
-    """A hash of `number` that lies below `limit`. That of 0 is 0."""
+    """Hash `number` to a value below `limit`. The hash of 0 is 0."""
     hashed = number * _GOLDEN_RATIO
     return multiply_high((hashed ^ shift_right(hashed, 15)) * _GOLDEN_RATIO, limit)
 
 
 def as_int32(bits: int) -> int:
-    """The signed constant with these 32 bits."""
-    return bits - (bits >> 31 << 32)
+    """Return the signed constant with these 32 bits."""
+    return bits - ((bits >> 31) << 32)
 
 
 def shift_right(value: Int32, bits: Int32 | int) -> Int32:
-    """A logical shift. Unlike `>>`, it is defined for 32 bits and more."""
+    """Shift right logically. Unlike `>>`, this is defined for 32 bits and more."""
     return op("shr.u32", value, bits)
 
 
 def top_bit(mask: Int32) -> Int32:
-    """The index of the highest set bit, or -1."""
+    """Return the index of the highest set bit, or -1."""
     return Int32(cute.arch.bfind(Uint32(mask)))
 
 
 def nth_bit(mask: Int32, n: Int32) -> Int32:
-    """The index of the set bit that has n set bits below it."""
+    """Return the index of the set bit that has n set bits below it."""
     bit = Int32(0)
     for width in (16, 8, 4, 2, 1):
         bit = choose(popcount(mask & low_bits(bit + width)) <= n, bit + width, bit)
@@ -106,17 +106,19 @@ def popcount(mask: Int32) -> Int32:
 
 
 def low_bits(count: Int32) -> Int32:
-    """A mask of the lowest `count` bits; all 32 for more."""
+    """Return a mask of the lowest `count` bits, or of all 32 for a larger count."""
     return op("bmsk.clamp.b32", 0, count)
 
 
 def has_bit(mask: Int32, bit: int) -> Boolean:
-    return mask & as_int32(1 << bit) != 0
+    return (mask & as_int32(1 << bit)) != 0
 
 
 def pick_bytes(low: Int32, high: Int32, picks: Sequence[int], *, signs: bool = False) -> Int32:
-    """A word of four bytes, the lowest first, picked from bytes 0 to 3 of `low` and 4 to 7 of `high`.
+    """Build a word of four bytes, the lowest first, picked from bytes 0 to 3 of `low` and 4 to 7 of `high`.
 
     With `signs`, each is filled with its top bit. `cute.arch.prmt` is volatile (DSL 4.8), so it is never optimised out.
     """
-    return op("prmt.b32", low, high, sum((pick | 8 * signs) << 4 * place for place, pick in enumerate(picks)))
+    sign_flag = 8 if signs else 0
+    nibbles = sum((pick | sign_flag) << (4 * place) for place, pick in enumerate(picks))
+    return op("prmt.b32", low, high, nibbles)

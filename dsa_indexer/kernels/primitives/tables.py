@@ -39,7 +39,7 @@ class Requests(NamedTuple):
 
 
 def table_of(view: TensorView) -> Table:
-    """The table of a tensor, or an absent one. It runs in the host function."""
+    """Describe a tensor as a table, and None as an absent one. It runs in the host function."""
     row_stride, column_stride = (stride * Int64(view.item_bytes) for stride in view.strides)
     return Table(view.address, row_stride, column_stride, view.item_bytes)
 
@@ -60,31 +60,35 @@ def read_requests(
 
 
 def entry(table: Table, row: Int32, column: Int32 | int = 0) -> Array:
-    """Its first word is the entry's low half, whichever the table's dtype."""
+    """Locate an entry of the table. Its first word is the low half, whichever the table's dtype."""
     return Array(table.address + Int64(row) * table.row_stride + Int64(column) * table.column_stride, 4, "global")
 
 
 def look_up(table: Table, row: Int32, column: Int32 | int = 0) -> Int64:
-    """The whole entry, or 0 if the table is absent."""
-    words, wide = entry(table, row, column), table.item_bytes == 8
+    """Load a whole entry, or give 0 if the table is absent."""
+    words = entry(table, row, column)
+    wide = table.item_bytes == 8
     return Int64(words.load(when=table.item_bytes == 4)) | words.viewed(8).load(when=Boolean(wide))
 
 
 def table_row(requests: Requests, request: Int32) -> Int32:
-    """Or -1, if its entry names no row of the table."""
+    """Return the row of the table that a request uses, or -1 if its entry names none."""
     named = look_up(requests.entries, request)  # an int32 has no sign here, so a negative one is too large as well
     checked = ptx.choose(Uint64(named) < Uint64(requests.table_rows), Int32(named), -1)
     return ptx.choose(requests.entries.item_bytes == 0, request, checked)
 
 
 def make_divisor(value: Int32) -> Divisor:
-    """The shift is ceil(log2(value)), and the multiplier ceil(2^(31 + shift) / value). 0 divides as 1 does."""
+    """Prepare division by `value`, where 0 divides as 1 does. It runs in the host function.
+
+    The shift is ceil(log2(value)), and the multiplier ceil(2^(31 + shift) / value).
+    """
     nonzero = Int64(cutlass.max(value, 1))
     shift = sum((Int32(nonzero > (1 << bit)) for bit in range(31)), Int32(0))
     return Divisor(value, Int32(((Int64(1) << Int64(31 + shift)) + nonzero - 1) // nonzero), shift)
 
 
 def divide(dividend: Int32, by: Divisor) -> tuple[Int32, Int32]:
-    """The quotient and the remainder of a dividend that is not negative."""
+    """Return the quotient and the remainder of a dividend that is not negative."""
     quotient = ptx.shift_right(ptx.multiply_high(2 * dividend, by.multiplier), by.shift)
     return quotient, dividend - quotient * by.divisor

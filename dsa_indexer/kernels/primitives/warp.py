@@ -11,18 +11,27 @@ LANES = 32
 
 
 def reduce(operation: str, value: Int32) -> Int32:
-    """The "add", "min" or "max" of the lanes' values."""
+    """Reduce the lanes' values by the `operation` "add", "min" or "max"."""
     return cute.arch.warp_redux_sync(value, operation)
 
 
 def opaque(value: Int32) -> Int32:
-    """A value that all lanes share, unchanged. The compiler cannot see that, and forgets where it came from."""
+    """Return a value that all lanes share, unchanged, in such a way that the compiler forgets where it came from."""
     return reduce("max", value)
 
 
 def pinned(value: Any) -> Any:
-    """A lane's own value, through a shuffle that ptxas can neither move nor see through."""
+    """Return a lane's own value through a shuffle, which ptxas can neither move nor see through.
+
+    Where registers are short, as around the scorer's products, ptxas (12.9, 13.4) would otherwise compute an address
+    again for every tile, and would spill what it had hoisted out of an outer loop.
+    """
     return cute.arch.shuffle_sync_bfly(value, 0)
+
+
+def uniform(value: Int32) -> Int32:
+    """Tell ptxas that all lanes hold the same value. Under a branch on any other, it serialises every wgmma."""
+    return Int32(cute.arch.make_warp_uniform(value))
 
 
 def ballot(condition: Boolean) -> Int32:
@@ -34,7 +43,7 @@ def read_lane(value: Int32, lane: Int32 | int) -> Int32:
 
 
 def inclusive_scan(value: Int32) -> Int32:
-    """The sum over this lane and the lower ones. It uses the shuffle's own predicate, which `cute.arch` drops."""
+    """Sum the values of this lane and the lower ones, using the shuffle's own predicate, which `cute.arch` drops."""
     text = "{ .reg .pred p; shfl.sync.up.b32 $0|p, $1, $2, 0, -1; @p add.s32 $0, $0, $1; }"
     for distance in (1, 2, 4, 8, 16):
         (value,) = ptx.asm(text, [Int32], value, distance, volatile=True)

@@ -71,13 +71,15 @@ def read_windows(
 
 
 def stated_word(windows: Windows, row: Int32, lane: Int32) -> tuple[Array, Boolean]:
-    """Where one word of the row's length and start lies, and whether it exists. A warp reads them all in one load.
+    """Locate one word of the row's length and start, and say whether it exists, so that a warp reads all in one load.
 
     Lanes 0 and 1 get the length's low and high word, and lanes 2 and 3 the start's.
     """
     request, draft = tables.divide(row, windows.rows_per_length)
-    length, start = tables.entry(windows.lengths, request, draft), tables.entry(windows.starts, row)
-    entry, word = Array(ptx.choose(lane < 2, length.address, start.address), 4, "global"), lane & 1
+    length = tables.entry(windows.lengths, request, draft)
+    start = tables.entry(windows.starts, row)
+    entry = Array(ptx.choose(lane < 2, length.address, start.address), 4, "global")
+    word = lane & 1
     return entry.at(word), ptx.choose(lane < 2, windows.lengths.item_bytes, windows.starts.item_bytes) > 4 * word
 
 
@@ -85,20 +87,25 @@ def stated_word(windows: Windows, row: Int32, lane: Int32) -> tuple[Array, Boole
 def window(
     windows: Windows, row: Int32, roughly: cutlass.Constexpr[bool] = False, words: Int32 | None = None
 ) -> tuple[Int32, Int32]:
-    """The start and the end, with 0 <= start <= end <= cols. It reads the tables, unless given each `stated_word`.
+    """Return a row's start and end, with 0 <= start <= end <= cols, from the tables or from each lane's `stated_word`.
 
     `roughly` spares the 64-bit division. That is a subroutine, and once a divergent warp may call it, ptxas (12.9,
     13.4) takes the warp for divergent after every call.
     """
     start, end = Int32(0), windows.cols
     if windows.plain != 0:
-        end = ptx.clamp(_plain_length(windows, row, words), 0, end)
+        if cutlass.const_expr(words is None):
+            end = ptx.clamp(tables.entry(windows.lengths, row).load(), 0, end)
+        else:
+            end = ptx.clamp(warp.read_lane(words, 0), 0, end)
     else:  # in 64 bits, so that nothing wraps
         request, draft = tables.divide(row, windows.rows_per_length)
         if cutlass.const_expr(words is None):
-            length, wild_start = tables.look_up(windows.lengths, request, draft), tables.look_up(windows.starts, row)
+            length = tables.look_up(windows.lengths, request, draft)
+            wild_start = tables.look_up(windows.starts, row)
         else:
-            length, wild_start = _joined(windows.lengths, words, 0), _joined(windows.starts, words, 2)
+            length = _joined(windows.lengths, words, 0)
+            wild_start = _joined(windows.starts, words, 2)
         later_drafts = Int64(windows.staggered * (windows.rows_per_length.divisor - 1 - draft))
         length = cutlass.max(length, later_drafts) - later_drafts
         if windows.compress_ratio != 1:
@@ -113,11 +120,7 @@ def window(
     return start, end
 
 
-def _plain_length(windows: Windows, row: Int32, words: Int32 | None) -> Int32:
-    return tables.entry(windows.lengths, row).load() if words is None else warp.read_lane(words, 0)
-
-
 def _joined(table: Table, words: Int32, lane: int) -> Int64:
-    """The entry whose words this lane and the next hold."""
+    """Put together the table entry whose words `lane` and the next lane hold."""
     low, high = warp.read_lane(words, lane), warp.read_lane(words, lane + 1)
     return ptx.asm("mov.b64 $0, {$1, $2};", [Int64], low, ptx.choose(table.item_bytes == 8, high, low >> 31))[0]

@@ -1,1 +1,1 @@
-"""The scorer. Start reading at kernel.py; docs/scorer.md has the overview."""
+"""The scorer. Start reading at kernel.py; docs/internals.md has the overview."""

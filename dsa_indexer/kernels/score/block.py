@@ -1,23 +1,67 @@
-"""A thread's place in its block, and the block's shared memory."""
+"""What every phase works with: the kernel's arguments, a block's shared memory and a thread's place in it."""
 
 # mypy: disable-error-code="valid-type"
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import cutlass.cute as cute
 from cutlass import AddressSpace, Int32, Int64, Uint8
 
 from dsa_indexer.kernels.primitives import ptx, warp
 from dsa_indexer.kernels.primitives.memory import Array, checked_size, vector_aligned
+from dsa_indexer.kernels.primitives.tables import Divisor, Requests, Table
 from dsa_indexer.kernels.primitives.warp import LANES
+from dsa_indexer.kernels.primitives.windows import Windows
 from dsa_indexer.kernels.score.config import ScoreConfig
-from dsa_indexer.kernels.score.swizzle import PATTERN_BYTES, Tile
+from dsa_indexer.kernels.score.tiles import PATTERN_BYTES, SwizzledTile
+
+
+class QueryParams(NamedTuple):
+    vectors: Table  # [rows, heads]
+    weights: Table  # [rows, heads], or absent
+    bf16_weights: Int32  # 1 if weights of two bytes are bf16, and 0 if fp16
+    heads: Int32
+
+
+class KeyParams(NamedTuple):
+    """Where the keys lie. Packed keys are one page that holds them all."""
+
+    vectors: Table  # [pages, keys per page]
+    scales: Table  # [pages, keys per page], or absent
+    table: Table  # [requests, pages per request]
+    pages: Int32
+    page_shift: Int32  # log2 of the keys per page
+    cache_policy: Int64  # for TMA
+    requests: Requests
+
+
+class Tiling(NamedTuple):
+    """How the rows are cut into row tiles, and those dealt to blocks. It depends on shapes, never on lengths."""
+
+    rows_per_request: Int32  # that share their keys. Packed rows all do.
+    query_tiles: Int32  # in a row tile: 1, 2 or 4
+    row_tiles_per_request: Divisor
+    row_tiles: Int32
+    row_tiles_per_wave: Int32
+    blocks_per_wave: Divisor
+    stages: Int32
+    item_cost: Int32  # the time that it takes to begin a work item, in key tiles
+
+
+class ScoreParams(NamedTuple):
+    """The scorer's run-time arguments. A `Table` in them may hold floats or whole vectors; its strides count bytes."""
+
+    queries: QueryParams
+    keys: KeyParams
+    windows: Windows
+    min_length: Int32  # at least 1. A shorter window needs no scores, and may get some or none.
+    tiling: Tiling
 
 
 def _storage(config: ScoreConfig) -> Any:
     @cute.struct
-    class Storage:
+    class ScoreStorage:
         arena: vector_aligned(Uint8, config.arena_bytes)
         key_info: vector_aligned(Int64, config.max_stages * config.tile_keys)
         weights: vector_aligned(Int32, config.warpgroups * config.width)
@@ -27,18 +71,18 @@ def _storage(config: ScoreConfig) -> Any:
         warp_sums: vector_aligned(Int32, LANES)
         item_count: vector_aligned(Int32, 1)
 
-    return checked_size(Storage, config.shared_bytes)
+    return checked_size(ScoreStorage, config.shared_bytes)
 
 
 @dataclass(frozen=True)
-class Shared:
-    """The arena is shared out at run time, so fewer rows leave room for a deeper ring.
+class ScoreShared:
+    """A block's shared memory. The arena is shared out at run time, so fewer rows leave room for more stages.
 
-    | key tile 0 | key tile 1 | ... ring ... | query tile 1 | query tile 0 |
+    | key tile 0 | key tile 1 | ... stages ... | query tile 1 | query tile 0 |
     """
 
     arena: Array
-    key_info: Array  # two words for each key in the ring: its scale, and whether its page exists
+    key_info: Array  # two words for each key in the pipeline: its scale, and whether its page exists
     weights: Array  # those of each query tile, on their way to registers
     items: Array  # this block's share of the work
     full: Array  # an mbarrier for each stage, which says that its keys have arrived
@@ -48,44 +92,36 @@ class Shared:
 
 
 @dataclass(frozen=True)
-class Block:
+class ScoreBlock:
     config: ScoreConfig
-    shared: Shared
+    shared: ScoreShared
     thread: Int32
     warp: Int32  # the compiler knows that it is the same in all lanes
 
     @staticmethod
-    def current(config: ScoreConfig) -> "Block":
+    def current(config: ScoreConfig) -> "ScoreBlock":
         base = warp.opaque(Int32(cute.arch.get_dyn_smem(Uint8, alignment=PATTERN_BYTES).toint()))
         storage = _storage(config)(cute.make_ptr(Uint8, base, AddressSpace.smem, assumed_align=PATTERN_BYTES))
-        shared = Shared(**{name: Array.of(getattr(storage, name)) for name in Shared.__annotations__})
+        shared = ScoreShared(**{name: Array.of(getattr(storage, name)) for name in ScoreShared.__annotations__})
         thread = Int32(cute.arch.thread_idx()[0])
-        return Block(config, shared, thread, uniform(ptx.divide(thread, LANES)))
+        return ScoreBlock(config, shared, thread, warp.uniform(ptx.divide(thread, LANES)))
 
     @property
     def lane(self) -> Int32:
         return self.thread & (LANES - 1)
 
-    def with_pinned_thread(self) -> "Block":
-        """Nothing that is derived from the result's thread index can be computed ahead of this call."""
-        return replace(self, thread=pinned(self.thread))
+    def with_pinned_thread(self) -> "ScoreBlock":
+        """Return this block with a thread index from which nothing can be computed ahead of this call."""
+        return replace(self, thread=warp.pinned(self.thread))
 
-    def key_tile(self, stage: Int32) -> Tile:
+    def key_tile(self, stage: Int32) -> SwizzledTile:
         config = self.config
-        return Tile(self.shared.arena.at(stage * config.key_tile_bytes).address, config.tile_keys, config.key_bytes)
+        return SwizzledTile(
+            self.shared.arena.at(stage * config.key_tile_bytes).address, config.tile_keys, config.key_bytes
+        )
 
-    def query_tile(self, index: Int32) -> Tile:
-        config, size = self.config, self.config.query_tile_bytes
+    def query_tile(self, index: Int32) -> SwizzledTile:
+        config = self.config
+        size = self.config.query_tile_bytes
         address = self.shared.arena.at(config.arena_bytes - (index + 1) * size).address
-        return Tile(warp.opaque(address), config.width, size // config.width)
-
-
-def uniform(value: Int32) -> Int32:
-    """Tells ptxas that all lanes hold the same value. Under a branch on any other, it serialises every wgmma."""
-    return Int32(cute.arch.make_warp_uniform(value))
-
-
-def pinned(value: Any) -> Any:
-    """Registers are so short around the products that ptxas (12.9, 13.4) would otherwise compute addresses again for
-    every key tile, and would spill what it had hoisted out of the loop over work items."""
-    return warp.pinned(value)
+        return SwizzledTile(warp.opaque(address), config.width, size // config.width)

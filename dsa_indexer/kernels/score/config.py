@@ -19,13 +19,13 @@ WARPGROUP_THREADS = 128
 QUAD = 4  # consecutive lanes that hold the products of the same keys
 MAX_CHAIN = 32  # heads that are summed one after the other: see heads.py
 
-Layout = Literal["packed", "paged", "small_pages"]  # small pages have fewer keys than a tile
+KeyLayout = Literal["packed", "paged", "small_pages"]  # small pages have fewer keys than a tile
 Mma = Literal["wgmma", "mma_sync", "mma_sync_widened"]  # the last turns FP8 into fp16 first
 
 
 @dataclass(frozen=True)
 class ScoreConfig:
-    """Configs of one dtype, dim, heads, arch and mma give a score the same bits."""
+    """A variant of the scorer. Those of one dtype, dim, heads, arch and mma give a score the same bits."""
 
     entry: ClassVar[str] = "dsa_indexer.kernels.score.entry"
     sources: ClassVar[tuple[str, ...]] = (
@@ -39,21 +39,23 @@ class ScoreConfig:
     dim: int
     heads: int  # rounded up to a power of two
     arch: str
-    layout: Layout
+    layout: KeyLayout
     mma: Mma
     width: int  # vectors in a query tile, which is the N of a warpgroup's product
     tile_keys: int
-    warpgroups: int  # that score. One more loads the keys.
+    warpgroups: int  # of math warps. One more holds the producers.
     max_stages: int
     max_items: int  # row tiles that one grid of blocks shares out
     arena_bytes: int  # shared memory for key tiles and query tiles
     like: str | None = None  # another arch, whose limits and instructions it keeps to, so that `arch` can test them
-    sparsity: int = 1  # it scores one key in so many: see sampling.py
+    sparsity: int = 1  # it scores one key in so many: see `schedule.sampled_column`
 
     def __post_init__(self) -> None:
-        width, heads, stages = self.width, self.heads, self.max_stages
+        width = self.width
+        heads = self.heads
+        stages = self.max_stages
         require(self.dim in DIMS, f"a dim of {self.dim}: a vector must fill whole swizzle patterns")
-        require(heads & (heads - 1) == 0 and 0 < heads <= MAX_HEADS, f"{heads} heads: rows must divide a query tile")
+        require((heads & (heads - 1)) == 0 and 0 < heads <= MAX_HEADS, f"{heads} heads: rows must divide a query tile")
         require(width in (16, 32, 64, 128) and width >= heads, f"a width of {width}: it must hold whole rows")
         require(
             min(heads, MAX_CHAIN) <= 2 * width // QUAD,
@@ -123,12 +125,12 @@ class ScoreConfig:
 
     @property
     def lane_rows(self) -> int:
-        """The rows that a lane scores: see heads.py."""
+        """Count the rows that a lane scores: see heads.py."""
         return max(1, self.query_tile_rows // QUAD)
 
     @property
     def lane_keys(self) -> int:
-        """The keys of a tile that a lane scores for each of them."""
+        """Count the keys of a tile that a lane scores for each of its rows."""
         return self.tile_keys // MMA_KEYS * (1 if self.heads > MAX_CHAIN else 2)
 
     @property
@@ -138,7 +140,7 @@ class ScoreConfig:
         )
 
     def stages(self, query_tiles: int) -> int:
-        """The key tiles that the arena holds beside so many query tiles, as many for each warpgroup."""
+        """Count the key tiles that the arena holds beside so many query tiles, as many for each warpgroup."""
         fitting = (self.arena_bytes - query_tiles * self.query_tile_bytes) // self.key_tile_bytes
         return min(self.max_stages, fitting // self.warpgroups * self.warpgroups)
 
@@ -148,6 +150,9 @@ def query_tile_bytes(key_bytes: int, width: int, mma: Mma) -> int:
 
 
 def fixed_bytes(stages: int, tile_keys: int, weights: int, items: int) -> int:
-    """The shared memory beside the arena. block.py checks it against its struct."""
-    key_info, barriers, warp_sums, item_count = 8 * tile_keys * stages, 2 * 8 * stages, 4 * 32, 16
+    """Return the bytes of shared memory beside the arena. block.py checks them against its struct."""
+    key_info = 8 * tile_keys * stages
+    barriers = 2 * 8 * stages
+    warp_sums = 4 * 32
+    item_count = 16
     return key_info + barriers + 4 * weights + 16 * items + warp_sums + item_count

@@ -12,28 +12,29 @@ from dsa_indexer.kernels.primitives.ffi import INDEX_DTYPES, INT32_MAX, Argument
 from dsa_indexer.kernels.primitives.memory import VECTOR_BYTES
 from dsa_indexer.kernels.primitives.tables import Table
 from dsa_indexer.kernels.primitives.windows import read_windows
-from dsa_indexer.kernels.score import kernel, store, tma
-from dsa_indexer.kernels.score.arguments import Inputs, Keys, Queries, Tiling
+from dsa_indexer.kernels.score import kernel, tiles
+from dsa_indexer.kernels.score.block import KeyParams, QueryParams, ScoreParams, Tiling
 from dsa_indexer.kernels.score.config import KEY_ITEM_BYTES, MAX_KEYS, MAX_PAGE_SIZE, MAX_QUERY_ROWS, ScoreConfig
+from dsa_indexer.kernels.score.epilogue import EpilogueParams
 
 _MAX_WAVE_COST = 2**30  # the kernel sums a wave's key tiles in 32 bits
 
 
-class Scoring(NamedTuple):
+class ScoreSetup(NamedTuple):
     """What the arguments that `score` and `index` share come to."""
 
-    inputs: Inputs
+    params: ScoreParams
     batch: Int64  # the number of requests
     page_size: Int32  # packed keys are one page
     blocks: Int32
 
 
 def first_tensor(config: ScoreConfig) -> cute.Tensor:
-    """The queries, as tvm-ffi checks them."""
+    """Describe the queries, for tvm-ffi to check."""
     per_vector = VECTOR_BYTES // KEY_ITEM_BYTES[config.dtype]
     shape = (cute.sym_int64(), cute.sym_int64(), config.dim)
     strides = (cute.sym_int64(divisibility=per_vector), cute.sym_int64(divisibility=per_vector), 1)
-    return cute.runtime.make_fake_tensor(tma.DTYPES[config.dtype], shape, strides, assumed_align=VECTOR_BYTES)
+    return cute.runtime.make_fake_tensor(tiles.DTYPES[config.dtype], shape, strides, assumed_align=VECTOR_BYTES)
 
 
 @cute.jit
@@ -52,7 +53,7 @@ def launch(
     compress_ratio: Argument,
     requests: Argument,
     relative: Argument,
-    # Its output, as `store.Output` describes it
+    # Its output, as `EpilogueParams` describes it
     out: Argument,
     masks: Boolean,
     from_start: Boolean,
@@ -86,14 +87,14 @@ def launch(
         is_chunk=is_chunk,
     )
     rows = queries.shape[0]
-    cols = scoring.inputs.windows.cols
+    cols = scoring.params.windows.cols
     scores = reader.tensor(out, ["float32"])
     width = ptx.choose(from_start, scores.shape[1], Int64(cols))
     reader.require(scores.has_shape(rows, width) & (width <= MAX_KEYS))
     reader.require_writable(scores, rank=2)
     reader.refuse_unless_valid()
 
-    output = store.Output(
+    output = EpilogueParams(
         tables.table_of(scores), Int32(rows), Int32(width), Int32(masks), Int32(from_start), Int32(is_scratch)
     )
     if (cols > 0) & (width > 0):
@@ -118,7 +119,7 @@ def read_scoring(
     sms: Int32,
     min_length: Int32,
     is_chunk: Boolean,
-) -> Scoring:
+) -> ScoreSetup:
     """Read the queries, the keys and the windows. Only paged keys use `requests`."""
     rows, heads, _ = queries.shape
     reader.require((rows >= 1) & (rows <= MAX_QUERY_ROWS) & (heads >= 1) & (heads <= config.heads))
@@ -149,28 +150,28 @@ def read_scoring(
 
     tiling, blocks = _tile_rows(config, Int32(rows), rows_per_request, Int32(cols), sms)
     read_once = tiling.row_tiles_per_request.divisor == 1  # then L2 had better keep the scores, which are read next
-    inputs = Inputs(
-        Queries(query_vectors, tables.table_of(factors), Int32(factors.has_dtype("bfloat16")), Int32(heads)),
-        Keys(
+    params = ScoreParams(
+        QueryParams(query_vectors, tables.table_of(factors), Int32(factors.has_dtype("bfloat16")), Int32(heads)),
+        KeyParams(
             vectors=key_vectors,
             scales=scales,
             table=tables.table_of(table),
             pages=Int32(pages),
             page_shift=tables.make_divisor(Int32(page_size)).shift,
-            cache_policy=ptx.choose(read_once, Int64(tma.EVICT_FIRST), Int64(tma.EVICT_NORMAL)),
+            cache_policy=ptx.choose(read_once, Int64(tiles.EVICT_FIRST), Int64(tiles.EVICT_NORMAL)),
             requests=named,
         ),
         windows,
         min_length,
         tiling,
     )
-    return Scoring(inputs, batch, Int32(page_size), blocks)
+    return ScoreSetup(params, batch, Int32(page_size), blocks)
 
 
 def _read_keys(
     reader: Reader, config: ScoreConfig, keys: Argument, key_scales: Argument, any_address: Int64
 ) -> tuple[Table, Table, Int64, Int64]:
-    """The vectors and the scales as tables of `[pages, keys per page]`, and those two sizes."""
+    """Read the vectors and the scales as tables of `[pages, keys per page]`, and return those two sizes too."""
     rank = 3 if config.paged else 2
     vectors = reader.tensor(keys, [config.dtype], max_rank=rank)
     scales = reader.tensor(key_scales, ["float32"])
@@ -183,8 +184,10 @@ def _read_keys(
         page_stride, key_stride, _ = vectors.strides
         scale_table = tables.table_of(scales)
     else:
-        pages, page_size = Int64(1), vectors.shape[0]
-        page_stride, key_stride = Int64(0), vectors.strides[0]
+        pages = Int64(1)
+        page_size = vectors.shape[0]
+        page_stride = Int64(0)
+        key_stride = vectors.strides[0]
         scale_table = tables.table_of(scales._replace(strides=(Int64(0), scales.strides[0])))
 
     # TMA wants an address and aligned strides even where it will not use them.
@@ -200,7 +203,7 @@ def _read_keys(
 def _tile_rows(
     config: ScoreConfig, rows: Int32, rows_per_request: Int32, cols: Int32, sms: Int32
 ) -> tuple[Tiling, Int32]:
-    """Cut the rows into row tiles, and those into waves of one block for each SM. Gives the blocks in all, too.
+    """Cut the rows into row tiles, and those into waves of one block for each SM. Also count the blocks in all.
 
     A row tile has as few query tiles as hold a request's rows. There are as few waves as can list the row tiles.
     """
@@ -229,9 +232,10 @@ def _tile_rows(
     return tiling, sms * waves
 
 
-def _launch_kernel(config: ScoreConfig, stream: CUstream, scoring: Scoring, output: store.Output) -> None:
-    key_map = tma.map_keys(config, scoring.inputs.keys, scoring.page_size) if config.uses_tma else None
-    kernel.score(config, scoring.inputs, key_map, output).launch(
+def _launch_kernel(config: ScoreConfig, stream: CUstream, scoring: ScoreSetup, output: EpilogueParams) -> None:
+    keys = scoring.params.keys
+    key_map = tiles.map_keys(config, keys.vectors, keys.pages, scoring.page_size) if config.uses_tma else None
+    kernel.score(config, scoring.params, key_map, output).launch(
         grid=[scoring.blocks, 1, 1],
         block=[config.threads, 1, 1],
         smem=config.shared_bytes,

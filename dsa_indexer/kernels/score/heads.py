@@ -16,7 +16,7 @@ from cutlass import Boolean, Float32, Int32
 
 from dsa_indexer.kernels.primitives import ptx
 from dsa_indexer.kernels.primitives.warp import LANES
-from dsa_indexer.kernels.score.block import Block
+from dsa_indexer.kernels.score.block import ScoreBlock
 from dsa_indexer.kernels.score.config import MAX_CHAIN, QUAD, WARPGROUP_WARPS, ScoreConfig
 
 WARP_KEYS = 16
@@ -26,14 +26,14 @@ _EVERY_QUAD = 0x11111111  # the mask of their first lanes
 
 @dataclass(frozen=True)
 class Heads:
-    """An *index* numbers the (row, head) pairs of a query tile, row by row."""
+    """A lane's part of the products. An *index* numbers the (row, head) pairs of a query tile, row by row."""
 
     config: ScoreConfig
     lane: Int32
     warp: Int32  # within its warpgroup
 
     @staticmethod
-    def of(block: Block) -> "Heads":
+    def of(block: ScoreBlock) -> "Heads":
         return Heads(block.config, block.lane, block.warp & (WARPGROUP_WARPS - 1))
 
     @property
@@ -42,28 +42,29 @@ class Heads:
 
     @property
     def first_index(self) -> Int32:
-        """That of this lane's first slot."""
+        """Return the index of this lane's first slot."""
         return (self.lane & (QUAD - 1)) * self.slots
 
     def index_at(self, position: Int32) -> Int32:
-        """What belongs at a position of the query tile. Of every 8 positions, each lane of a quad gets two."""
-        quad_lane, slot = (position >> 1) & (QUAD - 1), (position >> 3) * 2 + (position & 1)
+        """Return the index that belongs at a position of the query tile. Of every 8, each lane of a quad gets two."""
+        quad_lane = (position >> 1) & (QUAD - 1)
+        slot = (position >> 3) * 2 + (position & 1)
         return quad_lane * self.slots + slot
 
     @property
     def rows(self) -> list[Int32]:
-        """The rows of the query tile that this lane scores."""
+        """Return the rows of the query tile that this lane scores."""
         first = ptx.divide(self.first_index, self.config.heads)
         return [first + row for row in range(self.config.lane_rows)]
 
     @property
     def row_lanes(self) -> Int32:
-        """The mask of the lanes that have the same `rows`."""
+        """Return the mask of the lanes that have the same `rows`."""
         per_quad = self._lanes_per_row
-        return Int32(ptx.as_int32(_EVERY_QUAD * (2**per_quad - 1))) << (self.lane & QUAD - per_quad)
+        return Int32(ptx.as_int32(_EVERY_QUAD * (2**per_quad - 1))) << (self.lane & (QUAD - per_quad))
 
     def sum_over_row(self, value: Int32) -> Int32:
-        """Over the `row_lanes`. Whole warps call it."""
+        """Sum a value over the `row_lanes`. Whole warps call it."""
         for distance in (1, 2, 4, 8, 16):
             if not self._lanes_per_row <= distance < QUAD:
                 value += cute.arch.shuffle_sync_bfly(value, distance)
@@ -71,22 +72,22 @@ class Heads:
 
     @property
     def first_key(self) -> Int32:
-        """Of the 64 keys of a product, the first that this lane scores."""
+        """Return the first of a product's 64 keys that this lane scores."""
         key = self.warp * WARP_KEYS + ptx.divide(self.lane, QUAD)
         return key + ptx.choose(self._has_second_chain, _KEY_GAP, 0) if self._two_chains else key
 
     @property
     def key_offsets(self) -> tuple[int, ...]:
-        """The keys that it scores, counted from that one."""
+        """List the keys that this lane scores, counted from its `first_key`."""
         return (0,) if self._two_chains else (0, _KEY_GAP)
 
     @property
     def finishes(self) -> Boolean:
-        """False in a lane that only begins a chain, and whose sums mean nothing."""
-        return self.lane & (self._lanes_per_chain - 1) == self._lanes_per_chain - 1
+        """Say whether this lane ends a chain. The sums of one that only begins a chain mean nothing."""
+        return (self.lane & (self._lanes_per_chain - 1)) == self._lanes_per_chain - 1
 
     def weighted_sums(self, products: list[Float32], weights: list[Float32]) -> list[list[Float32]]:
-        """The sum of weight * relu(product) over the heads, for each of `key_offsets` and then each of `rows`."""
+        """Sum weight * relu(product) over the heads, for each of `key_offsets` and then each of `rows`."""
         terms = []
         for slot, weight in enumerate(weights):
             first = 4 * (slot // 2) + slot % 2  # they come in fours: two slots of the first key, then of the second
@@ -99,7 +100,8 @@ class Heads:
         if not self._two_chains:
             return [list(per_key) for per_key in zip(*chains, strict=True)]
         # Two lanes have a chain each, for both keys. They trade, so that each has both chains for one key.
-        (first, second), takes_second = chains[0], self._has_second_chain
+        first, second = chains[0]
+        takes_second = self._has_second_chain
         received = cute.arch.shuffle_sync_bfly(ptx.choose(takes_second, first, second), self._lanes_per_chain)
         return [[_f32("add.rn", ptx.choose(takes_second, second, first), received)]]
 
@@ -117,11 +119,11 @@ class Heads:
 
     @property
     def _has_second_chain(self) -> Boolean:
-        return self.lane & self._lanes_per_chain != 0
+        return (self.lane & self._lanes_per_chain) != 0
 
 
 def _sum_chain(terms: list[tuple[list[Float32], Float32]], sums: list[Float32] | None = None) -> list[Float32]:
-    """For both keys side by side."""
+    """Sum a chain's terms first to last, for both keys side by side, going on from `sums` if given."""
     for pair, weight in terms:
         if sums is None:
             sums = [_f32("mul.rn", x, weight) for x in pair]
@@ -132,5 +134,5 @@ def _sum_chain(terms: list[tuple[list[Float32], Float32]], sums: list[Float32] |
 
 
 def _f32(instruction: str, *operands: Float32) -> Float32:
-    """Spelled out, so that no compiler fuses or reorders it."""
+    """Emit one fp32 instruction as PTX, so that no compiler fuses or reorders it."""
     return ptx.op(f"{instruction}.f32", *operands, result=Float32)

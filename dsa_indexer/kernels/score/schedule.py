@@ -14,13 +14,11 @@ from cutlass import Int32
 from dsa_indexer.kernels.primitives import ptx, tables, warp
 from dsa_indexer.kernels.primitives.warp import LANES
 from dsa_indexer.kernels.primitives.windows import window
-from dsa_indexer.kernels.score.arguments import Inputs, Tiling
-from dsa_indexer.kernels.score.block import Block, uniform
+from dsa_indexer.kernels.score.block import ScoreBlock, ScoreParams, Tiling
 from dsa_indexer.kernels.score.config import ScoreConfig
-from dsa_indexer.kernels.score.sampling import sampled_window
 
 
-class Item(NamedTuple):
+class WorkItem(NamedTuple):
     """A row tile, with a run of its key tiles. The first column is that of a tile; the end may lie within one."""
 
     request: Int32
@@ -31,23 +29,24 @@ class Item(NamedTuple):
 
 State = TypeVar("State")
 # Takes `visit` and a state, and calls `state = visit(item, state)` on each work item. Every warp gets the same ones.
-Schedule = Callable[[Callable[[Item, Any], Any], Any], None]
+Schedule = Callable[[Callable[[WorkItem, Any], Any], Any], None]
 
 
 @cute.jit
-def take_share(block: Block, inputs: Inputs) -> None:
+def take_share(block: ScoreBlock, params: ScoreParams) -> None:
     """List this block's work items. All threads call it, each for one row tile, and it ends synchronised."""
-    config, tiling = block.config, inputs.tiling
+    config = block.config
+    tiling = params.tiling
     wave, place = tables.divide(Int32(cute.arch.block_idx()[0]), tiling.blocks_per_wave)
     row_tile = wave * tiling.row_tiles_per_wave + block.thread
     request, within_request = tables.divide(row_tile, tiling.row_tiles_per_request)
     first_row = request * tiling.rows_per_request + within_request * tiling.query_tiles * config.query_tile_rows
 
-    start, end = inputs.windows.cols, Int32(0)  # of the shortest run of columns that covers the rows' windows
+    start, end = params.windows.cols, Int32(0)  # of the shortest run of columns that covers the rows' windows
     if (block.thread < tiling.row_tiles_per_wave) & (row_tile < tiling.row_tiles):
         for row in cutlass.range(first_row, end_row(config, tiling, request, first_row), unroll=1):
-            own_start, own_end = window(inputs.windows, row)
-            if own_end - own_start >= inputs.min_length:
+            own_start, own_end = window(params.windows, row)
+            if own_end - own_start >= params.min_length:
                 start, end = cutlass.min(start, own_start), cutlass.max(end, own_end)
     start, end = sampled_window(config, start, end)
     first_tile = ptx.divide(start, config.tile_keys)
@@ -59,28 +58,45 @@ def take_share(block: Block, inputs: Inputs) -> None:
     first, last = cutlass.max(share_start, 0), cutlass.min(share_start + share, tiles)
     if first < last:
         end_column = cutlass.min((first_tile + last) * config.tile_keys, end)
-        item = Item(request, first_row, (first_tile + first) * config.tile_keys, end_column)
+        item = WorkItem(request, first_row, (first_tile + first) * config.tile_keys, end_column)
         block.shared.items.store_words(len(item) * block.shared.item_count.fetch_increment(), list(item))
     cute.arch.sync_threads()
 
 
 @cute.jit
-def own_share(block: Block, visit: Callable[[Item, State], State], state: State) -> None:
-    """The `Schedule` of the items that `take_share` has listed."""
-    words = len(Item._fields)
-    for index in cutlass.range(uniform(block.shared.item_count.load()), unroll=1):
-        state = visit(Item(*map(uniform, block.shared.items.load_words(words * index, words))), state)
+def own_share(block: ScoreBlock, visit: Callable[[WorkItem, State], State], state: State) -> None:
+    """Visit the work items that `take_share` has listed. This is the usual `Schedule`."""
+    words = len(WorkItem._fields)
+    for index in cutlass.range(warp.uniform(block.shared.item_count.load()), unroll=1):
+        state = visit(WorkItem(*map(warp.uniform, block.shared.items.load_words(words * index, words))), state)
 
 
 def end_row(config: ScoreConfig, tiling: Tiling, request: Int32, first_row: Int32) -> Int32:
-    """Of the row tile that begins at `first_row`. A request's last one may be short."""
+    """Return the end of the row tile that begins at `first_row`. A request's last one may be short."""
     return cutlass.min(first_row + tiling.query_tiles * config.query_tile_rows, (request + 1) * tiling.rows_per_request)
 
 
-def _scan(block: Block, value: Int32) -> tuple[Int32, Int32]:
-    """The sum up to and including this thread, and the block's total, for one barrier."""
+def _scan(block: ScoreBlock, value: Int32) -> tuple[Int32, Int32]:
+    """Return the sum up to and including this thread, and the block's total, for the price of one barrier."""
     within_warp = warp.inclusive_scan(value)
     block.shared.warp_sums.store(block.warp, within_warp, when=block.lane == LANES - 1)
     cute.arch.sync_threads()
     sums = block.shared.warp_sums.load(block.lane, when=block.lane < block.config.warps)
     return within_warp + warp.reduce("add", ptx.choose(block.lane < block.warp, sums, 0)), warp.reduce("add", sums)
+
+
+# A sample takes one key from every run of `sparsity` columns, and a sampling scorer's columns number these runs. With a
+# sparsity of 1 nothing changes.
+
+
+def sampled_column(config: ScoreConfig, run: Int32) -> Int32:
+    """Return the column that is sampled from a run. It is scattered, so no period in the scores can mislead."""
+    return run if config.sparsity == 1 else run * config.sparsity + ptx.scatter(run, config.sparsity)
+
+
+def sampled_window(config: ScoreConfig, start: Int32, end: Int32) -> tuple[Int32, Int32]:
+    """Return the first and the end of the runs that lie wholly in a window."""
+    if config.sparsity == 1:
+        return start, end
+    last = ptx.divide(end, config.sparsity)
+    return cutlass.min(ptx.divide(start + config.sparsity - 1, config.sparsity), last), last

@@ -15,7 +15,7 @@ from dsa_indexer.kernels.select.sizes import BINS, MAX_FINALISTS
 
 
 def selector_storage(threads: int) -> Any:
-    """A `cute.struct` to be placed in the caller's own, once for each group. `Context` says what the fields hold."""
+    """Build the `cute.struct` that a caller places in its own, once for each group. `Context` explains the fields."""
 
     @cute.struct
     class SelectorStorage:
@@ -32,7 +32,10 @@ def selector_storage(threads: int) -> Any:
 
 @dataclass(frozen=True)
 class Context:
-    """Before its first use, call `histogram.clear` and sync. Each selection then leaves it ready for the next."""
+    """A group of threads with the shared memory in which it selects.
+
+    Before its first use, call `radix.clear_histogram` and sync. Each selection then leaves it ready for the next.
+    """
 
     group: Group
     finalist_capacity: int  # so few undecided items are ranked by comparing all pairs
@@ -41,7 +44,7 @@ class Context:
     won_finals: Array  # for each thread, the mask of its items that won as finalists
     finalists: Array  # the tie key and full key of each
     finalist_owners: Array  # the thread and item of each
-    found_bin: Array  # a `histogram.Bin`, from the thread that found it to the others
+    found_bin: Array  # a `radix.Bin`, from the thread that found it to the others
     cutoff: Array  # the tie key and full key of the last winner
     finalist_count: Array
 

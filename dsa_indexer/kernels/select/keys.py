@@ -22,12 +22,12 @@ LOWEST_KEY = ~INFINITY_KEY  # that of -inf
 
 
 def tie_flip(first_wins: Boolean) -> Int32:
-    """What a column is XORed with to give its tie key."""
+    """Return what a column is XORed with to give its tie key."""
     return ptx.choose(first_wins, 2**31 - 1, 0)
 
 
 def full_key(score: Float32) -> Int32:
-    """An integer that ranks as the score does, with every NaN on top."""
+    """Map a score to an integer that ranks as it does, with every NaN on top."""
     is_nan = ptx.op("setp.nan.f32", score, score, result=Boolean)
     return ptx.choose(is_nan, NAN_KEY, _reverse_negatives(score.bitcast(Int32)))
 
@@ -37,12 +37,12 @@ def score_of(key: Int32) -> Float32:
 
 
 def join(key: Int32, tie_key: Int32) -> Int64:
-    """Both keys as one integer, which ranks as they do."""
+    """Join a full key and a tie key into one integer, which ranks as they do."""
     return ptx.asm("mov.b64 $0, {$1, $2};", [Int64], tie_key, key)[0]
 
 
 def _reverse_negatives(bits: Int32) -> Int32:
-    """A float's magnitude grows with its bits, so inverting that of a negative one gives two's complement order."""
+    """Turn a float's bits into two's complement order, or back, by inverting a negative one's magnitude."""
     return bits ^ ((bits >> 31) & (2**31 - 1))
 
 
@@ -72,7 +72,8 @@ class CoarseKey:
 
     @staticmethod
     def fit(probe: Float32, lane: Int32, low_cutoff: Boolean | bool = False) -> "CoarseKey":
-        """A warp collective, given one score per lane. Scale and bias come out finite, so the key is monotone.
+        """Fit a key to a probe of one score per lane. Whole warps call it. Scale and bias are finite, so it is
+        monotone.
 
         For a `low_cutoff`, which may lie under the whole probe, the bins start half a span lower.
         """
@@ -81,7 +82,9 @@ class CoarseKey:
         low = score_of(warp.reduce("min", ptx.choose(usable, key, _PAST_USABLE_KEY)))
         # The top of the span is the lower of the even lanes' maximum and the odd lanes'. One outlier would otherwise
         # widen the bins until a plateau shared its own with the scores next to it.
-        maxima = [warp.reduce("max", ptx.choose(usable & (lane & 1 == odd), key, -_PAST_USABLE_KEY)) for odd in (0, 1)]
+        maxima = [
+            warp.reduce("max", ptx.choose(usable & ((lane & 1) == odd), key, -_PAST_USABLE_KEY)) for odd in (0, 1)
+        ]
         high = score_of(cutlass.min(*maxima))
         # A row that is nearly all masked gets a key that only parts the usable scores from the mask.
         masked = ptx.popcount(warp.ballot(usable)) < _LEAST_USABLE_PROBES
@@ -91,14 +94,16 @@ class CoarseKey:
         return CoarseKey(scale, ptx.choose(Boolean(low_cutoff), Float32(_PROBED_SPAN / 2), Float32(0)) - low * scale)
 
     def bin_offsets(self, scores: list[Float32], has_sm90_instructions: bool) -> list[Int32]:
-        """The byte offsets of the scores' bins, two to a word. A NaN converts to the highest fp16 bits of all."""
+        """Return the byte offsets of the scores' bins, two to a word. NaN converts to the highest fp16 bits."""
         scaled = [ptx.op("fma.rn.f32", score, self.scale, self.bias, result=Float32) for score in scores]
         pairs = [ptx.op("cvt.rn.relu.f16x2.f32", scaled[i + 1], scaled[i]) for i in range(0, len(scaled), 2)]
         # These bits rank alike as integers and as fp16, where the minimum of a NaN and a number is the number.
         minimum = "min.u16x2" if has_sm90_instructions else "min.f16x2"
-        return [ptx.op(minimum, pair & _FP16_TO_OFFSET * BOTH_HALVES, LAST_BIN_OFFSET * BOTH_HALVES) for pair in pairs]
+        return [
+            ptx.op(minimum, pair & (_FP16_TO_OFFSET * BOTH_HALVES), LAST_BIN_OFFSET * BOTH_HALVES) for pair in pairs
+        ]
 
     def floor_of(self, bin: Int32) -> Float32:
-        """Just under the lowest score of `bin`, even one that was rounded up into it, as a whole plateau may be."""
+        """Return a score just under all of `bin`, even any that were rounded up into it, as a plateau may be."""
         below_bin = Format("float16").decode_one(bin * BIN_BYTES - 1)
         return (below_bin - self.bias) * cute.arch.rcp_approx(self.scale)

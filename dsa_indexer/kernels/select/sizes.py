@@ -6,17 +6,20 @@ ITEMS_PER_BATCH = 8  # a thread takes its items so many at a time
 MAX_ITEMS_PER_THREAD = 32  # it keeps a bit for each, in one register
 MAX_FINALISTS = 64
 CANDIDATE_BYTES = 8  # a score and its column
-SORT_BYTES_PER_THREAD = 64  # of the scratch that ordering.py needs
+SORT_BYTES_PER_THREAD = 64  # of the scratch that sort.py needs
 
 
 def storage_bytes(threads: int) -> int:
-    """The size of `context.selector_storage(threads)`."""
-    histogram, finalists, scalars = BINS * BIN_BYTES + 16, (8 + 2) * MAX_FINALISTS, 32
-    return histogram + 4 * threads + finalists + scalars
+    """Return the size of `context.selector_storage(threads)`."""
+    histogram = BINS * BIN_BYTES + 16
+    won_finals = 4 * threads
+    finalists = (8 + 2) * MAX_FINALISTS  # their keys and their owners
+    scalars = 32
+    return histogram + won_finals + finalists + scalars
 
 
 def batches_for(capacity: int, threads: int) -> int:
-    """The most that a thread can have, in a pool of `capacity` items."""
+    """Return the most batches that a thread can have in a pool of `capacity` items, and refuse too large a pool."""
     require(capacity <= MAX_ITEMS_PER_THREAD * threads, f"a pool of {capacity}: each of {threads} threads has 32 bits")
     return -(-capacity // (ITEMS_PER_BATCH * threads))
 
@@ -30,6 +33,6 @@ def check_sizes(threads: int, finalist_capacity: int) -> None:
 
 
 def require(condition: bool, problem: str) -> None:
-    """A precondition on sizes that a caller chooses. Unlike `assert`, it holds under `python -O`."""
+    """Raise unless a precondition on a caller's sizes holds. Unlike `assert`, it works under `python -O`."""
     if not condition:
         raise ValueError(f"the kernel cannot work with {problem}")

@@ -1,1 +1,1 @@
-"""The kernel of `top_k`. Start reading at kernel.py; docs/kernel.md has the overview."""
+"""The kernel of `top_k`. Start reading at kernel.py; docs/internals.md has the overview."""

@@ -9,17 +9,17 @@ from dsa_indexer.kernels.select.sizes import CANDIDATE_BYTES, ITEMS_PER_BATCH, M
 
 MAX_COLS = 2**30
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
-TILE_BYTES = 2048  # what a warp of the sieve takes at a time
-MAX_TEAM_SIZE = 16
+TILE_BYTES = 2048  # what a warp of the filter takes at a time
+MAX_CLUSTER_SIZE = 16
 MAX_SKEW = 7  # scores by which a window can start past a 16-byte boundary, an offset that it keeps in shared memory
 MAX_EDGES = 63 + MAX_SKEW  # scores of a window before its first whole line and after its last whole vector
 LINE_ITEMS = 64  # a whole number of 128-byte lines in any dtype
-PATHS = ("first_guess", "further_guess", "overflow", "spill", "shared", "stale_window")  # see `Config.counts_paths`
+PATHS = ("first_guess", "further_guess", "overflow", "spill", "shared", "stale_window")  # see `TopKConfig.counts_paths`
 
 
 @dataclass(frozen=True)
 class TopKConfig:
-    """Any config that can be built is exact on any shape; they differ in speed alone."""
+    """A variant of the kernel. Any that can be built is exact on any shape; they differ in speed alone."""
 
     entry: ClassVar[str] = "dsa_indexer.kernels.top_k.entry"
     sources: ClassVar[tuple[str, ...]] = (
@@ -48,7 +48,9 @@ class TopKConfig:
     guesses_twice: bool = True  # if not, a guess that was too high is followed by a threshold that all scores pass
     like: str | None = None  # another arch, whose limits and instructions it keeps to, so that `arch` can test them
     counts_paths: bool = False  # for tests: the scratch starts with an int32 count of the rows that took each of PATHS
-    sharing_cost: int = 110_000  # scores that a block could stream in the time that a team needs beside the streaming
+    sharing_cost: int = (
+        110_000  # scores that a block could stream in the time that a cluster needs beside the streaming
+    )
     misreads: bool = False  # for tests: an early look at a window sees half of its length and start
 
     def __post_init__(self) -> None:
@@ -70,8 +72,8 @@ class TopKConfig:
     @property
     def label(self) -> str:
         arch = f"{self.arch}-like-{self.like}" if self.like else self.arch
-        team = f"{'cluster' if self.clustered else 'block'}{self.threads}"
-        return f"{self.dtype}-k{self.max_k}-{arch}-{team}"
+        unit = "cluster" if self.clustered else "block"
+        return f"{self.dtype}-k{self.max_k}-{arch}-{unit}{self.threads}"
 
     @property
     def warm_flags(self) -> str:
@@ -87,7 +89,7 @@ class TopKConfig:
 
     @property
     def widths(self) -> tuple[int, ...]:
-        """The binary has a kernel for each, and launches the first that is wide enough.
+        """List the widths for which the binary has a kernel. It launches the first that is wide enough.
 
         The first has one batch for each thread. The second has no code for long rows, and so needs no scratch.
         """
@@ -95,7 +97,7 @@ class TopKConfig:
         return (MAX_COLS,) if self.clustered else (one_batch, self.resident_capacity, MAX_COLS)
 
     def looks_early(self, max_cols: int) -> bool:
-        """Whether the kernel of that width can read a window while the one before it runs: see opening.py.
+        """Say whether the kernel of that width can read a window while the one before it runs: see prologue.py.
 
         The code would slow down smaller blocks, which mostly come in many waves.
         """
@@ -103,8 +105,8 @@ class TopKConfig:
         return self.limits.has_sm90_instructions and pays
 
     @property
-    def ring_bytes(self) -> int:
-        return ring_bytes(self.threads, self.stages)
+    def pipeline_bytes(self) -> int:
+        return pipeline_bytes(self.threads, self.stages)
 
     @property
     def winner_bytes(self) -> int:
@@ -116,7 +118,7 @@ class TopKConfig:
 
     @property
     def regions(self) -> dict[str, int]:
-        """The bytes of each part of a block's shared memory."""
+        """Return the bytes of each part of a block's shared memory."""
         return {"arena": self.arena_bytes, **fixed_regions(self.threads)}
 
     @property
@@ -124,22 +126,26 @@ class TopKConfig:
         return sum(self.regions.values())
 
     def _check_arena(self) -> None:
-        require(self.arena_bytes % 128 == 0, f"an arena of {self.arena_bytes} bytes: the ring must start on a line")
+        require(self.arena_bytes % 128 == 0, f"an arena of {self.arena_bytes} bytes: the pipeline must start on a line")
         candidate_bytes = self.candidate_capacity * CANDIDATE_BYTES
         live_together = {
             "a whole row and the winners": self.resident_capacity * self.item_bytes + self.winner_bytes,
-            "the sample and the ring": self.sample_capacity * self.item_bytes + self.ring_bytes,
-            "the candidates and the ring": candidate_bytes + self.ring_bytes,
+            "the sample and the pipeline": self.sample_capacity * self.item_bytes + self.pipeline_bytes,
+            "the candidates and the pipeline": candidate_bytes + self.pipeline_bytes,
             "the candidates and the winners": candidate_bytes + self.winner_bytes,
-            "the candidates and the best of them": candidate_bytes + max(self.ring_bytes, self.max_k * CANDIDATE_BYTES),
+            "the candidates and the best of them": candidate_bytes
+            + max(self.pipeline_bytes, self.max_k * CANDIDATE_BYTES),
             "the sort's bitmap and the winners": sizes.SORT_BYTES_PER_THREAD * self.threads + self.winner_bytes,
         }
         for parts, size in live_together.items():
             require(size <= self.arena_bytes, f"an arena of {self.arena_bytes} bytes: {parts} take {size}")
 
     def _check_capacities(self) -> None:
-        resident, sample, shared = self.resident_capacity, self.sample_capacity, self.candidate_capacity
-        candidates, least = shared + self.spill_capacity, least_candidates(self.dtype, self.max_k)
+        resident = self.resident_capacity
+        sample = self.sample_capacity
+        shared = self.candidate_capacity
+        candidates = shared + self.spill_capacity
+        least = least_candidates(self.dtype, self.max_k)
         sizes.batches_for(max(resident, sample, candidates), self.threads)  # which refuses too large a pool
         require(
             resident % LINE_ITEMS == sample % LINE_ITEMS == 0,
@@ -159,20 +165,23 @@ class TopKConfig:
 
 
 def least_candidates(dtype: str, max_k: int) -> int:
-    """A whole tile must fit past the best k. And a list that has no room for one must hold k beside the edges."""
+    """Return the least capacity with which a list can go on after an overflow.
+
+    A whole tile must fit past the best k. And a list that has no room for one must hold k beside the edges.
+    """
     return max_k + TILE_BYTES // ITEM_BYTES[dtype] + MAX_EDGES
 
 
-def ring_bytes(threads: int, stages: int) -> int:
+def pipeline_bytes(threads: int, stages: int) -> int:
     return threads // 32 * stages * TILE_BYTES
 
 
 def fixed_regions(threads: int) -> dict[str, int]:
-    """The bytes of shared memory beside the arena. block.py checks their sum against its struct."""
+    """Return the bytes of shared memory beside the arena. block.py checks their sum against its struct."""
     return {
         "probe": 16 * 32,
         "group": 384,
         "selector": sizes.storage_bytes(threads),
-        "peer_counts": 4 * MAX_TEAM_SIZE,
+        "peer_counts": 4 * MAX_CLUSTER_SIZE,
         "scalars": 16,
     }

@@ -5,20 +5,19 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Int32, Int64
 
-from dsa_indexer.kernels.output.arguments import Outputs
-from dsa_indexer.kernels.output.entry import read_outputs
+from dsa_indexer.kernels.output.params import OutputParams, read_outputs
 from dsa_indexer.kernels.primitives.ffi import INDEX_DTYPES, INT32_MAX, Argument, Reader
 from dsa_indexer.kernels.primitives.windows import read_windows
 from dsa_indexer.kernels.select.keys import tie_flip
 from dsa_indexer.kernels.top_k import kernel
-from dsa_indexer.kernels.top_k.arguments import Inputs
+from dsa_indexer.kernels.top_k.block import TopKParams
 from dsa_indexer.kernels.top_k.config import MAX_COLS, TopKConfig
 
 _DTYPES = {"float32": cutlass.Float32, "bfloat16": cutlass.BFloat16, "float16": cutlass.Float16}
 
 
 def first_tensor(config: TopKConfig) -> cute.Tensor:
-    """The scores, as tvm-ffi checks them."""
+    """Describe the scores, for tvm-ffi to check."""
     shape = (cute.sym_int64(), cute.sym_int64())
     strides = (cute.sym_int64(), cute.sym_int64())
     return cute.runtime.make_fake_tensor(_DTYPES[config.dtype], shape, strides, assumed_align=config.item_bytes)
@@ -95,11 +94,11 @@ def launch(
         out_columns=out_columns,
     )
     reader.require(outputs.paging.page_size.divisor != 0, when=named.present)
-    inputs = Inputs(
+    params = TopKParams(
         scores=Int64(scores.iterator.toint()),
         row_stride=Int64(scores.stride[0]) * config.item_bytes,
         rows=Int32(rows),
-        rows_per_team=cutlass.min((Int32(rows) - 1) // cutlass.max(clusters, 1) + 1, cluster_size),
+        rows_per_cluster=cutlass.min((Int32(rows) - 1) // cutlass.max(clusters, 1) + 1, cluster_size),
         early=Int32(one_wave & (Int32(rows) == clusters)),
         k=slots,
         windows=windows,
@@ -112,7 +111,7 @@ def launch(
     narrower = 0
     for max_cols in config.widths:
         if (clusters > 0) & (Int32(cols) >= narrower) & (Int32(cols) <= max_cols):
-            _launch_kernel(config, max_cols, stream, clusters, cluster_size, inputs, outputs)
+            _launch_kernel(config, max_cols, stream, clusters, cluster_size, params, outputs)
         narrower = max_cols + 1
 
 
@@ -122,10 +121,10 @@ def _launch_kernel(
     stream: CUstream,
     clusters: Int32,
     cluster_size: Int32,
-    inputs: Inputs,
-    outputs: Outputs,
+    params: TopKParams,
+    outputs: OutputParams,
 ) -> None:
-    kernel.top_k(config, max_cols, inputs, outputs).launch(
+    kernel.top_k(config, max_cols, params, outputs).launch(
         grid=[cluster_size, clusters, 1] if config.clustered else [clusters, 1, 1],
         block=[config.threads, 1, 1],
         cluster=[cluster_size, 1, 1] if config.clustered else None,

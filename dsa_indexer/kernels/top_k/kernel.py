@@ -1,154 +1,162 @@
 """The kernel as a list of its phases. A row's live length, not the buffer's width, chooses its path."""
 
-from functools import partial
-
 import cutlass
 import cutlass.cute as cute
 from cutlass import Int32
 
 from dsa_indexer.kernels.output import write
-from dsa_indexer.kernels.output.arguments import Outputs
-from dsa_indexer.kernels.output.winners import Winners
-from dsa_indexer.kernels.select import histogram, ordering, selector
-from dsa_indexer.kernels.select.candidates import Candidates
-from dsa_indexer.kernels.top_k import opening, overflow, probe, resident, sharing, sieve, team
-from dsa_indexer.kernels.top_k.arguments import Inputs
-from dsa_indexer.kernels.top_k.block import Block
+from dsa_indexer.kernels.output.params import OutputParams
+from dsa_indexer.kernels.output.write import Winners
+from dsa_indexer.kernels.select import radix, selector, sort
+from dsa_indexer.kernels.select.pool import Candidates
+from dsa_indexer.kernels.top_k import cluster, prologue, resident
+from dsa_indexer.kernels.top_k.block import TopKBlock, TopKParams
 from dsa_indexer.kernels.top_k.config import MAX_SKEW, TopKConfig
+from dsa_indexer.kernels.top_k.filter import FilterResult, StreamThreshold, empty_list, filter_row, finish_filtering
 from dsa_indexer.kernels.top_k.row import Row
 from dsa_indexer.kernels.top_k.sample import Sample
 from dsa_indexer.kernels.top_k.stream import Stream
-from dsa_indexer.kernels.top_k.threshold import Threshold
 
 
 @cute.kernel
 def top_k(
-    config: cutlass.Constexpr[TopKConfig], max_cols: cutlass.Constexpr[int], inputs: Inputs, outputs: Outputs
+    config: cutlass.Constexpr[TopKConfig], max_cols: cutlass.Constexpr[int], params: TopKParams, outputs: OutputParams
 ) -> None:
     """Select from every row, with only the code that rows of `max_cols` can reach: see `TopKConfig.widths`.
 
     It never signals to a programmatic dependent launch, since some kernels read their indices before their own wait.
     """
-    block = Block.current(config)
-    histogram.clear(block.selector)  # every path syncs before it counts
+    block = TopKBlock.current(config)
+    radix.clear_histogram(block.selector)  # every path syncs before it counts
     if cutlass.const_expr(config.limits.has_sm90_instructions):  # noqa: SIM102 - one test is static and one is not
-        if not opening.is_early(block, max_cols, inputs):
+        if not prologue.is_early(block, max_cols, params):
             cute.arch.griddepcontrol_wait()  # up to here the kernel may overlap the one before it
-    rows_at_a_time = inputs.rows_per_team if cutlass.const_expr(config.clustered) else 1
-    last = inputs.rows - 1 - block.team  # last rows first: under a causal mask they are the longest
+    rows_at_a_time = params.rows_per_cluster if cutlass.const_expr(config.clustered) else 1
+    last = params.rows - 1 - block.cluster_index  # last rows first: under a causal mask they are the longest
     while last >= 0:
         if cutlass.const_expr(config.clustered):
-            jobs = sharing.jobs_of(block, inputs, last)
+            jobs = cluster.jobs_of(block, params, last)
             while jobs != 0:
-                index, alone, jobs = sharing.next_job(block, jobs, last)
-                _take_row(block.alone(when=alone), max_cols, index, inputs, outputs)
+                index, alone, jobs = cluster.next_job(block, jobs, last)
+                _take_row(block.alone(when=alone), max_cols, index, params, outputs)
                 if jobs != 0:
                     block.group.sync()
         else:
-            _take_row(block, max_cols, last, inputs, outputs)
-        last -= block.teams * rows_at_a_time
+            _take_row(block, max_cols, last, params, outputs)
+        last -= block.clusters * rows_at_a_time
         if last >= 0:
             block.group.sync()  # the next row overwrites the winners
 
 
 @cute.jit
-def _take_row(block: Block, max_cols: cutlass.Constexpr[int], index: Int32, inputs: Inputs, outputs: Outputs) -> None:
+def _take_row(
+    block: TopKBlock, max_cols: cutlass.Constexpr[int], index: Int32, params: TopKParams, outputs: OutputParams
+) -> None:
+    """Select from one row by the path that its length calls for, and write its outputs."""
     if cutlass.const_expr(not block.config.limits.has_sm90_instructions):
         block = block.with_pinned_thread()  # there ptxas (12.9) would spill what it hoists out of the loop over rows
-    row, capacity = opening.open_row(block, max_cols, index, inputs), block.config.resident_capacity
+    row = prologue.open_row(block, max_cols, index, params)
+    capacity = block.config.resident_capacity
     if cutlass.const_expr(max_cols + MAX_SKEW <= capacity):
-        _take_short_row(block, row, max_cols, inputs, outputs)
+        _take_short_row(block, row, max_cols, params, outputs)
     elif cutlass.const_expr(max_cols <= capacity):
         if row.skew + row.length <= capacity:
-            _take_short_row(block, row, max_cols, inputs, outputs)
+            _take_short_row(block, row, max_cols, params, outputs)
         else:
-            _select_from_short_row(block, row.opaque(), max_cols, inputs, outputs, wraps=True)
-            _sort_winners(block, row, inputs)
-    elif opening.is_long(block, max_cols, row):
-        _select_from_long_row(block, row, inputs, outputs)
+            _select_from_short_row(block, row.opaque(), max_cols, params, outputs, wraps=True)
+            _sort_winners(block, row, params)
+    elif prologue.is_long(block, max_cols, row):
+        _select_from_long_row(block, row, params, outputs)
     elif block.leads:
-        _take_short_row(block, row, max_cols, inputs, outputs)
+        _take_short_row(block, row, max_cols, params, outputs)
     if cutlass.const_expr(block.config.clustered):
         row = row.opaque()  # or ptxas (13.4) would spill to keep what the output stage derives from the window
     if block.leads:
-        write.write_row(_winners(block, row), row, inputs.k, outputs)
+        write.write_row(_winners(block, row), row, params.k, outputs)
 
 
 @cute.jit
-def _take_short_row(block: Block, row: Row, max_cols: cutlass.Constexpr[int], inputs: Inputs, outputs: Outputs) -> None:
-    if row.length > inputs.k:
-        _select_from_short_row(block, row, max_cols, inputs, outputs)
+def _take_short_row(
+    block: TopKBlock, row: Row, max_cols: cutlass.Constexpr[int], params: TopKParams, outputs: OutputParams
+) -> None:
+    """Select from a row that fits in shared memory, or just list it if all of it wins."""
+    if row.length > params.k:
+        _select_from_short_row(block, row, max_cols, params, outputs)
     else:
-        write.list_window(_winners(block, row), row, inputs.k)
+        write.list_window(_winners(block, row), row, params.k)
 
 
 def _select_from_short_row(
-    block: Block, row: Row, max_cols: int, inputs: Inputs, outputs: Outputs, wraps: bool = False
+    block: TopKBlock, row: Row, max_cols: int, params: TopKParams, outputs: OutputParams, wraps: bool = False
 ) -> None:
-    """The leader reads the row once, into shared memory. Its winners come out ascending, unless it `wraps`."""
+    """Select from a row that the leader holds in shared memory. The winners ascend, unless the row `wraps`."""
     whole_row = resident.WholeRow.of(block, row, max_cols).with_edges(wraps)
     write.prefetch_pages(block.group, row, outputs.paging)
-    coarse_key = probe.fit_and_await_pool(block, later_commits=0, low_cutoff=5 * inputs.k > 3 * row.length)
-    selector.select(block.selector, whole_row, coarse_key, inputs.k, block.shared.winners)
+    coarse_key = resident.fit_and_await_pool(block, later_commits=0, low_cutoff=5 * params.k > 3 * row.length)
+    selector.select(block.selector, whole_row, coarse_key, params.k, block.shared.winners)
 
 
 @cute.jit
-def _select_from_long_row(block: Block, row: Row, inputs: Inputs, outputs: Outputs) -> None:
-    """Every block of the team finds the same threshold and sieves its share of the row. The leader selects.
+def _select_from_long_row(block: TopKBlock, row: Row, params: TopKParams, outputs: OutputParams) -> None:
+    """Select from a row that is streamed: every block of the cluster filters its share, and the leader selects.
 
-    What passes a threshold is the body's best. So if at least k scores passed, they include every winner.
+    All blocks find the same threshold, and what passes it is the body's best. So if at least k scores passed, they
+    include every winner.
     """
-    k, candidates = inputs.k, sieve.empty_list(block, row, inputs.scratch)
+    k = params.k
+    candidates = empty_list(block, row, params.scratch)
     aim = k  # the scores that a guess is to let pass
-    threshold, count, stop = _guess_and_sieve(Stream(block, row, last_use=True), candidates, aim)
-    block.count_path(inputs.scratch, "first_guess")
-    block.count_path(inputs.scratch, "shared", when=block.team_size > 1)
+    threshold, count, stop = _guess_and_filter(Stream(block, row, last_use=True), candidates, aim)
+    block.count_path(params.scratch, "first_guess")
+    block.count_path(params.scratch, "shared", when=block.cluster_size > 1)
 
     while count - row.edges < k:
-        team.release(block)
+        cluster.release(block)
         stream = Stream(block, row.opaque())
         aim = Sample.of(block, stream.row).next_aim(aim, count - row.edges, k)
-        opening.fetch_long(stream)
-        threshold, count, stop = _guess_and_sieve(stream, candidates, aim)
-        block.count_path(inputs.scratch, "further_guess")
+        prologue.fetch_long(stream)
+        threshold, count, stop = _guess_and_filter(stream, candidates, aim)
+        block.count_path(params.scratch, "further_guess")
 
     if count > candidates.capacity:
-        team.release(block)
-        count = overflow.finish_sieving(Stream(block, row.opaque(), stop=stop), candidates, k)
-        threshold = Threshold(Int32(0), row.tie_flip)  # no plateau is known any more
-        block.count_path(inputs.scratch, "overflow")
+        cluster.release(block)
+        count = finish_filtering(Stream(block, row.opaque(), stop=stop), candidates, k)
+        threshold = StreamThreshold(Int32(0), row.tie_flip)  # no plateau is known any more
+        block.count_path(params.scratch, "overflow")
 
-    block.count_path(inputs.scratch, "spill", when=count > candidates.shared_capacity)
+    block.count_path(params.scratch, "spill", when=count > candidates.shared_capacity)
     if block.leads:
         write.prefetch_pages(block.group, row, outputs.paging)
         winners = block.shared.winners
         plateau = selector.Plateau(likely=threshold.tie_vector != row.tie_flip, key=threshold.key)
         selector.select_candidates(block.selector, candidates.holding(count), k, winners, plateau)
-        _sort_winners(block, row, inputs)
+        _sort_winners(block, row, params)
     if cutlass.const_expr(block.config.clustered):
-        team.release(block)
+        cluster.release(block)
 
 
-def _guess_and_sieve(stream: Stream, candidates: Candidates, aim: Int32) -> sieve.Outcome:
-    """After `opening.fetch_long`, with a threshold that at least `aim` scores are likely to pass."""
-    block, sample = stream.block, Sample.of(stream.block, stream.row)
-    threshold = sample.guess(probe.fit_and_await_pool(block, later_commits=block.config.stages), aim)
-    return sieve.collect(stream, candidates, threshold)
+def _guess_and_filter(stream: Stream, candidates: Candidates, aim: Int32) -> FilterResult:
+    """Guess a threshold that at least `aim` scores pass, and filter the row by it. It follows `prologue.fetch_long`."""
+    block = stream.block
+    sample = Sample.of(block, stream.row)
+    threshold = sample.guess(resident.fit_and_await_pool(block, later_commits=block.config.stages), aim)
+    return filter_row(stream, candidates, threshold)
 
 
 @cute.jit
-def _sort_winners(block: Block, row: Row, inputs: Inputs) -> None:
-    """If the order is to be fixed."""
-    config, shared = block.config, block.shared
-    if inputs.deterministic != 0:
+def _sort_winners(block: TopKBlock, row: Row, params: TopKParams) -> None:
+    """Sort the winners by column, if the call is deterministic."""
+    config = block.config
+    shared = block.shared
+    if params.deterministic != 0:
         own = row.opaque()  # or ptxas (12.9, 13.4) would spill to keep the row's derived values
-        ordering.sort_winners(block.group, shared.winners, inputs.k, config.max_k, own.start, own.length, shared.arena)
+        sort.sort_winners(block.group, shared.winners, params.k, config.max_k, own.start, own.length, shared.arena)
 
 
-def _winners(block: Block, row: Row) -> Winners:
-    return Winners(block.group, block.shared.winners, block.config.max_k, block.format, partial(_read_again, row))
+def _winners(block: TopKBlock, row: Row) -> Winners:
+    """Describe the winners to the output stage, which reads their scores from the row, so a NaN keeps its bits."""
 
+    def read_score(slot: Int32, column: Int32) -> Int32:
+        return row.scores.load(column, when=column >= 0)
 
-def _read_again(row: Row, slot: Int32, column: Int32) -> Int32:
-    """From the row itself, so that a NaN keeps its bits."""
-    return row.scores.load(column, when=column >= 0)
+    return Winners(block.group, block.shared.winners, block.config.max_k, block.format, read_score)

@@ -13,7 +13,7 @@ from dsa_indexer.kernels.score.config import (
     MAX_CHAIN,
     MMA_KEYS,
     WARPGROUP_THREADS,
-    Layout,
+    KeyLayout,
     Mma,
     ScoreConfig,
     fixed_bytes,
@@ -115,14 +115,14 @@ def describe_score(call: ScoreCall) -> str:
     return f"kernel {score_config(*model_of(call), device).label} on {torch.cuda.get_device_name(device)}"
 
 
-def layout_of(page_size: int | None) -> Layout:
+def layout_of(page_size: int | None) -> KeyLayout:
     """Name the layout of keys in pages of this size, or of packed ones for None."""
     return "packed" if page_size is None else "paged" if page_size >= MMA_KEYS else "small_pages"
 
 
 @functools.cache
 def score_variants(
-    dtype: str, dim: int, heads: int, layout: Layout, arch: str, like: str | None = None
+    dtype: str, dim: int, heads: int, layout: KeyLayout, arch: str, like: str | None = None
 ) -> tuple[ScoreConfig, ...]:
     """Return every config that a model can get for a layout of keys, from narrow to wide.
 
@@ -141,7 +141,7 @@ def score_variants(
     return tuple(_size(dtype, dim, heads, layout, mma, width, arch, like) for width in widths)
 
 
-def choose_score(dtype: str, dim: int, heads: int, layout: Layout, rows_per_request: int, arch: str) -> ScoreConfig:
+def choose_score(dtype: str, dim: int, heads: int, layout: KeyLayout, rows_per_request: int, arch: str) -> ScoreConfig:
     """Choose the narrowest config if it holds all the rows that share their keys, and else the widest."""
     configs = score_variants(dtype, dim, heads, layout, arch)
     return configs[0] if rows_per_request <= configs[0].query_tile_rows else configs[-1]
@@ -154,7 +154,7 @@ def _mma_for(dtype: str, arch: str) -> Mma:
 
 
 def _size(
-    dtype: str, dim: int, heads: int, layout: Layout, mma: Mma, width: int, arch: str, like: str | None
+    dtype: str, dim: int, heads: int, layout: KeyLayout, mma: Mma, width: int, arch: str, like: str | None
 ) -> ScoreConfig:
     """Make the config with the most warpgroups, and then the deepest pipeline, that shared memory holds."""
     key_bytes = dim * KEY_ITEM_BYTES[dtype]

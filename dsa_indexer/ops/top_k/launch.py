@@ -19,7 +19,7 @@ from dsa_indexer.kernels.top_k.config import (
     TopKConfig,
     fixed_regions,
     least_candidates,
-    ring_bytes,
+    pipeline_bytes,
 )
 from dsa_indexer.ops.arguments import ArgumentValueError, require_int
 from dsa_indexer.ops.calls import TopKCall
@@ -263,7 +263,7 @@ def _size(dtype: str, max_k: int, arch: str, threads: int, clustered: bool) -> T
     largest_pool = MAX_ITEMS_PER_THREAD * threads
     stages = 2 if threads == 512 and shared_per_sm > 200 * 1024 else 1  # fewer blocks need more in flight each
     winner_bytes = 4 * max_k
-    overlay_bytes = max(ring_bytes(threads, stages), winner_bytes)  # they share the arena's end
+    overlay_bytes = max(pipeline_bytes(threads, stages), winner_bytes)  # they share the arena's end
     fixed_bytes = DRIVER_SHARED_BYTES + sum(fixed_regions(threads).values())
     least_bytes = fixed_bytes + overlay_bytes + batch * CANDIDATE_BYTES
     blocks_per_sm = min(_THREADS_PER_SM // threads, shared_per_sm // least_bytes)

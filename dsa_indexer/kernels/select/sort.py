@@ -26,19 +26,22 @@ def sort_winners(
     `winners` has `max_k` items, and `scratch` has `SORT_BYTES_PER_THREAD` for each thread, both in shared memory.
     All threads call it, synchronised, and it ends so.
     """
-    bitmap_bits, slot_bits = (32 * _WORDS_PER_THREAD * group.threads).bit_length() - 1, (max_k - 1).bit_length()
+    bitmap_bits = (32 * _WORDS_PER_THREAD * group.threads).bit_length() - 1
+    slot_bits = (max_k - 1).bit_length()
     assert max_k % group.threads == 0, "every thread reads as many slots, without a predicate"
     assert slot_bits < bitmap_bits, "a later round must have a bit left for the column"
     words = winners.item_bytes // 4  # of which the column is the last
     slots = [group.thread + first for first in range(0, max_k, group.threads)]
     live = [slot < k for slot in slots]
-    new_slots, unread_bits, free_bits = [Int32(0)] * len(slots), ptx.top_bit(length - 1) + 1, Int32(bitmap_bits)
+    new_slots = [Int32(0)] * len(slots)
+    unread_bits = ptx.top_bit(length - 1) + 1
+    free_bits = Int32(bitmap_bits)
     while unread_bits > 0:
         bits = cutlass.min(unread_bits, free_bits)
         unread_bits -= bits
         offsets = [winners.load_words(slot, words)[-1] - start for slot in slots]
         next_bits = [(offset >> unread_bits) & ptx.low_bits(bits) for offset in offsets]
-        numbers = [slot << bits | low for slot, low in zip(new_slots, next_bits, strict=True)]
+        numbers = [(slot << bits) | low for slot, low in zip(new_slots, next_bits, strict=True)]
         new_slots = _count_lower(group, numbers, live, scratch.viewed(4))
         free_bits = Int32(bitmap_bits - slot_bits)
     items = [winners.load_words(slot, words) for slot in slots]
@@ -49,7 +52,7 @@ def sort_winners(
 
 
 def _count_lower(group: Group, numbers: list[Int32], live: list[Boolean], bitmap: Array) -> list[Int32]:
-    """How many distinct live numbers of the group lie below each of this thread's."""
+    """Count, for each of this thread's numbers, the distinct live numbers of the group that lie below it."""
     bits_before = bitmap.at(_WORDS_PER_THREAD * group.threads)
     own_words = group.thread * _WORDS_PER_THREAD
     group.sync()

@@ -1,5 +1,6 @@
-"""Copies a tile of keys with one instruction for each slab. Keys past the tensor's bounds arrive as zeros."""
+"""Vectors of keys or queries in shared memory, swizzled as TMA writes them and wgmma reads them."""
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import cutlass
@@ -9,14 +10,46 @@ from cutlass.cute.nvgpu import cpasync, warpgroup
 
 from dsa_indexer.kernels.primitives import ptx
 from dsa_indexer.kernels.primitives.memory import LINE_BYTES, VECTOR_BYTES, Array
-from dsa_indexer.kernels.score.arguments import Keys
+from dsa_indexer.kernels.primitives.tables import Table
 from dsa_indexer.kernels.score.config import FP8, KEY_ITEM_BYTES, ScoreConfig
-from dsa_indexer.kernels.score.swizzle import PATTERN_BYTES, Tile
+
+PATTERN_BYTES = 8 * LINE_BYTES  # the swizzle repeats after so many, and a tile starts on them
 
 # What `createpolicy` gives for a whole access, as the constants that CUTLASS passes to TMA.
 EVICT_NORMAL, EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000
 
 DTYPES = {FP8: cutlass.Float8E4M3FN, "bfloat16": cutlass.BFloat16, "float16": cutlass.Float16}
+
+
+@dataclass(frozen=True)
+class SwizzledTile:
+    """A tile whose rows, if longer than a line, are cut into slabs of a line each. A slab holds its part of every row.
+
+    Within a slab, the 16-byte chunks of each line are permuted, so that a column of them spreads over the banks.
+    """
+
+    address: Int32
+    rows: int
+    row_bytes: int
+
+    @property
+    def slab_row_bytes(self) -> int:
+        return min(self.row_bytes, LINE_BYTES)
+
+    def offset(self, row: int, byte: int) -> int:
+        """Return the offset of a row's byte before the swizzle, which wgmma applies itself."""
+        slab, within = divmod(byte, self.slab_row_bytes)
+        return (slab * self.rows + row) * self.slab_row_bytes + within
+
+    def chunk(self, row: Int32, index: Int32) -> Array:
+        """Locate the `index`-th 16 bytes of a row."""
+        per_slab = self.slab_row_bytes // VECTOR_BYTES
+        line = ptx.divide(row, LINE_BYTES // self.slab_row_bytes)
+        slab_row = ptx.divide(index, per_slab) * self.rows + row
+        return Array(self.address + slab_row * self.slab_row_bytes, VECTOR_BYTES).at((index ^ line) & (per_slab - 1))
+
+
+# TMA copies a tile of keys with one instruction for each slab. Keys past the tensor's bounds arrive as zeros.
 
 
 class KeyMap(NamedTuple):
@@ -26,24 +59,26 @@ class KeyMap(NamedTuple):
     tensor: Any
 
 
-def map_keys(config: ScoreConfig, keys: Keys, page_size: Int32) -> KeyMap:
-    """Runs in the host function."""
-    vectors, item_bytes = keys.vectors, KEY_ITEM_BYTES[config.dtype]
+def map_keys(config: ScoreConfig, vectors: Table, pages: Int32, page_size: Int32) -> KeyMap:
+    """Build the TMA descriptor of the keys' `vectors`. It runs in the host function."""
+    item_bytes = KEY_ITEM_BYTES[config.dtype]
     pointer = cute.make_ptr(
         DTYPES[config.dtype], vectors.address, cutlass.AddressSpace.gmem, assumed_align=VECTOR_BYTES
     )
-    shape = (page_size, config.dim, cutlass.max(keys.pages, 1))  # a map may not be empty
+    shape = (page_size, config.dim, cutlass.max(pages, 1))  # a map may not be empty
     strides = (vectors.column_stride // item_bytes, 1, vectors.row_stride // item_bytes)
     tensor = cute.make_tensor(pointer, cute.make_layout(shape, stride=strides))
     box = (config.tile_keys, config.dim)
     return KeyMap(*cpasync.make_tiled_tma_atom(cpasync.CopyBulkTensorTileG2SOp(), tensor, _tile_layout(config), box))
 
 
-def fetch(
-    config: ScoreConfig, key_map: KeyMap, page: Int32, key: Int32, target: Tile, barrier: Array, policy: Int64
+def fetch_with_tma(
+    config: ScoreConfig, key_map: KeyMap, page: Int32, key: Int32, target: SwizzledTile, barrier: Array, policy: Int64
 ) -> None:
     """Start copying the tile that begins at a `key` of a `page`. A whole warp calls it, with the same arguments."""
-    dtype, layout, shared = DTYPES[config.dtype], _tile_layout(config), cutlass.AddressSpace.smem
+    dtype = DTYPES[config.dtype]
+    layout = _tile_layout(config)
+    shared = cutlass.AddressSpace.smem
     pointer = cute.make_ptr(dtype, target.address, shared, assumed_align=PATTERN_BYTES)
     tile = cute.make_tensor(cute.recast_ptr(pointer, layout.inner, dtype), layout.outer)
     box = cute.local_tile(key_map.tensor, (config.tile_keys, config.dim), (ptx.divide(key, config.tile_keys), 0, page))
@@ -55,7 +90,7 @@ def fetch(
 
 
 def _tile_layout(config: ScoreConfig) -> Any:
-    """`swizzle.Tile`, in CuTe's terms."""
+    """Describe a key tile's swizzle in CuTe's terms."""
     kinds = warpgroup.SmemLayoutAtomKind
     kind = kinds.K_SW128 if config.key_bytes >= LINE_BYTES else kinds.K_SW64
     atom = warpgroup.make_smem_layout_atom(kind, DTYPES[config.dtype])

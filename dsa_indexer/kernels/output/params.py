@@ -1,12 +1,42 @@
-"""Makes the output stage's arguments, in the host function of `top_k` or of `index`."""
+"""The output stage's run-time arguments, and how the host function of `top_k` or `index` reads them.
+
+Strides count bytes, and an address of 0 means that a tensor is absent.
+"""
+
+from typing import NamedTuple
 
 from cutlass import Boolean, Int32, Int64
 
-from dsa_indexer.kernels.output.arguments import Outputs, Paging
-from dsa_indexer.kernels.output.winners import SLOTS_PER_VECTOR
 from dsa_indexer.kernels.primitives import tables
 from dsa_indexer.kernels.primitives.ffi import INDEX_DTYPES, INT32_MAX, Argument, Reader, TensorView
 from dsa_indexer.kernels.primitives.memory import VECTOR_BYTES
+from dsa_indexer.kernels.primitives.tables import Divisor, Requests, Table
+
+SLOTS_PER_VECTOR = 4
+
+
+class Paging(NamedTuple):
+    table: Table  # its rows are contiguous
+    rows_per_request: Divisor
+    page_size: Divisor  # of 0 without paging
+    covered: Int32  # positions that a row of the table maps
+    plain: Int32  # 1 for an int32 table, a page size that is a power of two, and indices in whole, aligned vectors
+    requests: Requests
+
+
+class OutputParams(NamedTuple):
+    indices: Int64
+    indices_stride: Int64
+    plain: Int32  # 1 if only bare columns are wanted, in rows of whole, aligned vectors
+    values: Int64
+    values_stride: Int64
+    counts: Int64
+    offsets: Table
+    paging: Paging
+    columns: Int64
+    columns_stride: Int64
+    relative: Int32  # 1 if indices count from the window's start
+    drop_masked: Int32
 
 
 def read_outputs(
@@ -26,7 +56,7 @@ def read_outputs(
     out_values: Argument,
     out_counts: Argument,
     out_columns: Argument,
-) -> Outputs:
+) -> OutputParams:
     """Read where `rows` rows of k slots go, and how their columns are placed. The values have `dtype`."""
     indices = reader.buffer(out, "int32", rows, k)
     reader.require(indices.present)
@@ -42,7 +72,7 @@ def read_outputs(
     paging = _read_paging(reader, page_table, page_size, requests, rows, batch, whole_vectors)
     moves_columns = shifts.present | (paging.page_size.divisor != 0) | relative | (drops != 0)
     has_more_outputs = values.present | counts.present | columns.present
-    return Outputs(
+    return OutputParams(
         indices=indices.address,
         indices_stride=tables.table_of(indices).row_stride,
         plain=Int32(whole_vectors & ~moves_columns & ~has_more_outputs),

@@ -1,0 +1,179 @@
+"""The math warps, which multiply each key tile by a query tile, sum the heads, and hand the scores to an epilogue.
+
+With many rows, every warpgroup has a query tile of its own and visits every key tile. With fewer, as in decode,
+warpgroups share a query tile and take turns at the key tiles. Either way the keys are read once for all the rows.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Float32, Int32
+
+from dsa_indexer.kernels.primitives import ptx, tables, warp
+from dsa_indexer.kernels.primitives.formats import Format
+from dsa_indexer.kernels.primitives.group import NamedBarrier
+from dsa_indexer.kernels.primitives.memory import VECTOR_BYTES, Array
+from dsa_indexer.kernels.score import mma, pipeline, schedule
+from dsa_indexer.kernels.score.block import QueryParams, ScoreBlock, ScoreParams
+from dsa_indexer.kernels.score.config import MMA_KEYS, WARPGROUP_THREADS, WARPGROUP_WARPS
+from dsa_indexer.kernels.score.epilogue import Epilogue, OwnRow
+from dsa_indexer.kernels.score.heads import Heads
+from dsa_indexer.kernels.score.pipeline import PipelineState
+from dsa_indexer.kernels.score.schedule import Schedule, WorkItem
+from dsa_indexer.kernels.score.tiles import SwizzledTile
+
+
+class _Sharers(NamedTuple):
+    """The warpgroups that share a query tile."""
+
+    query_tile: Int32
+    member: Int32
+    size: Int32
+
+
+def run(
+    block: ScoreBlock, params: ScoreParams, items: Schedule, epilogue: Epilogue, end_item: Callable[[], None] | None
+) -> None:
+    """Score the key tiles of the block's work items, calling `end_item` after each item."""
+    warpgroup = ptx.divide(block.warp, WARPGROUP_WARPS)
+    query_tiles = params.tiling.query_tiles
+    shift = query_tiles >> 1  # the logarithm of 1, 2 or 4
+    size = warp.opaque(Int32(block.config.warpgroups) >> shift)
+    sharers = _Sharers(query_tile=warpgroup & (query_tiles - 1), member=warpgroup >> shift, size=size)
+    begin_item = partial(_begin, block, params, epilogue, sharers)
+    pipeline.walk(block, params.tiling, items, sharers.member, sharers.size, begin_item, end_item)
+
+
+def _begin(
+    block: ScoreBlock, params: ScoreParams, epilogue: Epilogue, sharers: _Sharers, item: WorkItem
+) -> pipeline.TileVisitor:
+    """Load a work item's query tile and begin its epilogue. Return the function that scores one of its key tiles."""
+    config = block.config
+    block = block.with_pinned_thread()
+    heads = Heads.of(block)
+    query_tile = block.query_tile(sharers.query_tile)
+    first_row = item.first_row + sharers.query_tile * config.query_tile_rows
+    end_row = schedule.end_row(config, params.tiling, item.request, item.first_row)
+    thread = sharers.member * WARPGROUP_THREADS + (block.thread & (WARPGROUP_THREADS - 1))
+    threads = sharers.size * WARPGROUP_THREADS
+    load = QueryLoad(block, params.queries, query_tile, sharers.query_tile, first_row, end_row, thread, threads)
+
+    weight_bits = load.start()  # first, so that the queries do not queue behind all the stages' keys
+    visitors = []
+    for which, row in enumerate(first_row + own for own in heads.rows):
+        exists = row < end_row
+        own_row = OwnRow(ptx.choose(exists, row, item.first_row), exists & heads.finishes, heads.first_key, which)
+        visitors.append(epilogue(own_row))
+    weights = load.finish(weight_bits)
+    own_info = Array(warp.pinned(block.shared.key_info.at(heads.first_key).address), block.shared.key_info.item_bytes)
+    multiply = mma.multiply_wgmma if config.mma == "wgmma" else mma.multiply_mma_sync
+
+    def score(state: PipelineState) -> None:
+        pipeline.consumer_wait(block, state)
+        for first in range(0, config.tile_keys, MMA_KEYS):
+            sums = heads.weighted_sums(multiply(block, block.key_tile(state.stage), first, query_tile), weights)
+            # Only now, since there are no registers for them while the products are held.
+            stage_info = own_info.at(state.stage * config.tile_keys)
+            offsets = [first + key for key in heads.key_offsets]
+            infos = [stage_info.load_words(offset, 2 if config.paged else 1) for offset in offsets]
+            if first + MMA_KEYS == config.tile_keys:
+                pipeline.consumer_release(block, state)
+            for offset, info, per_row in zip(offsets, infos, sums, strict=True):
+                for visit_score, total in zip(visitors, per_row, strict=True):
+                    visit_score(state.column, offset, _scaled(total, *info))
+
+    return score
+
+
+def _scaled(total: Float32, scale: Int32, page_exists: Int32 | None = None) -> Float32:
+    """Multiply a sum by its key's scale, or give -inf if the key's page does not exist."""
+    score = ptx.op("mul.rn.f32", total, scale.bitcast(Float32), result=Float32)
+    return score if page_exists is None else ptx.choose(page_exists != 0, score, Float32(-math.inf))
+
+
+# A query tile is brought into shared memory, and its weights into registers.
+#
+# A model's heads are padded to a power of two by repeating some of them, at half their weight in both places. Zeros
+# would do as padding only while no key is infinite. Rows past the row tile's end are left as they are, and never
+# stored.
+
+
+@dataclass(frozen=True)
+class QueryLoad:
+    """The warpgroups that share a query tile load it together: all their threads call `start`, and then `finish`."""
+
+    block: ScoreBlock
+    queries: QueryParams
+    tile: SwizzledTile
+    tile_index: Int32
+    first_row: Int32
+    end_row: Int32
+    thread: Int32  # among those warpgroups
+    threads: Int32
+
+    def start(self) -> tuple[Int32, Int32]:
+        """Start the loads, and return one weight's bits, as a word and as half of one, without waiting for them."""
+        self._sync()  # no warp still reads the tile of the item before
+        row, head = self._source(self.thread)
+        weight = tables.entry(self.queries.weights, row, head)
+        size = self.queries.weights.item_bytes
+        wanted = (self.thread < self.block.config.width) & (row < self.end_row)
+        word = weight.load(when=wanted & (size == 4))
+        half = weight.viewed(2).load(when=wanted & (size == 2))
+        self._fetch_vectors()
+        return word, half
+
+    def finish(self, weight_bits: tuple[Int32, Int32]) -> list[Float32]:
+        """Wait for the tile, and return the weights of this lane's slots."""
+        config = self.block.config
+        heads = Heads.of(self.block)
+        weights = self.block.shared.weights.at(self.tile_index * config.width)
+        weights.store(self.thread, self._weight(*weight_bits).bitcast(Int32), when=self.thread < config.width)
+        ptx.do("cp.async.wait_all;")
+        if config.mma == "wgmma":
+            cute.arch.fence_view_async_shared()
+        self._sync()
+        return [word.bitcast(Float32) for word in weights.load_words(heads.first_index, heads.slots)]
+
+    @cute.jit
+    def _fetch_vectors(self) -> None:
+        config = self.block.config
+        chunks = config.key_bytes // VECTOR_BYTES
+        for index in cutlass.range(self.thread, config.width * chunks, self.threads, unroll=1):
+            self._fetch_chunk(ptx.divide(index, chunks), index & (chunks - 1))
+
+    def _fetch_chunk(self, position: Int32, chunk: Int32) -> None:
+        row, head = self._source(Heads.of(self.block).index_at(position))
+        source = tables.entry(self.queries.vectors, row, head).viewed(VECTOR_BYTES).at(chunk)
+        if self.block.config.mma == "mma_sync_widened":
+            words = mma.widen(source.load_words(0, 4, when=row < self.end_row))
+            self.tile.chunk(position, 2 * chunk).store_words(0, words[:4])
+            self.tile.chunk(position, 2 * chunk + 1).store_words(0, words[4:])
+        else:
+            self.tile.chunk(position, chunk).fetch_vector(source, when=row < self.end_row)
+
+    def _source(self, index: Int32) -> tuple[Int32, Int32]:
+        """Return the row and the model's head at an index of the tile. Padding repeats the head half a row back."""
+        padded = self.block.config.heads
+        row = self.first_row + ptx.divide(index, padded)
+        head = index & (padded - 1)
+        return row, ptx.choose(head < self.queries.heads, head, head - padded // 2)
+
+    def _weight(self, word: Int32, half: Int32) -> Float32:
+        """Decode this thread's weight, which is 1 if there are none, and halve it if padding repeats its head."""
+        size = self.queries.weights.item_bytes
+        is_bf16 = self.queries.bf16_weights != 0
+        narrow = ptx.choose(is_bf16, Format("bfloat16").decode_one(half), Format("float16").decode_one(half))
+        weight = ptx.choose(size == 4, word.bitcast(Float32), ptx.choose(size == 2, narrow, Float32(1)))
+        half_row = self.block.config.heads // 2
+        _, head = self._source(self.thread)
+        repeated = (head < half_row) & (head + half_row >= self.queries.heads)
+        return ptx.choose(repeated, weight * 0.5, weight)
+
+    def _sync(self) -> None:
+        cute.arch.barrier(barrier_id=NamedBarrier.QUERY_TILE.value + self.tile_index, number_of_threads=self.threads)

@@ -1,0 +1,121 @@
+"""The producer warps, each of which fills every few stages of the pipeline with keys and their scales.
+
+No table entry or scale past a work item's end is read, and no page that does not exist. What the stage holds in such a
+key's place is harmless: a product depends on its own key alone, and the score is dropped or replaced.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Float32, Int32, Uint32
+
+from dsa_indexer.kernels.primitives import ptx, tables, warp
+from dsa_indexer.kernels.primitives.memory import VECTOR_BYTES, Array
+from dsa_indexer.kernels.primitives.warp import LANES
+from dsa_indexer.kernels.score import pipeline, tiles
+from dsa_indexer.kernels.score.block import KeyParams, ScoreBlock, ScoreParams
+from dsa_indexer.kernels.score.config import WARPGROUP_WARPS
+from dsa_indexer.kernels.score.pipeline import PipelineState
+from dsa_indexer.kernels.score.schedule import Schedule, WorkItem, sampled_column
+from dsa_indexer.kernels.score.tiles import KeyMap, SwizzledTile
+
+
+class _KeyLocation(NamedTuple):
+    """Where a column's key lies."""
+
+    page: Int32
+    key: Int32
+    exists: Boolean
+
+
+@cute.jit
+def run(block: ScoreBlock, params: ScoreParams, key_map: KeyMap | None, schedule: Schedule) -> None:
+    """Load the key tiles of the block's work items.
+
+    Each producer has one tile's copies in flight at a time, so all four warps load if they divide the stages.
+    """
+    config = block.config
+    producers = WARPGROUP_WARPS
+    if cutlass.const_expr(config.warpgroups < WARPGROUP_WARPS):
+        producers = ptx.choose((params.tiling.stages & (WARPGROUP_WARPS - 1)) == 0, WARPGROUP_WARPS, config.warpgroups)
+    producer = block.warp - config.warpgroups * WARPGROUP_WARPS
+    if producer < producers:
+        pipeline.walk(block, params.tiling, schedule, producer, producers, partial(_begin, block, params.keys, key_map))
+
+
+def _begin(block: ScoreBlock, keys: KeyParams, key_map: KeyMap | None, item: WorkItem) -> pipeline.TileVisitor:
+    """Begin a work item, and return the function that loads one of its key tiles."""
+    if block.config.paged:  # a request that names no row of the table has no keys to load
+        named = warp.uniform(tables.table_row(keys.requests, item.request))
+        item = item._replace(request=named, end_column=ptx.choose(named >= 0, item.end_column, 0))
+    return partial(_load, block, keys, key_map, item)
+
+
+def _load(block: ScoreBlock, keys: KeyParams, key_map: KeyMap | None, item: WorkItem, state: PipelineState) -> None:
+    """Fill a stage. A lane looks after every 32nd key, whose page it looks up while the stage is still in use."""
+    config = block.config
+    # Sampling hashes each column, which takes registers. Unpinned, ptxas 12.9 also keeps each lane's offsets in
+    # registers from one tile to the next, and the producer spills.
+    if config.sparsity > 1:
+        block = block.with_pinned_thread()
+    firsts = range(0, config.tile_keys, LANES)
+    tile = block.key_tile(state.stage)
+    places = [_locate(block, keys, item, state.column + first + block.lane) for first in firsts]
+    pipeline.producer_acquire(block, state)
+    if key_map:
+        page = Int32(0)
+        key = state.column
+        if config.paged:  # the tile lies within one page, and for page -1 TMA reads nothing
+            page = warp.uniform(ptx.choose(places[0].exists, places[0].page, -1))
+            key &= ptx.low_bits(keys.page_shift)
+        tiles.fetch_with_tma(config, key_map, page, key, tile, block.shared.full.at(state.stage), keys.cache_policy)
+    for first, place in zip(firsts, places, strict=True):
+        if not key_map:
+            _gather(block, keys, place, tile, first)
+        position = state.stage * config.tile_keys + first + block.lane
+        _fetch_info(block, keys, place, block.shared.key_info.at(position))
+    pipeline.producer_commit(block, state)
+
+
+def _locate(block: ScoreBlock, keys: KeyParams, item: WorkItem, column: Int32) -> _KeyLocation:
+    """Find the page and the place of a column's key. It exists only within the work item and on a valid page."""
+    wanted = column < item.end_column
+    column = sampled_column(block.config, column)
+    if not block.config.paged:
+        return _KeyLocation(Int32(0), column, wanted)
+    entry = tables.entry(keys.table, item.request, column >> keys.page_shift)
+    page = entry.load(when=wanted)
+    upper_half = entry.load(1, when=wanted & (keys.table.item_bytes == 8))
+    exists = wanted & (upper_half == 0) & (Uint32(page) < Uint32(keys.pages))
+    return _KeyLocation(page, column & ptx.low_bits(keys.page_shift), exists)
+
+
+@cute.jit
+def _gather(
+    block: ScoreBlock, keys: KeyParams, place: _KeyLocation, tile: SwizzledTile, first_key: cutlass.Constexpr[int]
+) -> None:
+    """Copy the 32 keys that the lanes have located, without TMA. Neighbouring lanes share each key's chunks."""
+    chunks = block.config.key_bytes // VECTOR_BYTES
+    address = tables.entry(keys.vectors, place.page, place.key).address
+    existing = warp.ballot(place.exists)
+    for step in cutlass.range(chunks, unroll=2):
+        key = ptx.divide(step * LANES + block.lane, chunks)
+        chunk = block.lane & (chunks - 1)
+        source = Array(warp.read_lane(address, key), VECTOR_BYTES, "global").at(chunk)
+        tile.chunk(first_key + key, chunk).fetch_vector(source, when=((existing >> key) & 1) != 0)
+
+
+def _fetch_info(block: ScoreBlock, keys: KeyParams, place: _KeyLocation, info: Array) -> None:
+    """Copy a key's scale, and note whether its page exists.
+
+    Scales are copied one by one, since they may start at any token and TMA needs 16 bytes.
+    """
+    words = info.viewed(4)
+    scaled = keys.scales.item_bytes != 0
+    source = tables.entry(keys.scales, place.page, place.key)
+    ptx.do("@$2 cp.async.ca.shared.global [$0], [$1], 4;", words.address, source.address, place.exists & scaled)
+    words.store(0, Float32(1).bitcast(Int32), when=~scaled)
+    if block.config.paged:
+        words.store(1, Int32(place.exists))
