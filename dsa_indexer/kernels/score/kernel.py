@@ -73,4 +73,4 @@ def score_share(
     else:
         if cutlass.const_expr(moves_registers):
             cute.arch.setmaxregister_increase(_MATH_REGISTERS)
-        math_warps.run(block, params, work, epilogue, end_item)
+        math_warps.run(block, params, work, epilogue, end_item)  # type: ignore[arg-type]
