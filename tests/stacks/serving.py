@@ -100,7 +100,7 @@ class SmSetting:
 
 
 class Calls(Counter):
-    """Counts the plugins' calls of this library by name, and keeps their SM limits and the last one's keywords."""
+    """Counts the plugins' calls by name, and keeps the scorers' SM limits and the last call's keywords."""
 
     def watch(self, monkeypatch):
         self.sm_limits = []
@@ -115,7 +115,8 @@ class Calls(Counter):
             result = function(*args, **kwargs)
             self["score" if scores else function.__name__] += 1
             self.keywords = kwargs
-            self.sm_limits.append(SM_LIMIT.get())
+            if function.__name__ != "top_k":
+                self.sm_limits.append(SM_LIMIT.get())
             return result
 
         return counted

@@ -307,8 +307,8 @@ def test_the_order_is_fixed(step, calls):
     assert calls.keywords["deterministic"]
 
 
-@pytest.mark.parametrize(("is_index", "count"), [(True, 1), (False, 2)])
-def test_a_pipeline_stage_keeps_an_sm_for_its_receive(is_index, count, calls, monkeypatch):
+@pytest.mark.parametrize("is_index", [True, False])
+def test_a_pipeline_stage_keeps_an_sm_for_its_receive(is_index, calls, monkeypatch):
     library = SmSetting()
     monkeypatch.setattr(entrypoint, "ENABLE_JIT_DEEPGEMM", True)
     monkeypatch.setattr(entrypoint, "deep_gemm", library, raising=False)
@@ -317,7 +317,7 @@ def test_a_pipeline_stage_keeps_an_sm_for_its_receive(is_index, count, calls, mo
     step.indexer.sm_count = 132
     for step.indexer.logits_with_pp_recv in True, False:
         step.check()
-    assert calls.sm_limits == [131] * count + [132] * count
+    assert calls.sm_limits == [131, 132]
 
 
 def test_the_context_parallel_merge_gets_the_first_ties():

@@ -315,8 +315,8 @@ def test_keys_that_are_refused_late_are_scored_by_the_server(calls, said):
     assert calls == {"top_k": 1} and "leaves fp8_fp4_paged_mqa_logits to the server" in line
 
 
-@pytest.mark.parametrize(("is_index", "count"), [(True, 2), (False, 4)])
-def test_overlapped_batches_keep_their_sms_for_communication(is_index, count, calls, monkeypatch):
+@pytest.mark.parametrize("is_index", [True, False])
+def test_overlapped_batches_keep_their_sms_for_communication(is_index, calls, monkeypatch):
     always_fastest(monkeypatch, is_index)
     monkeypatch.setattr(ubatch_utils, "current_platform", SimpleNamespace(is_cuda=lambda: True, is_rocm=lambda: False))
     monkeypatch.setattr(ubatch_utils, "num_compute_units", lambda device: 132)
@@ -326,7 +326,7 @@ def test_overlapped_batches_keep_their_sms_for_communication(is_index, count, ca
     with ubatch_utils.create_sm_control_context(ParallelConfig()):
         step.check()
     step.check()
-    assert calls.sm_limits == [112] * count + [132] * count
+    assert calls.sm_limits == [112, 112, 132, 132]
 
 
 def test_slots_are_in_ascending_order_and_ties_go_to_the_first():

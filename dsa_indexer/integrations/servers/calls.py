@@ -128,19 +128,14 @@ def select(
     scores: Scores, lengths: Tensor, k: int, *, starts: Tensor | None = None, next_n: int = 1, **options: Any
 ) -> Tensor:
     """Select with one call of `index` or of `top_k`. In both servers, lengths and indices count from the starts."""
-    if not isinstance(scores, PendingScores):
-        relative = None if starts is None else "both"
-        return top_k(
-            scores, lengths, k, starts=starts, next_n=next_n, relative=relative, deterministic=True, **options
-        ).indices
-    token = SM_LIMIT.set(scores.sms)
-    try:
+    if isinstance(scores, PendingScores):
         indices = _score_and_select(scores, lengths, k, starts, next_n, options)
-        if indices is None:
-            indices = select(scores.compute(), lengths, k, starts=starts, next_n=next_n, **options)
-        return indices
-    finally:
-        SM_LIMIT.reset(token)
+        if indices is not None:
+            return indices
+        scores = scores.compute()
+    relative = None if starts is None else "both"
+    result = top_k(scores, lengths, k, starts=starts, next_n=next_n, relative=relative, deterministic=True, **options)
+    return result.indices
 
 
 def _score_and_select(
@@ -159,6 +154,7 @@ def _score_and_select(
         return None
     if next_n != call.next_n:  # a length for each row, though a request's rows read its keys together
         lengths = lengths.reshape(-1, call.next_n)
+    token = SM_LIMIT.set(pending.sms)
     try:
         return index(
             call.queries,
@@ -176,6 +172,8 @@ def _score_and_select(
         ).indices
     except Refusal:  # the half that is at fault will say why, and the other is still served
         return None
+    finally:
+        SM_LIMIT.reset(token)
 
 
 def index_is_fastest(rows: int, cols: int, is_packed: bool) -> bool:
