@@ -89,6 +89,11 @@ def test_the_binary_is_marked_for_its_own_arch(config, binary):
     assert f"sm_{marked}" == config.arch.removesuffix("a")
 
 
+@pytest.mark.parametrize("config", CONFIGS, ids=str)
+def test_it_lets_no_dependent_kernel_start_early(config, binary):
+    assert "PREEXIT" not in {each.name for each in machine_code.disassemble(binary)}
+
+
 def test_the_spread_reaches_every_dtype_and_bucket():
     spread = {(config.dtype, config.max_k) for config in spread_over(ARCHS)}
     assert spread == set(itertools.product(ITEM_BYTES, KS))

@@ -151,3 +151,9 @@ def test_without_cudnn_another_name_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "cudnn", None)
     with pytest.raises(AttributeError, match=r"leaves indexer_forward_wrapper to cuDNN.*nvidia-cudnn-frontend"):
         DSA.indexer_forward_wrapper()
+
+
+def test_a_global_position_beyond_int32_is_padding(device):
+    local = torch.tensor([0, 1, 2, 2**32], device=device).expand(3, 1, 4)
+    expected = [[[0, 1, 2, -1]], [[2**31 - 2, 2**31 - 1, -1, -1]], [[-1] * 4]]
+    assert DSA.local_to_global_wrapper(local, 2**31 - 2)["indices"].tolist() == expected

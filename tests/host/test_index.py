@@ -10,14 +10,15 @@ from dsa_indexer import index, score, top_k
 from dsa_indexer.kernels.archs import ARCHS
 from dsa_indexer.ops.calls import IndexCall, scoring_of
 from dsa_indexer.ops.device import Target
-from dsa_indexer.ops.index import launch as chunks
+from dsa_indexer.ops.index import api
 from dsa_indexer.ops.index import reference as verify
-from dsa_indexer.ops.index.launch import MAX_INDEX_COLS, _cut, _plan
+from dsa_indexer.ops.index.launch import MAX_INDEX_COLS, IndexVariant, _cut, _plan
 from dsa_indexer.ops.index.reference import find_index_fault, index_reference, take_rows
 from dsa_indexer.ops.results import TopKResult
+from dsa_indexer.ops.score.launch import score_variants
 from dsa_indexer.ops.score.reference import write_windows
 from dsa_indexer.ops.top_k import launch
-from dsa_indexer.ops.top_k.launch import choose_top_k, top_k_grid, workspace_bytes
+from dsa_indexer.ops.top_k.launch import choose_top_k, top_k_grid
 
 K, MIB = 9, 2**20
 EVERYTHING = {"return_values": True, "return_counts": True}
@@ -84,13 +85,13 @@ def test_nothing_to_choose_from(rows, cols, device):
     assert indices.shape == (rows, K) and (indices == -1).all() and values.isneginf().all() and (counts == 0).all()
 
 
-def test_the_order_is_fixed_by_default_but_in_inference_mode(monkeypatch):
+def test_the_order_is_fixed_by_default_in_every_mode(monkeypatch):
     modes, arguments = [], packed("cpu")
-    monkeypatch.setattr(chunks, "run", lambda call, *_: modes.append(call.deterministic))
+    monkeypatch.setattr(api, "launch_index", lambda call, *_, **__: modes.append(call.deterministic))
     for inference, given in itertools.product((False, True), (None, False, True)):
         with torch.inference_mode(inference):
             index(**arguments, k=K, deterministic=given)
-    assert modes == [True, False, True, False, False, True]
+    assert modes == [True, False, True] * 2
 
 
 @pytest.mark.parametrize(
@@ -128,10 +129,13 @@ def test_a_row_may_fill_the_scratch_but_no_more():
 @pytest.fixture
 def h100_plan(monkeypatch):
     monkeypatch.setattr(launch, "target_of", lambda device: Target("sm_90a", 132))
-    monkeypatch.setattr(launch, "workspace_bytes", workspace_bytes.__wrapped__)
 
     def plan(rows, request_rows, cols, packed=True, available=128 * MIB):
-        return _plan.__wrapped__(rows, rows // request_rows, cols, 2048, packed, torch.device("cuda"), available, False)
+        model = torch.bfloat16, 128, 64, None if packed else 64, request_rows
+        chunked = IndexVariant(scorer=score_variants("bfloat16", 128, 64, "packed", "sm_90a")[0])
+        return _plan.__wrapped__(
+            rows, rows // request_rows, cols, 2048, model, torch.device("cuda"), available, chunked
+        )
 
     return plan
 

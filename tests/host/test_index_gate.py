@@ -13,7 +13,7 @@ from dsa_indexer.kernels.score.config import ScoreConfig
 from dsa_indexer.kernels.top_k.config import TopKConfig
 from dsa_indexer.ops.calls import scoring_of, selection_of
 from dsa_indexer.ops.index import launch
-from dsa_indexer.ops.index.launch import _run_chunk, _take, plan_of
+from dsa_indexer.ops.index.launch import _run_chunk, _scores_in, _take, plan_of
 from dsa_indexer.ops.score.reference import write_windows
 from dsa_indexer.ops.top_k.reference import fill_reference, top_k_windows
 
@@ -55,7 +55,8 @@ def keeping(*names):
 def scoring_from(least):
     """A scorer that skips the windows of under `least(k)` columns."""
 
-    def run_chunk(call, result, scores, *_):
+    def run_chunk(call, result, scratch, plan, *_, **__):
+        scores = _scores_in(scratch, call.queries, len(call.queries), plan)
         before, selection = scores.clone(), selection_of(call, scores)
         start, end = top_k_windows(selection)
         skipped = end - start < least(call.k)
@@ -65,8 +66,9 @@ def scoring_from(least):
     return "_run_chunk", run_chunk
 
 
-def storing_past_the_scores(call, result, scores, *rest, right=_run_chunk):
-    right(call, result, scores, *rest)
+def storing_past_the_scores(call, result, scratch, plan, *rest, right=_run_chunk, **options):
+    right(call, result, scratch, plan, *rest, **options)
+    scores = _scores_in(scratch, call.queries, len(call.queries), plan)
     scores.as_strided((1,), (1,), scores.storage_offset() + len(scores) * scores.stride(0)).zero_()
 
 

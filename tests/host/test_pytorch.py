@@ -52,7 +52,7 @@ def assert_same(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("overload", ["default", "into", "functional"])
+@pytest.mark.parametrize("overload", ["into", "functional"])
 @pytest.mark.parametrize("everything", [False, True])
 def test_opcheck(device, everything, overload):
     scores, lengths, pages = inputs(6, 300, device)
@@ -65,7 +65,6 @@ def test_opcheck(device, everything, overload):
     if everything:
         call = call._replace(requests=lengths.new_tensor([2, 0, 5]), relative="both", drop_masked=True)
     arguments = {
-        "default": (*call[:11], *buffers),
         "into": (*call, *buffers, lengths.new_zeros(6, K) if everything else None, workspace),
         "functional": (*call, everything, everything),
     }

@@ -7,6 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import dsa_indexer
 from dsa_indexer import top_k
 from dsa_indexer.ops.calls import TopKCall
 from dsa_indexer.ops.top_k import reference
@@ -35,11 +36,11 @@ def naive_window(call, row):
 
 def naive_location(call, row, column):
     position = column + (0 if call.offsets is None else call.offsets.tolist()[row])
-    if call.page_table is None:
-        return position
-    pages = call.page_table.tolist()[row // (len(call.scores) // len(call.page_table))]
-    page, within = divmod(position, call.page_size)
-    return pages[page] * call.page_size + within if 0 <= page < len(pages) else -1
+    if call.page_table is not None:
+        pages = call.page_table.tolist()[row // (len(call.scores) // len(call.page_table))]
+        page, within = divmod(position, call.page_size)
+        position = pages[page] * call.page_size + within if 0 <= page < len(pages) else -1
+    return position if 0 <= position < 2**31 else -1
 
 
 def assert_matches_naive(call, result):
@@ -138,3 +139,19 @@ def test_values_keep_the_payload_of_a_nan(dtype):
     infinity = torch.tensor([[math.inf, -math.inf] * 20], dtype=dtype).view(integer)
     bits = infinity + torch.arange(1, 41, dtype=integer)
     assert torch.equal(top_k(bits.view(dtype), None, 40, return_values=True).values.view(integer), bits)
+
+
+@pytest.mark.parametrize(
+    ("placing", "expected"),
+    [
+        ({"page_table": [[1, -1]], "page_size": 4}, [4, 5, 6, 7, -1, -1, -1, -1]),
+        ({"page_table": [[2**29]], "page_size": 8}, [-1] * 8),
+        ({"page_table": [[2**32 + 1, 2**29 - 1]], "page_size": 4}, [-1] * 4 + [2**31 - 4 + i for i in range(4)]),
+        ({"offsets": [2**31 - 2]}, [2**31 - 2, 2**31 - 1, *[-1] * 6]),
+        ({"offsets": [-6]}, [*[-1] * 6, 0, 1]),
+        ({"offsets": [2**32]}, [-1] * 8),
+    ],
+)
+def test_a_slot_that_is_negative_or_beyond_int32_is_padding(placing, expected, device):
+    options = {name: torch.tensor(x, device=device) if isinstance(x, list) else x for name, x in placing.items()}
+    assert dsa_indexer.top_k(torch.zeros(1, 8, device=device), None, 8, **options).indices.tolist() == [expected]

@@ -8,7 +8,7 @@ from dsa_indexer.capture.recording import Recording
 from dsa_indexer.harness import guarded, sanitizer
 from dsa_indexer.harness.guarded import Guard
 from dsa_indexer.ops.calls import TopKCall
-from dsa_indexer.ops.top_k.api import dispatch_top_k
+from dsa_indexer.ops.top_k.api import TOP_K
 from dsa_indexer.ops.top_k.reference import find_top_k_fault, top_k_reference
 from dsa_indexer.replay.foreign import ForeignKernel
 from dsa_indexer.replay.plot import draw_row
@@ -52,7 +52,7 @@ def test_poison_is_never_an_answer():
     call = TopKCall(torch.full((2, 9), torch.nan), torch.tensor([0, 9]), 5)
     guard = Guard(call)
     result = guard.outputs(columns=True)
-    dispatch_top_k(call, result)
+    TOP_K.run(call, result, None)
     assert guard.find_damage() is None and find_top_k_fault(call, result) is None
     for name, unwritten in guard.outputs(columns=True)._asdict().items():
         assert find_top_k_fault(call, result._replace(**{name: unwritten})).row == 0

@@ -25,7 +25,7 @@ def deterministic_algorithms():
 
 
 MODES = [torch.enable_grad, torch.no_grad, torch.inference_mode, deterministic_algorithms]
-FIXED_IN_EACH_MODE = {None: [True, True, False, True], False: [False, False, False, True], True: [True] * 4}
+FIXED_IN_EACH_MODE = {None: [True] * 4, False: [False, False, False, True], True: [True] * 4}
 
 
 @pytest.fixture
