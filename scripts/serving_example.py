@@ -4,6 +4,7 @@ The attention is plain torch on random data, standing in for a server's fused ke
 """
 
 import itertools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,8 +14,10 @@ from torch import Tensor
 import dsa_indexer
 
 FP8 = torch.float8_e4m3fn
-INDEX_HEADS, INDEX_DIM = 64, 128
-HEADS, LATENT_DIM = 16, 512
+INDEX_HEADS = 64
+INDEX_DIM = 128
+HEADS = 16
+LATENT_DIM = 512
 PAGE_SIZE = 64
 
 
@@ -31,7 +34,7 @@ class Queries(NamedTuple):
 
 
 def split_pages(index_pages: Tensor) -> tuple[Tensor, Tensor]:
-    """The keys and their scales, as views."""
+    """Return views of the pages' keys and of their scales."""
     keys, scales = index_pages.split([PAGE_SIZE * INDEX_DIM, PAGE_SIZE * 4], dim=1)
     return keys.view(FP8).unflatten(1, (PAGE_SIZE, INDEX_DIM)), scales.view(torch.float32)
 
@@ -39,7 +42,7 @@ def split_pages(index_pages: Tensor) -> tuple[Tensor, Tensor]:
 def select(
     index_pages: Tensor, page_table: Tensor, queries: Tensor, weights: Tensor, seq_lens: Tensor, k: int
 ) -> Tensor:
-    """The cache slots of each token's k best keys, for requests that have equally many new tokens.
+    """Return the cache slots of each token's k best keys, for requests that have equally many new tokens.
 
     One table says both where the keys are read and which slots are written.
     """
@@ -65,23 +68,24 @@ def attend(cache: Cache, queries: Queries, slots: Tensor) -> Tensor:
 
 
 def prefill(cache: Cache, queries: Queries, lengths: list[int], new_tokens: list[int], k: int) -> Tensor:
-    """A call for each request, with only the pages that it has: the narrower the rows, the more fit in a chunk."""
-    seq_lens, slots = cache.page_table.new_tensor(lengths), []
+    """Select for each request apart, with only the pages that it has: the narrower the rows, the more fit a chunk."""
+    seq_lens = cache.page_table.new_tensor(lengths)
+    slots = []
     for request, (first, end) in enumerate(itertools.pairwise([0, *itertools.accumulate(new_tokens)])):
-        table = cache.page_table[request, None, : -(-lengths[request] // PAGE_SIZE)]
-        own = queries.indexer[first:end], queries.head_weights[first:end], seq_lens[request, None]
-        slots.append(select(cache.index_pages, table, *own, k))
+        table = cache.page_table[request, None, : math.ceil(lengths[request] / PAGE_SIZE)]
+        weights = queries.head_weights[first:end]
+        slots.append(select(cache.index_pages, table, queries.indexer[first:end], weights, seq_lens[request, None], k))
     return attend(cache, queries, torch.cat(slots))
 
 
 def decode(cache: Cache, queries: Queries, seq_lens: Tensor, k: int) -> Tensor:
-    """One call for all requests' draft tokens. Its shapes do not depend on the lengths, so a graph can hold it."""
+    """Select for all requests' draft tokens at once. No shape depends on the lengths, so a graph can hold it."""
     slots = select(cache.index_pages, cache.page_table, queries.indexer, queries.head_weights, seq_lens, k)
     return attend(cache, queries, slots)
 
 
 def graphed(function: Callable[[], Tensor]) -> Callable[[], Tensor]:
-    """`function` as one CUDA graph. Each replay reads what its input tensors hold by then."""
+    """Capture `function` as one CUDA graph. Each replay reads what its input tensors hold by then."""
     function()  # loads the kernels
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -112,13 +116,16 @@ def random_queries(rows: int, cache: Cache) -> Queries:
 
 @torch.inference_mode()
 def main(k: int = 512, next_n: int = 2) -> None:
-    device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
-    lengths, new_tokens = [1500, 40, 700], [60, 40, 10]
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    lengths = [1500, 40, 700]
+    new_tokens = [60, 40, 10]
     cache = random_cache(len(lengths), 2048, device, dtype)
     output = prefill(cache, random_queries(sum(new_tokens), cache), lengths, new_tokens, k)
     print(f"prefill on {device}: lengths {lengths} -> output {list(output.shape)}")
 
-    seq_lens, queries = cache.page_table.new_tensor(lengths), random_queries(len(lengths) * next_n, cache)
+    seq_lens = cache.page_table.new_tensor(lengths)
+    queries = random_queries(len(lengths) * next_n, cache)
 
     def step() -> Tensor:
         return decode(cache, queries, seq_lens, k)

@@ -22,7 +22,8 @@ CONTEXTS = {"32K": 2**15, "128K": 2**17, "1M": 2**20}
 STEPS = {"prefill": (1, 2048), "decode": (16, 2)}  # requests, and the new tokens of each
 CHUNK_BYTES = 512 * 2**20  # of DeepGEMM's scores in a prefill
 COLUMNS = "Step", "index, µs", "DeepGEMM and top_k, µs", "index, MiB", "DeepGEMM and top_k, MiB", "Same slots"
-_ROUNDS, _DECODE_CALLS = 7, 10
+_ROUNDS = 7
+_DECODE_CALLS = 10
 
 Step = Callable[[], Tensor]  # gives the slots
 
@@ -35,10 +36,12 @@ def with_index(inputs: ScoreInputs) -> Step:
 
 
 def with_deepgemm(inputs: ScoreInputs) -> Step:
-    """It is spared its planning, and in a prefill the gathering of the pages into the packed keys that it needs."""
-    case, slots = inputs.case, inputs.windows.new_empty(inputs.case.rows, K)
+    """Return the step by DeepGEMM, which is spared its planning and, in a prefill, gathering the pages' keys."""
+    case = inputs.case
+    slots = inputs.windows.new_empty(case.rows, K)
     chunk_rows = min(case.rows, CHUNK_BYTES // (4 * case.cols)) if case.group == "prefill" else case.rows
-    scores, chunks = inputs.weights.new_empty(chunk_rows, case.cols), []
+    scores = inputs.weights.new_empty(chunk_rows, case.cols)
+    chunks = []
     for first in range(0, case.rows, chunk_rows):
         rows = slice(first, first + chunk_rows)
         part = _packed_rows(inputs, rows) if case.group == "prefill" else inputs
@@ -61,10 +64,11 @@ def _packed_rows(inputs: ScoreInputs, rows: slice) -> ScoreInputs:
 
 
 def measure(inputs: ScoreInputs) -> list[str]:
-    """The peak counts the scratch, the scores and the slots."""
+    """Return a row of the table. Its peak memory counts the scratch, the scores and the slots."""
     ways = [with_index, with_deepgemm] if "deepgemm" in peers.find_score_peers() else [with_index]
     peaks = [clocks.peak_bytes(functools.partial(_set_up_and_run, way, inputs)) for way in ways]
-    steps, calls = [way(inputs) for way in ways], _DECODE_CALLS if inputs.case.group == "decode" else 1
+    steps = [way(inputs) for way in ways]
+    calls = _DECODE_CALLS if inputs.case.group == "decode" else 1
     graphs, slots = zip(*(clocks.capture([step] * calls) for step in steps), strict=True)
     times = [f"{time / calls:.0f}" for time in clocks.time_in_turn(list(graphs), _ROUNDS)]
     sizes = [f"{peak / 2**20:.0f}" for peak in peaks]
@@ -86,7 +90,8 @@ def print_row(*cells: str) -> None:
 def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("serving_timing.py needs a CUDA GPU; serving_example.py runs without one")
-    heads, page_size = example.INDEX_HEADS, example.PAGE_SIZE
+    heads = example.INDEX_HEADS
+    page_size = example.PAGE_SIZE
     dsa_indexer.warm(K, heads=heads, dim=example.INDEX_DIM, key_dtype=example.FP8, page_size=page_size)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {heads} heads, k = {K}\n")
     print_row(*COLUMNS)

@@ -13,7 +13,7 @@ from vllm.v1.worker.workspace import init_workspace_manager, is_workspace_manage
 
 
 def decode(scores: Tensor, lengths: Tensor, k: int, out: Tensor) -> list[Callable[[], object]]:
-    """The kernel that vLLM picks by default, with the longest row known beforehand as it is there."""
+    """Launch the kernel that vLLM picks by default, with the longest row known beforehand as it is there."""
     if not is_workspace_manager_initialized():
         init_workspace_manager(scores.device)
     selector = get_indexer_topk("auto")

@@ -60,18 +60,18 @@ def test_the_timing_gives_deepgemm_the_same_work_in_chunks(monkeypatch):
     def deepgemm(inputs, out):
         shapes.append((inputs.case.rows, inputs.cache is None))
         call = inputs.call()
-        return timing.peers.Way(lambda: out.copy_(dsa_indexer.score(**call._asdict())[:, :256]))
+        return timing.peers.Scoring(lambda: out.copy_(dsa_indexer.score(**call._asdict())[:, :256]))
 
     monkeypatch.setattr(timing.peers, "deepgemm", deepgemm)
-    monkeypatch.setattr(timing.peers, "find_peers", lambda: ["deepgemm"])
+    monkeypatch.setattr(timing.peers, "find_score_peers", lambda: ["deepgemm"])
     monkeypatch.setattr(timing.clocks, "capture", lambda steps: (None, [steps[0]()]))
     monkeypatch.setattr(timing.clocks, "time_in_turn", lambda graphs, rounds: [100, 200])
     monkeypatch.setattr(timing.clocks, "peak_bytes", lambda launch: 2**20)
     monkeypatch.setattr(timing, "CHUNK_BYTES", 16 * 256 * 4)
     monkeypatch.setattr(timing, "K", K)
     prefill, decode = (
-        timing.Case("prefill", 1, 32, 256, 64, page_size=64),
-        timing.Case("decode", 8, 2, 256, 64, page_size=64),
+        timing.ScoreCase("prefill", 1, 32, 256, 64, page_size=64),
+        timing.ScoreCase("decode", 8, 2, 256, 64, page_size=64),
     )
     assert timing.measure(timing.make_inputs(prefill, "cpu")) == ["100", "200", "1", "1", "100.00%"]
     assert timing.measure(timing.make_inputs(decode, "cpu")) == ["10", "20", "1", "1", "100.00%"]

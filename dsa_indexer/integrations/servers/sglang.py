@@ -187,7 +187,7 @@ def _select_bf16(
 
 def _select(scores: Scores, lengths: Tensor, k: int, **options: Any) -> Tensor:
     """Select, unless a trial objects. Some models select without an `Indexer`, and so are first seen here."""
-    if not PLUGIN.prepare(_start_selection, k, scores.dtype):
+    if not PLUGIN.prepare(startup.start_selection, k, scores.dtype, _selection_checks):
         raise Refusal("it was turned off at start-up")
     return select(scores, lengths, k, **options)
 
@@ -215,16 +215,8 @@ def _start_indexer(device: torch.device, *_: Any, indexer: Any) -> Iterable[Chec
     dtypes = [dtype for dtype in dtypes if startup.is_selected(k, dtype)]
     startup.load_model(device, k, dtypes, scoring if is_scored else None)
     for dtype in dtypes:
-        PLUGIN.prepare(_start_selection, k, dtype)
+        PLUGIN.prepare(startup.start_selection, k, dtype, _selection_checks)
     return _scoring_checks(device, indexer, scoring) if is_scored else []
-
-
-def _start_selection(device: torch.device, k: int, dtype: torch.dtype) -> Iterable[Check]:
-    """Load the binaries that select from such scores, and return their checks."""
-    if not startup.is_selected(k, dtype):
-        return []
-    startup.load_model(device, k, [dtype])
-    return (check for shape in startup.SELECTION_SHAPES for check in _selection_checks(device, shape, k, dtype))
 
 
 def _scoring_checks(device: torch.device, indexer: Any, scoring: startup.Scoring) -> Iterator[Check]:
@@ -252,11 +244,12 @@ def _scoring_checks(device: torch.device, indexer: Any, scoring: startup.Scoring
     yield "a decode step's scores", decode
 
 
-def _selection_checks(device: torch.device, shape: tuple[int, int], k: int, dtype: torch.dtype) -> Iterator[Check]:
+def _selection_checks(trial: startup.TrialScores) -> Iterator[Check]:
     """Yield a check for each kernel that takes such scores. Those with starts write into them, so they get a copy."""
-    rows, cols = shape
+    k = trial.k
+    cols = trial.scores.shape[1]
+    dtype = trial.scores.dtype
     kernels = _module(_KERNELS)
-    trial = startup.TrialScores(device, rows, cols, k, dtype)
     lengths = trial.lengths
     starts = trial.starts
     table = trial.page_table

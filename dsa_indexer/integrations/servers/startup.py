@@ -1,6 +1,6 @@
 """What both plugins do at start-up: load a model's binaries, and draw the inputs of a trial."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from dsa_indexer.integrations.servers import calls
 from dsa_indexer.integrations.servers.calls import FAST_PAGE_SIZE
+from dsa_indexer.integrations.servers.plugin import Check
 from dsa_indexer.jit.ahead import load_configs
 from dsa_indexer.kernels.score.config import FP8
 from dsa_indexer.kernels.top_k.config import ITEM_BYTES
@@ -16,7 +17,7 @@ from dsa_indexer.ops.top_k.launch import MAX_K
 from dsa_indexer.warming import ScoredKeys, binaries_for
 
 # A trial's rows and columns of scores. Long rows are shared by clusters, and short ones take the smaller blocks.
-SELECTION_SHAPES = ((4, 65536), (48, 6144))
+_SELECTION_SHAPES = ((4, 65536), (48, 6144))
 _REQUESTS = 4
 _KEYS = 2048  # of each request
 
@@ -53,6 +54,16 @@ def load_model(device: torch.device, k: int, dtypes: Collection[torch.dtype], sc
     paged = [ScoredKeys(FP8, scoring.dim, scoring.decode_heads, "paged")] if scoring else []
     # A paged call goes to `index` only if it fits one chunk, so it needs no fused kernels for any k.
     load_configs([*binaries_for(arch, [k], names, packed), *binaries_for(arch, [], [], paged)])
+
+
+def start_selection(
+    device: torch.device, k: int, dtype: torch.dtype, checks_on: Callable[["TrialScores"], Iterable[Check]]
+) -> Iterable[Check]:
+    """Load the binaries that select from such scores, and return a server's checks on a trial of each shape."""
+    if not is_selected(k, dtype):
+        return []
+    load_model(device, k, [dtype])
+    return (check for shape in _SELECTION_SHAPES for check in checks_on(TrialScores(device, *shape, k, dtype)))
 
 
 class TrialScores:

@@ -121,7 +121,7 @@ def _require_selection(selector: Any, k: int, dtype: torch.dtype) -> None:
     backend = getattr(selector, "_backend", None)
     if backend != "auto":  # a model that names a backend may count on its order of slots
         raise Refusal(f"the backend {backend!r} was asked for by name")
-    if not PLUGIN.prepare(_start_selection, k, dtype):
+    if not PLUGIN.prepare(startup.start_selection, k, dtype, _selection_checks):
         raise Refusal("it was turned off at start-up")
 
 
@@ -137,16 +137,8 @@ def _start_op(device: torch.device, k: int, query_shape: tuple[int, int], has_fp
     dtypes = [dtype for dtype in _selected_dtypes(device, k) if startup.is_selected(k, dtype)]
     startup.load_model(device, k, dtypes, scoring if is_scored else None)
     for dtype in dtypes:
-        PLUGIN.prepare(_start_selection, k, dtype)
+        PLUGIN.prepare(startup.start_selection, k, dtype, _selection_checks)
     return _scoring_checks(device, heads, dim) if is_scored else []
-
-
-def _start_selection(device: torch.device, k: int, dtype: torch.dtype) -> Iterable[Check]:
-    """Load the binaries that select from such scores, and return their checks."""
-    if not startup.is_selected(k, dtype):
-        return []
-    startup.load_model(device, k, [dtype])
-    return (check for shape in startup.SELECTION_SHAPES for check in _selection_checks(device, shape, k, dtype))
 
 
 def _selected_dtypes(device: torch.device, k: int) -> set[torch.dtype]:
@@ -186,10 +178,11 @@ def _scoring_checks(device: torch.device, heads: int, dim: int) -> Iterator[Chec
     yield "a decode step's scores", decode
 
 
-def _selection_checks(device: torch.device, shape: tuple[int, int], k: int, dtype: torch.dtype) -> Iterator[Check]:
-    rows, cols = shape
+def _selection_checks(trial: startup.TrialScores) -> Iterator[Check]:
+    k = trial.k
+    cols = trial.scores.shape[1]
+    dtype = trial.scores.dtype
     selector = _module(_TOP_K).get_indexer_topk("auto")
-    trial = startup.TrialScores(device, rows, cols, k, dtype)
 
     def prefill() -> Tensor:
         columns = trial.new_slots()
