@@ -6,10 +6,12 @@ import torch
 from transformers import CONFIG_MAPPING, AutoModel, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from dsa_indexer.integrations.transformers import patch, selecting, unpatch, watching
+from dsa_indexer.integrations.transformers import patch, selecting, unpatch
 from dsa_indexer.integrations.transformers.indexers import VERSION
 
-K, CONTEXT, VOCABULARY = 8, 96, 200
+K = 8
+CONTEXT = 96
+VOCABULARY = 200
 SMALL = {  # a family takes those that its config has
     "vocab_size": VOCABULARY,
     "hidden_size": 32,
@@ -80,11 +82,11 @@ assert_close = functools.partial(torch.testing.assert_close, rtol=1e-4, atol=1e-
 def configure(family, **changes):
     kind = CONFIG_MAPPING[f"{family}_text" if f"{family}_text" in CONFIG_MAPPING else family]
     own = {name: value for name, value in SMALL.items() if name in kind.__dataclass_fields__}
-    return kind(**own | FAMILIES.get(family, {}) | changes)
+    return kind(**(own | FAMILIES.get(family, {}) | changes))
 
 
 def build(family, device="cpu", dtype=torch.bfloat16, attention=None, **changes):
-    """The language model, without a head if the family has none for text alone."""
+    """Return the language model, without a head if the family has none for text alone."""
     config = configure(family, **changes)
     auto = AutoModelForCausalLM if config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES else AutoModel
     model = auto.from_config(config, experts_implementation="eager", attn_implementation=attention, dtype=dtype)
@@ -92,7 +94,7 @@ def build(family, device="cpu", dtype=torch.bfloat16, attention=None, **changes)
 
 
 def prompts(device="cpu", length=CONTEXT, batch=3):
-    """No token repeats in a prompt, since equal keys could tie."""
+    """Return random prompts. No token repeats in one, since equal keys could tie."""
     return (torch.rand(batch, VOCABULARY - 1).argsort()[:, :length] + 1).to(device)
 
 
@@ -101,7 +103,7 @@ def left_padding(padding, length=CONTEXT, device="cpu"):
 
 
 def both_ways(model, run):
-    """What `run` gives while the model is patched, and what it gave before."""
+    """Return what `run` gives while the model is patched, and what it gave before."""
     expected = run()
     patch(model)
     actual = run()
@@ -110,9 +112,8 @@ def both_ways(model, run):
 
 
 def record_calls(monkeypatch):
-    """The first argument and the result of each call that the patch makes, by operator."""
+    """Record the first argument and the result of each call that the patch makes, by operator."""
     seen = {"score": [], "top_k": []}
-    monkeypatch.setattr(watching, "LEAST_DECODE_KEYS", 0)  # or a GPU would make none in these small steps
 
     def recording(name, operator, first, *args, **kwargs):
         seen[name].append((first, operator(first, *args, **kwargs)))

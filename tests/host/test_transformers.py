@@ -4,14 +4,15 @@ import copy
 import functools
 import warnings
 
+import mutants
 import pytest
 import torch
 from small_models import CONTEXT, K, assert_close, both_ways, build, left_padding, prompts, record_calls
 
 import dsa_indexer
 from dsa_indexer import capture
-from dsa_indexer.integrations.notices import say_once
-from dsa_indexer.integrations.transformers import indexers, patch, selecting, unpatch, watching
+from dsa_indexer.integrations.fallback import say_once
+from dsa_indexer.integrations.transformers import deferred, indexers, patch, selecting, unpatch, watching
 
 every_family = pytest.mark.parametrize("family", ["deepseek_v32", "glm_moe_dsa", "deepseek_v4"])
 both_forms = pytest.mark.parametrize("family", ["deepseek_v32", "deepseek_v4"])
@@ -69,14 +70,14 @@ def test_other_caches_match(options):
 
 
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
-@pytest.mark.parametrize("part_scores", [2**26, 2 * CONTEXT**2, 40 * CONTEXT], ids=["whole", "sequences", "rows"])
-def test_a_mask_with_holes_matches_in_parts_of_any_size(attention, part_scores, device, calls, monkeypatch):
-    monkeypatch.setattr(selecting, "PART_SCORES", part_scores)
+@pytest.mark.parametrize("chunk_scores", [2**26, 2 * CONTEXT**2, 40 * CONTEXT], ids=["whole", "sequences", "rows"])
+def test_a_mask_with_holes_matches_in_chunks_of_any_size(attention, chunk_scores, device, calls, monkeypatch):
+    monkeypatch.setattr(selecting, "CHUNK_SCORES", chunk_scores)
     monkeypatch.setattr(selecting, "SKIPPING_ROWS", 1)
     model, tokens = build("deepseek_v32", device, attention=attention, num_hidden_layers=1), prompts(device)
     mask = torch.rand(tokens.shape, device=device) < 0.7
     assert_close(*both_ways(model, lambda: model(tokens, attention_mask=mask).logits[mask]))
-    assert max(scores.numel() for _, scores in calls["score"]) <= part_scores
+    assert max(scores.numel() for _, scores in calls["score"]) <= chunk_scores
 
 
 @pytest.mark.skipif(indexers.VERSION >= (5, 26), reason="from 5.26 on, the indexers take no dense mask")
@@ -157,17 +158,30 @@ def test_whatever_reads_a_scorers_output_gets_real_scores(reader, calls, caplog)
 
 
 @both_forms
-def test_a_decode_step_is_watched_for_two_torch_calls(family, monkeypatch):
-    model, seen, handle = build(family), [], watching.Watch.__torch_function__
+def test_a_decode_step_is_watched_only_from_its_scoring_on_and_copies_no_input(family, monkeypatch):
+    model = build(family)
+    seen = []
+    handle = watching.Watch.__torch_function__
     monkeypatch.setattr(watching.Watch, "__torch_function__", lambda *args: seen.append(args[1]) or handle(*args))
+    monkeypatch.setattr(deferred.SavedTensor, "__setattr__", _set_once)
     patch(model)
     generation(model, prompts())()
-    assert seen == [torch.Tensor.float, torch.Tensor.transpose] * 2 * 6
+    assert seen[:2] == [torch.Tensor.float, torch.Tensor.transpose]
+    assert seen.count(torch.Tensor.transpose) == 2 * 6
+
+
+def _set_once(instance, name, value):
+    assert name not in vars(instance)
+    vars(instance)[name] = value
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("deterministic", "least_keys", "steps"), [(None, 2**18, 1), (True, 2**18, 6), (None, 64, 6)])
-def test_a_small_decode_step_is_left_to_the_model(deterministic, least_keys, steps, calls, monkeypatch):
+@pytest.mark.parametrize(
+    ("deterministic", "least_keys", "steps"), [(False, 2**18, 1), (None, 2**18, 6), (False, 64, 6)]
+)
+def test_a_small_decode_step_is_left_to_the_model_if_ties_are_free(
+    deterministic, least_keys, steps, calls, monkeypatch
+):
     monkeypatch.setattr(watching, "LEAST_DECODE_KEYS", least_keys)
     model = build("deepseek_v32", "cuda")
     run = generation(model, prompts("cuda"))
@@ -195,13 +209,14 @@ def test_no_indexer_waits_for_the_gpu_more_than_it_did(family, dtype, calls):
     assert patched <= stock
 
 
-@pytest.mark.parametrize(("mode", "fixed"), [(torch.no_grad, True), (torch.inference_mode, False)])
-def test_the_order_is_fixed_by_default_except_for_inference(mode, fixed, tmp_path):
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(("deterministic", "is_fixed"), [(None, True), (True, True), (False, False)])
+def test_the_order_is_fixed_in_every_mode_unless_it_is_freed(mode, deterministic, is_fixed, tmp_path):
     model = build("deepseek_v32", dtype=torch.float32, num_hidden_layers=1)
-    patch(model)
+    patch(model, deterministic=deterministic)
     with mode(), capture.Recorder(tmp_path):
         model(prompts())
-    assert [capture.load(path)["deterministic"] for path in tmp_path.iterdir()] == [fixed]
+    assert [capture.load(path)["deterministic"] for path in tmp_path.iterdir()] == [is_fixed]
 
 
 @both_forms
@@ -251,31 +266,139 @@ def test_a_failing_indexer_leaves_torch_topk_alone():
     assert torch.arange(5.0).topk(2).values.tolist() == [4, 3]
 
 
+@both_forms
+@both_paths
+def test_a_sample_of_an_indexers_mutants_is_refused_or_selects_as_unpatched(family, dtype):
+    """tests/stacks takes other samples, of more families."""
+    verdicts = mutants.judge_mutants(family, dtype, stride=13)
+    assert min(verdicts[each] for each in ("refused", "followed", "unchanged")) >= 5
+
+
+def multiply(q, k):
+    return torch.matmul(q.float(), k.transpose(-1, -2).float().unsqueeze(1))
+
+
+def known_scores(q, k, w):
+    return torch.matmul(w.unsqueeze(-2), multiply(q, k).relu()).squeeze(-2)
+
+
+def forward_ending_in(select):
+    """Return a `forward` that ends in `select(q, k, w)`. Its indices may point at future tokens, which stay masked."""
+
+    def forward(self, hidden_states, q_resid, *args, **kwargs):
+        q = self.wq_b(q_resid).unflatten(2, (self.n_heads, self.head_dim))
+        return select(q, self.wk(hidden_states), self.weights_proj(hidden_states).float()).to(torch.int32)
+
+    return forward
+
+
+def gated_after_widening(q, k, w):
+    widened = q.float()
+    transposed = k.transpose(-1, -2).float().unsqueeze(1)
+    products = torch.matmul(widened * mutants.ramp(q.shape[-1]), transposed)
+    return torch.matmul(w.unsqueeze(-2), products.relu()).squeeze(-2).topk(K).indices
+
+
+def gated_in_place(q, k, w):
+    widened = q.float()
+    transposed = k.transpose(-1, -2).float().unsqueeze(1)
+    widened *= mutants.ramp(q.shape[-1])
+    return torch.matmul(w.unsqueeze(-2), torch.matmul(widened, transposed).relu()).squeeze(-2).topk(K).indices
+
+
+def with_inputs_overwritten(q, k, w):
+    chosen = known_scores(q, k, w).topk(K)
+    q.neg_()
+    k[:, ::2] = 0
+    torch.neg(w, out=w)
+    return chosen.indices
+
+
+def sorted_for_itself(q, k, w):
+    return torch.einsum("bshd,bkd->bsk", q, k).argsort()[..., :K]
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("owner", ["class", "subclass", "instance"])
 @pytest.mark.parametrize(
-    ("rest", "error"),
+    ("select", "operators", "notice"),
     [
-        (lambda products, weights: products.sum(2), "sums something else than its heads' ReLUs"),
-        (lambda products, weights: (products * weights).relu(), "weighs its heads before the ReLU"),
-        (lambda products, weights: products.relu() * weights[:, :1], r"by a tensor of shape \[1, 1, 2, 1\]"),
-        (lambda products, weights: products * -1.0, "more than a positive number"),
-        (lambda products, weights: torch.tanh(products), "passes its products to tanh"),
-        (lambda products, weights: products.relu().sum(2).sort(), r"uses \.sort of its scores"),
-        (lambda products, weights: products.relu().sum(2).topk(1, 1), "selects along dim 1"),
-        (lambda products, weights: products.relu().sum(2) + weights + weights, "masks its scores twice"),
-        (None, r"never called Tensor\.topk"),
+        (gated_after_widening, ["top_k"], "does not multiply its queries and keys as they are"),
+        (gated_in_place, ["top_k"], "does not multiply its queries and keys as they are"),
+        (with_inputs_overwritten, ["score", "top_k"], None),
+        (sorted_for_itself, [], "keeps its own scoring and selection"),
     ],
 )
-def test_an_indexer_of_another_form_is_an_error(rest, error):
-    class DeepseekV32Indexer(torch.nn.Module):
-        index_topk = K
+def test_a_changed_forward_gives_its_own_answer(select, operators, notice, owner, mode, calls, caplog, monkeypatch):
+    model, tokens = build("deepseek_v32", num_hidden_layers=1), prompts()
+    (indexer,) = indexers.find_indexers(model)
+    kind = type(indexer)
+    forward = forward_ending_in(select)
+    if owner == "class":
+        patch(model)  # a class may also change after its instances were patched
+        monkeypatch.setattr(kind, "forward", forward)
+    elif owner == "subclass":
+        indexer.__class__ = type(kind.__name__, (kind,), {"forward": forward})
+    else:
+        indexer.forward = functools.partial(forward, indexer)
 
-        def forward(self, q, k, weights):
-            return rest and rest(torch.matmul(q.float(), k.transpose(-1, -2).float().unsqueeze(1)), weights)
+    patch(model)
+    with mode():
+        actual = model(tokens, use_cache=False).logits
+        unpatch(model)
+        assert_close(actual, model(tokens, use_cache=False).logits)
+    assert [name for name, made in calls.items() if made] == operators
+    assert [notice in message for message in caplog.messages] == ([True] if notice else [])
 
-    indexer, ones = DeepseekV32Indexer(), functools.partial(torch.ones, dtype=torch.bfloat16)
-    patch(indexer)
-    with pytest.raises((RuntimeError, AttributeError), match=f"{error}.*version of transformers is not supported"):
-        indexer(ones(1, 3, 2, 64), ones(1, 3, 64), ones(1, 3, 2, 1))
+
+def thresholded(q, k, w):
+    values, indices = known_scores(q, k, w).topk(K)
+    return indices.masked_fill(values < 3.0, 0)
+
+
+def scaled_under_another_name(q, k, w):
+    scores = alias = known_scores(q, k, w)
+    alias *= -1.0
+    return scores.topk(K).indices
+
+
+@pytest.mark.parametrize(
+    ("select", "error"),
+    [
+        (thresholded, "applies __lt__ to its topk's values"),
+        (scaled_under_another_name, "applies __imul__ to its scores"),
+        (lambda q, k, w: known_scores(q, k, w).topk(2 * K).indices[..., :K], "takes a part of its selection"),
+        (lambda q, k, w: known_scores(q, k, w).topk(K).indices + torch.arange(K), "treats the slots .* differently"),
+        (lambda q, k, w: known_scores(q, k, w).topk(K).values, r"uses \.values of its topk's result"),
+        (lambda q, k, w: known_scores(q, k, w).topk(K, largest=False), "largest=False"),
+        (lambda q, k, w: known_scores(q, k, w).sort(), r"uses \.sort of its scores"),
+        (lambda q, k, w: known_scores(q, k, w).masked_fill(w[..., :1] > 0, 0.5), "something else than the lowest"),
+        (lambda q, k, w: known_scores(q, k, w) + w[..., :1] + w[..., :1], "passes its masked scores to|__add__"),
+        (lambda q, k, w: multiply(q, k).sum(2), r"uses \.sum of its products"),
+        (lambda q, k, w: multiply(q, k) * -1.0, "something else than a positive number"),
+        (lambda q, k, w: multiply(q, k).relu() * w[:, :1, :, None], r"tensor of shape \[3, 1, 32, 1\]"),
+        (lambda q, k, w: torch.tanh(multiply(q, k)), "passes its products to tanh"),
+        (lambda q, k, w: torch.nn.functional.relu(multiply(q, k), inplace=True), "takes the ReLU in place"),
+    ],
+)
+def test_a_step_that_cannot_be_followed_is_named_in_an_error(select, error, monkeypatch):
+    model = build("deepseek_v32", num_hidden_layers=1)
+    (indexer,) = indexers.find_indexers(model)
+    monkeypatch.setattr(type(indexer), "forward", forward_ending_in(select))
+    patch(model)
+    with pytest.raises(RuntimeError, match=f"({error}).*{mutants.REFUSED}"):
+        model(prompts(), use_cache=False)
+
+
+def test_arithmetic_on_the_indices_has_their_64_bits(monkeypatch):
+    model, tokens = build("deepseek_v32", num_hidden_layers=1), prompts()
+    (indexer,) = indexers.find_indexers(model)
+
+    def select(q, k, w):
+        return (known_scores(q, k, w).topk(K).indices * 2**30 >= 2**35) * 5
+
+    monkeypatch.setattr(type(indexer), "forward", forward_ending_in(select))
+    assert_close(*both_ways(model, lambda: model(tokens, use_cache=False).logits))
 
 
 def test_an_untested_release_is_patched_with_a_warning(monkeypatch, caplog):

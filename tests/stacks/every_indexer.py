@@ -2,9 +2,11 @@
 
 import importlib
 import inspect
+import os
 import re
 from pathlib import Path
 
+import mutants
 import pytest
 import torch
 import transformers
@@ -42,10 +44,8 @@ def test_the_error_names_an_unsupported_indexer(name):
 @torch.no_grad()
 def test_a_padded_batch_matches_through_prefill_and_decode(family, dtype, device, monkeypatch):
     model, tokens, calls = build(family, device, dtype), prompts(device), record_calls(monkeypatch)
-    mask, steps = (
-        left_padding([0, 37, 88], device=device),
-        [slice(0, 70), slice(70, 93), *map(_one, range(93, CONTEXT))],
-    )
+    mask = left_padding([0, 37, 88], device=device)
+    steps = [slice(0, 70), slice(70, 93), *(slice(position, position + 1) for position in range(93, CONTEXT))]
     cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
     def run():
@@ -62,13 +62,9 @@ def test_a_padded_batch_matches_through_prefill_and_decode(family, dtype, device
     assert len(calls["score"]) == (2 * len(steps) if dtype is torch.bfloat16 and family != "dots3_note" else 0)
 
 
-def _one(position):
-    return slice(position, position + 1)
-
-
 @every_family
-def test_a_prefill_in_parts_matches(family, device, monkeypatch):
-    monkeypatch.setattr(selecting, "PART_SCORES", 1000)
+def test_a_prefill_in_chunks_matches(family, device, monkeypatch):
+    monkeypatch.setattr(selecting, "CHUNK_SCORES", 1000)
     monkeypatch.setattr(selecting, "SKIPPING_ROWS", 1)
     model, tokens, mask = build(family, device), prompts(device, batch=2), left_padding([0, 37], device=device)
     assert_close(*both_ways(model, lambda: model(tokens, attention_mask=mask, use_cache=False)[0][mask.bool()]))
@@ -84,3 +80,12 @@ def test_packed_sequences_match(family, device):
     actual, expected = both_ways(model, lambda: model(tokens, position_ids=positions, use_cache=False, **packing)[0])
     assert_close(actual, expected)
     assert not torch.allclose(expected, model(tokens, position_ids=positions, use_cache=False)[0], atol=0.1)
+
+
+@pytest.mark.parametrize(
+    "family", sorted({"deepseek_v32", "deepseek_v4", "glm5_next", "qwen4"} & set(CLASSES.values()))
+)
+def test_a_sample_of_an_indexers_mutants_is_refused_or_selects_as_unpatched(family):
+    """MUTANT_STRIDE=1 takes them all, in about 20 s for each family."""
+    verdicts = mutants.judge_mutants(family, stride=int(os.environ.get("MUTANT_STRIDE", "7")))
+    assert min(verdicts[each] for each in ("refused", "followed", "unchanged")) >= 3

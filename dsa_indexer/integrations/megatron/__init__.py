@@ -1,16 +1,19 @@
 """Makes Megatron's cuDNN backend for sparse attention score and select with this library.
 
-`serving.py` has the functions that take the place of Megatron's. Its attention and loss kernels stay its own.
+`serving.py` has the functions that take the place of Megatron's, and `reporting.py` tells the user of each layer that
+they did not serve. Megatron's attention and loss kernels stay its own.
 """
 
+import contextlib
 import functools
 import importlib
 import inspect
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-from dsa_indexer.integrations.megatron import serving
-from dsa_indexer.integrations.notices import say_once
+from dsa_indexer.integrations.megatron import reporting, serving
+from dsa_indexer.integrations.patching import Function, Patch, apply_patches
+from dsa_indexer.ops.arguments import Refusal
+from dsa_indexer.ops.top_k.launch import MAX_K
 
 __all__ = ["patch", "unpatch"]
 
@@ -18,54 +21,79 @@ _TESTED = (0, 21)
 _PACKAGE = "megatron.core.transformer.experimental_attention_variant"
 
 
-class _Site(NamedTuple):
-    """A function, under the name by which Megatron's callers find it."""
+def _served_by(serve: Function, original: Function) -> Function:
+    """Return a function that calls `serve` with all of `original`'s arguments by name, or else `original` itself."""
+    signature = inspect.signature(original)
 
-    module: str
-    name: str
-    parameters: str
-    serve: Callable[..., Any]
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        arguments = bound.arguments
+        try:
+            result = serve(**arguments)
+        except Refusal as refusal:
+            reporting.note_refusal(refusal)
+            result = None
+        if result is not None:
+            reporting.note_served()
+            return result
+        # DeepSeek V4's functions select with `_stable_topk_indices` if they are deterministic, and that one is served.
+        if "deterministic" in arguments and arguments["topk"] <= MAX_K:
+            arguments["deterministic"] = True
+        return original(**arguments)
+
+    return replacement
 
 
-_SITES = [
-    _Site(
-        "dsa_cudnn_kernels",
-        "_indexer_topk_bshd",
-        "q_bshd k_bsd w_bsh topk varlen_starts varlen_ends key_positions return_scores return_topk_scores "
-        "use_local_indexer_varlen single_packed_thd_sequence local_packed_cp_rank local_packed_cp_query_start "
-        "local_packed_cp_query_len packed_cu_seqlens_q packed_cu_seqlens_k packed_max_seqlen_q packed_max_seqlen_k "
-        "packed_cp_size",
+def _serve(target: str, parameters: str, serve: Function) -> Patch:
+    return Patch(f"{_PACKAGE}.{target}", parameters, functools.partial(_served_by, serve))
+
+
+def _report(layer: str, explain: Function) -> Patch:
+    return Patch(f"{_PACKAGE}.{layer}.forward", None, functools.partial(reporting.reporting_forward, explain))
+
+
+_PATCHES = [
+    _serve(
+        "dsa_cudnn_kernels:_indexer_topk_bshd",
+        "(q_bshd, k_bsd, w_bsh, topk, varlen_starts=None, varlen_ends=None, key_positions=None, return_scores=True, "
+        "return_topk_scores=False, use_local_indexer_varlen=False, single_packed_thd_sequence=False, "
+        "local_packed_cp_rank=0, local_packed_cp_query_start=0, local_packed_cp_query_len=None, "
+        "packed_cu_seqlens_q=None, packed_cu_seqlens_k=None, packed_max_seqlen_q=None, packed_max_seqlen_k=None, "
+        "packed_cp_size=1)",
+        serving.index_tokens,
+    ),
+    _serve(
+        "dsa_cudnn_kernels:_indexer_top_k_wrapper_chunked",
+        "(scores_flat, seq_lens, topk_k, return_topk_scores)",
         serving.select_tokens,
     ),
-    _Site(
-        "csa",
-        "indexer_topk",
-        "q_indexer k_indexer weights topk ratio indexer_softmax_scale deterministic",
+    _serve(
+        "csa:indexer_topk",
+        "(q_indexer, k_indexer, weights, topk, ratio=4, indexer_softmax_scale=1.0, deterministic=False)",
+        serving.index_compressed,
+    ),
+    _serve(
+        "csa_utils.fused_sparse_attention:_indexer_topk_bshd",
+        "(q_bshd, k_bsd, w_bsh, topk, ratio=4, deterministic=False)",
+        serving.index_compressed_with_scores,
+    ),
+    _serve(
+        "csa_utils.cp_utils:indexer_topk",
+        "(q, k, weights, topk, ratio=4, indexer_softmax_scale=1.0, *, cu_seqlens_q, cu_seqlens_kv, max_seqlen_q, "
+        "max_seqlen_kv, q_causal_offsets=None, deterministic=False)",
+        serving.index_compressed_packed,
+    ),
+    _serve(
+        "csa_utils.fused_sparse_attention:_stable_topk_indices",
+        "(scores, seq_lens, topk_k)",
         serving.select_compressed,
     ),
-    _Site(
-        "csa_utils.fused_sparse_attention",
-        "_indexer_topk_bshd",
-        "q_bshd k_bsd w_bsh topk ratio deterministic",
-        serving.select_compressed_with_scores,
-    ),
-    _Site(
-        "csa_utils.cp_utils",
-        "indexer_topk",
-        "q k weights topk ratio indexer_softmax_scale cu_seqlens_q cu_seqlens_kv max_seqlen_q max_seqlen_kv "
-        "q_causal_offsets deterministic",
-        serving.select_compressed_packed,
-    ),
-    _Site("dsa_kernels", "use_fused_dsa_kernels", "config", serving.check_config),
-    _Site("csa", "use_fused_dsa_kernels", "config", serving.check_config),
-    _Site(
-        "dsa_masking",
-        "build_fused_indexer_varlen_bounds",
-        "sq skv device mask varlen_starts varlen_ends key_positions",
-        serving.check_mask,
-    ),
+    _report("dsa:DSAttention", reporting.explain_token_layer),
+    _report("csa:CompressedSparseAttention", reporting.explain_compressed_layer),
+    _report("dsa_gqa:DSGQACoreAttention", reporting.explain_grouped_layer),
 ]
-_originals: dict[_Site, Callable[..., Any]] = {}
+_undo: contextlib.ExitStack | None = None
 
 
 def patch() -> None:
@@ -74,57 +102,23 @@ def patch() -> None:
     Raises:
         RuntimeError: Megatron's version is untested, or one of its functions has changed. Nothing was patched.
     """
-    if _originals:
+    global _undo
+    if _undo is not None:
         return
     info = importlib.import_module("megatron.core.package_info")
     if (info.MAJOR, info.MINOR) != _TESTED:
         raise RuntimeError(f"this patch is for megatron-core {_TESTED[0]}.{_TESTED[1]}, got {info.__version__}")
-    _originals.update({site: _find(site) for site in _SITES})
-    for site, original in _originals.items():
-        setattr(_module_of(site), site.name, _served(original, site.serve))
+    _undo = apply_patches(_PATCHES)
 
 
 def unpatch() -> None:
-    """Undo `patch`.
+    """Give Megatron back the functions that it had before `patch`.
 
     Raises:
         ValueError: Megatron is not patched.
     """
-    if not _originals:
+    global _undo
+    if _undo is None:
         raise ValueError("Megatron is not patched")
-    for site, original in _originals.items():
-        setattr(_module_of(site), site.name, original)
-    _originals.clear()
-
-
-def _module_of(site: _Site) -> Any:
-    return importlib.import_module(f"{_PACKAGE}.{site.module}")
-
-
-def _find(site: _Site) -> Callable[..., Any]:
-    function = getattr(_module_of(site), site.name, None)
-    found = None if function is None else " ".join(inspect.signature(function).parameters)
-    if function is None or found != site.parameters:
-        raise RuntimeError(
-            f"Megatron's {site.module}.{site.name} has changed: it should take ({site.parameters}), "
-            + ("but is missing" if found is None else f"but takes ({found})")
-        )
-    return function
-
-
-def _served(original: Callable[..., Any], serve: Callable[..., Any]) -> Callable[..., Any]:
-    """`serve` gets every argument by name, with Megatron's defaults. If it gives None, Megatron's function runs."""
-    signature = inspect.signature(original)
-
-    @functools.wraps(original)
-    def replacement(*args: Any, **kwargs: Any) -> Any:
-        arguments = signature.bind(*args, **kwargs)
-        arguments.apply_defaults()
-        try:
-            result = serve(**arguments.arguments)
-        except serving.NotCovered as reason:
-            say_once(f"Megatron keeps its own indexer: {reason}")
-            result = None
-        return original(*args, **kwargs) if result is None else result
-
-    return replacement
+    _undo.close()
+    _undo = None

@@ -1,12 +1,18 @@
 """Makes the sparse-attention indexers of Hugging Face models score and select with this library.
 
-The model's own `forward` runs, so its projections, RoPE, caches and masks stay its own. `watching.py` notices where
-it begins to score, `deferred.py` stands in for the tensors from there on, and `selecting.py` does the work at `topk`.
+The model's own `forward` runs, so its projections, RoPE, caches and masks stay its own. From its product of queries and
+keys to its result, it handles stand-ins in place of tensors. Each takes only the operations that are known to give the
+model's own answer, and raises an error for any other.
+
+- `watching.py` notices where the indexer begins to score.
+- `deferred.py` has the stand-ins up to `topk`, which only record what is asked of them.
+- `selecting.py` does the recorded work.
+- `slots.py` has the stand-in after `topk`, which checks that nothing depends on the order of the chosen keys.
 """
 
 from torch import nn
 
-from dsa_indexer.integrations.transformers.indexers import find_indexers, slots_of
+from dsa_indexer.integrations.transformers.indexers import find_indexers, selection_size
 from dsa_indexer.integrations.transformers.watching import WatchedForward
 from dsa_indexer.ops.arguments import require_int
 from dsa_indexer.ops.top_k.launch import MAX_K
@@ -15,14 +21,19 @@ __all__ = ["patch", "unpatch"]
 
 
 def patch(model: nn.Module, *, deterministic: bool | None = None) -> None:
-    """Make every indexer in `model` use `score` and `top_k(..., deterministic=deterministic)`, until `unpatch`.
+    """Make every indexer in `model` use `score` and `top_k`, until `unpatch`.
+
+    `deterministic` is that of `top_k`, so None means True. False also leaves small eager decode steps to the model.
 
     Raises:
         ValueError: The model has no supported indexer, or selects too many keys. It is left as it was.
     """
     indexers = find_indexers(model)
     for indexer in indexers:
-        require_int(*slots_of(indexer), MAX_K)
+        setting, k = selection_size(indexer)
+        require_int(setting, k, MAX_K)
+    if deterministic is None:
+        deterministic = True
     for indexer in indexers:
         if isinstance(indexer.forward, WatchedForward):
             indexer.forward.deterministic = deterministic
@@ -31,7 +42,7 @@ def patch(model: nn.Module, *, deterministic: bool | None = None) -> None:
 
 
 def unpatch(model: nn.Module) -> None:
-    """Undo `patch`.
+    """Give every indexer in `model` the `forward` that it had before `patch`.
 
     Raises:
         ValueError: The model is not patched.
@@ -40,4 +51,4 @@ def unpatch(model: nn.Module) -> None:
     if not all(isinstance(indexer.forward, WatchedForward) for indexer in indexers):
         raise ValueError(f"this {type(model).__name__} is not patched, or its indexers were wrapped again since")
     for indexer in indexers:
-        indexer.forward = indexer.forward.undo()
+        indexer.forward.remove()

@@ -5,9 +5,10 @@ from typing import Any
 import transformers
 from torch import nn
 
-from dsa_indexer.integrations.notices import say_once
+from dsa_indexer.integrations.fallback import say_once
 
-OLDEST, NEWEST = (5, 17), (5, 27)
+OLDEST = (5, 17)
+NEWEST = (5, 27)
 VERSION = tuple(map(int, transformers.__version__.split(".")[:2]))
 
 SUPPORTED = {
@@ -34,24 +35,24 @@ if VERSION < (5, 26):
 
 
 def find_indexers(model: nn.Module) -> list[Any]:
+    """Return the supported indexers in `model`, or raise an error that says how its own differ."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     indexers = [module for module in model.modules() if type(module).__name__ in SUPPORTED]
     if not indexers:
-        others = sorted({name for module in model.modules() if (name := type(module).__name__).endswith("Indexer")})
+        names = {type(module).__name__ for module in model.modules()}
+        others = sorted(name for name in names if name.endswith("Indexer"))
         raise ValueError(
             f"this {type(model).__name__} has no indexer of a supported model: {', '.join(SUPPORTED.values())}"
             + "".join(f". Its {name} {UNSUPPORTED.get(name, 'is unknown')}" for name in others)
         )
     if not OLDEST <= VERSION <= NEWEST:
-        say_once(
-            f"transformers {transformers.__version__} is untested: an indexer that has changed will raise an error"
-        )
+        say_once(f"transformers {transformers.__version__} is untested: an indexer that has changed may raise an error")
     return indexers
 
 
-def slots_of(indexer: Any) -> tuple[str, int]:
-    """The setting that bounds the indexer's k, and that k. Some count their budget in tokens but select pooled keys."""
+def selection_size(indexer: Any) -> tuple[str, int]:
+    """Return the setting that bounds the indexer's k, and that k. Some budget in tokens but select pooled keys."""
     if hasattr(indexer, "token_budget"):
         return "indexer_budget // indexer_compress_ratio", indexer.token_budget // indexer.compress_ratio
     if hasattr(indexer, "index_kpool"):

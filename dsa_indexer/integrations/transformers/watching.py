@@ -2,12 +2,11 @@
 
     torch.matmul(q.float(), k.transpose(-1, -2).float().unsqueeze(1))
 
-If `score` takes that `q` and `k`, the transpose is answered with a stand-in, and the watch is over. If not, the model
-scores for itself and only its `topk` is answered.
+If `score` takes that `q` and `k`, the product is answered with a stand-in. If not, the model scores for itself and only
+its `topk` is answered. Either way the watch goes on until the selection, to see whether an input is changed before it.
 
-Watching adds a microsecond to every torch call, and a decode step is little but such calls. So the watch starts as late
-as it can: when the cache has returned the keys, or when the indexer calls its `scorer`. In a small decode step it
-does not start at all.
+Watching adds a microsecond or two to every torch call, and a decode step is little but such calls. So the watch starts
+as late as it can: when the cache has returned the keys, or when the indexer calls its `scorer`.
 """
 
 import functools
@@ -21,33 +20,44 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
-from dsa_indexer.integrations.notices import say_once
-from dsa_indexer.integrations.scorable import why_not_scored
-from dsa_indexer.integrations.transformers.deferred import CHANGED, Keys
-from dsa_indexer.integrations.transformers.selecting import Chosen, Request, Selection, select_from
+from dsa_indexer.integrations.fallback import say_once, why_not_scored
+from dsa_indexer.integrations.transformers.deferred import (
+    FLOAT_DTYPES,
+    Deferral,
+    DeferredTopK,
+    HeadProducts,
+    TransposedKeys,
+)
+from dsa_indexer.integrations.transformers.slots import Slots
+from dsa_indexer.integrations.transformers.stand_in import StandIn, refuse
+from dsa_indexer.ops.top_k.launch import MAX_K
 
 # On a GPU, an eager decode step over fewer keys waits for the host alone, which the stock operations load less.
 LEAST_DECODE_KEYS = 2**19
+_CACHE_METHODS = ("update_indexer", "update_compressed_states")  # that return the keys: up to 5.25, and from 5.26 on
+_METADATA = (Tensor.shape, Tensor.dtype, Tensor.device, Tensor.ndim, Tensor.layout)
 
 
 class Watch(TorchFunctionMode):
-    """Over one call of an indexer, on the current thread."""
+    """Sees the torch calls of one call of an indexer, on the current thread."""
 
-    def __init__(self, deterministic: bool | None, may_defer: bool) -> None:
+    def __init__(self, deterministic: bool, may_score: bool) -> None:
         super().__init__()
-        self.deterministic, self.may_defer = deterministic, may_defer
-        self.is_on = self.is_spared = self.has_answered = False
-        self.widened: Tensor | None = None  # by the call just before
+        self.deferral = Deferral(deterministic, self.stop)
+        self.may_score = may_score
+        self.is_on = False
+        self.is_spared = False
+        self.queries: tuple[Tensor, Tensor] | None = None  # before and after `float`, until any other call runs
 
     def start(self) -> None:
-        if not self.is_on:
+        if not self.is_on and not self.deferral.has_selected:
             self.is_on = True
             self.__enter__()
 
     def start_unless_small(self, keys: Tensor, tokens: int) -> None:
-        """`keys` is `[batch, keys, dim]`, and `tokens` are the new ones of each sequence."""
-        is_small = tokens == 1 and keys.is_cuda and keys.shape[0] * keys.shape[1] < LEAST_DECODE_KEYS
-        if is_small and not self.deterministic and not torch.cuda.is_current_stream_capturing():
+        """Start, unless this is a small decode step over `[batch, keys, dim]`, and ties may go either way."""
+        may_spare = not self.deferral.deterministic and tokens == 1 and keys.is_cuda
+        if may_spare and keys.shape[:2].numel() < LEAST_DECODE_KEYS and not torch.cuda.is_current_stream_capturing():
             self.is_spared = True
         else:
             self.start()
@@ -56,102 +66,128 @@ class Watch(TorchFunctionMode):
         if self.is_on:
             self.is_on = False
             self.__exit__(None, None, None)
+        self.queries = None
+        self.deferral.shared = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        queries, self.widened = self.widened, None
-        if func is Tensor.float:
-            self.widened = args[0]
-        elif func is Tensor.topk:
-            return self._topk(*args, **(kwargs or {}))
-        elif func is Tensor.transpose and queries is not None and args[1:] == (-1, -2):
-            request = self._request(queries, args[0])
-            if request is not None:
-                self.has_answered = True
-                return Keys(request, self.stop)
-        return func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        if func is torch.matmul and len(args) == 2 and isinstance(args[1], TransposedKeys) and not kwargs:
+            return self._multiply(*args)
+        if func is Tensor.topk and len(args) > 1 and _is_plain_topk(*args, **kwargs):
+            return DeferredTopK.of_real_scores(self.deferral, args[0], args[1])
+        if func is Tensor.transpose and self.queries is not None and args[1:] == (-1, -2) and args[0].ndim == 3:
+            return TransposedKeys(self.deferral.save(args[0]))
 
-    def _request(self, queries: Tensor, keys: Tensor) -> Request | None:
-        if not self.may_defer or queries.dim() != 4 or keys.dim() != 3:
-            return None
-        device = "cuda" if queries.is_cuda else "cpu"
-        if torch.is_autocast_enabled(device):  # the model's own product would round them so too
-            dtype = torch.get_autocast_dtype(device)
-            queries, keys = queries.to(dtype), keys.to(dtype)
-        if reason := why_not_scored(queries, keys):
+        self.queries = None
+        if self.deferral.shared and getattr(func, "__self__", None) not in _METADATA:
+            self.deferral.copy_if_reached((*args, *kwargs.values()))
+        result = func(*args, **kwargs)
+        if func is Tensor.float and self.may_score and not kwargs and result.ndim == 4:
+            self.queries = args[0], result
+        return result
+
+    def _multiply(self, left: Any, transposed: TransposedKeys) -> Any:
+        """Answer the product with a stand-in if it is that of 16-bit queries and keys, and else compute it."""
+        widened = self.queries
+        self.queries = None
+        if widened is None or left is not widened[1] or not transposed.is_widened or not transposed.is_unsqueezed:
+            _decline("it does not multiply its queries and keys as they are")
+            return torch.matmul(left, transposed.compute())
+
+        queries = widened[0]
+        keys = transposed.keys.tensor
+        if torch.is_autocast_enabled(queries.device.type):  # the model's own product would round them so too
+            dtype = torch.get_autocast_dtype(queries.device.type)
+            queries = queries.to(dtype)
+            keys = keys.to(dtype)
+        batch, seq, heads, dim = queries.shape
+        reason = why_not_scored(queries, keys)
+        if keys.shape[0] != batch or keys.shape[2] != dim:
+            reason = "its sequences do not each have keys of the queries' size"
+        if reason:
             _decline(reason)
-            return None
-        return Request(queries, keys, self.deterministic)
+            return torch.matmul(left, transposed.compute())
+        terms = {"queries": self.deferral.save(queries), "keys": self.deferral.save(keys)}
+        return HeadProducts(self.deferral, (batch, seq, heads, keys.shape[1]), terms)
 
-    def _topk(self, scores: Tensor, k: int, dim: int = -1) -> Selection:
-        if dim != -1:
-            raise RuntimeError(f"the indexer selects along dim {dim}: {CHANGED}")
-        self.has_answered = True
-        return Selection(functools.partial(self._select, scores, k))
 
-    def _select(self, scores: Tensor, k: int, with_values: bool) -> Chosen:
-        self.stop()
-        return select_from(scores, k, self.deterministic, with_values)
+def _is_plain_topk(scores: Tensor, k: Any, dim: int = -1, largest: bool = True, sorted: bool = True) -> bool:
+    """Return whether `top_k` can answer this call of `Tensor.topk` on `[batch, seq, keys]` scores."""
+    is_of_rows = scores.ndim == 3 and scores.dtype in FLOAT_DTYPES and dim in (2, -1)
+    return is_of_rows and largest and isinstance(k, int) and 0 <= k <= min(scores.shape[2], MAX_K)
 
 
 class WatchedForward:
     """Takes the place of an indexer's `forward`. An object, not a closure, so that a deep copy runs its own weights."""
 
-    def __init__(self, indexer: Any, deterministic: bool | None) -> None:
-        self.original: Callable[..., Tensor] = indexer.forward
+    def __init__(self, indexer: Any, deterministic: bool) -> None:
+        self.indexer = indexer
         self.deterministic = deterministic
-        self.scorer: nn.Module | None = getattr(indexer, "scorer", None)
-        self.hook = None if self.scorer is None else self.scorer.register_forward_pre_hook(_start_current_watch)
+        self.override: Callable[..., Any] | None = vars(indexer).get("forward")  # accelerate sets one, for example
+        self.has_scorer = hasattr(indexer, "scorer")
+        self.hook = indexer.scorer.register_forward_pre_hook(_start_current_watch) if self.has_scorer else None
 
-    def undo(self) -> Callable[..., Tensor]:
+    def remove(self) -> None:
+        """Leave the indexer as it was before this took the place of its `forward`."""
         if self.hook is not None:
             self.hook.remove()
-        return self.original
+        if self.override is None:
+            del self.indexer.forward
+        else:
+            self.indexer.forward = self.override
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
-        watch = Watch(self.deterministic, self.scorer is None or _keeps_its_scores_private(self.scorer))
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        may_score = not self.has_scorer or _keeps_its_scores_private(self.indexer.scorer)
+        watch = Watch(self.deterministic, may_score)
         try:
-            indices = self._run(watch, args, kwargs)
+            result = self._run_watched(watch, args, kwargs)
         finally:
             watch.stop()
-        if not (watch.has_answered or watch.is_spared):
-            raise RuntimeError(f"the indexer never called Tensor.topk: {CHANGED}")
-        return indices if self.scorer is None else indices.long()  # deepseek_v4 returns `topk`'s own dtype
-
-    def _run(self, watch: Watch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-        cache = "cache" if "cache" in kwargs else "past_key_values"
-        if is_compiling() or (self.scorer is None and kwargs.get(cache) is None):
-            watch.start()
-        elif self.scorer is None:
-            kwargs[cache] = _StartingCache(
-                kwargs[cache], watch, (args[0] if args else kwargs["hidden_states"]).shape[1]
+        if isinstance(result, Slots):
+            return result.as_result()
+        if isinstance(result, StandIn):
+            refuse(f"returns its {result.what}")
+        if not watch.deferral.has_selected and not watch.is_spared and not is_compiling():
+            say_once(
+                "the indexer keeps its own scoring and selection: it does not call Tensor.topk as the known ones do"
             )
-        else:
+        return result
+
+    def _run_watched(self, watch: Watch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run the indexer's own `forward`, and start the watch at the last known point before the scoring."""
+        cache = kwargs.get("cache", kwargs.get("past_key_values"))
+        if is_compiling() or (not self.has_scorer and cache is None):
+            watch.start()
+            return self._forward(args, kwargs)
+
+        if self.has_scorer:
             token = _current_watch.set(watch)
             try:
-                return self.original(*args, **kwargs)
+                return self._forward(args, kwargs)
             finally:
                 _current_watch.reset(token)
-        return self.original(*args, **kwargs)
+
+        hidden_states = args[0] if args else kwargs["hidden_states"]
+        # The indexer gets the cache itself, so this call shadows its methods. One that is shadowed already is left.
+        names = [name for name in _CACHE_METHODS if hasattr(cache, name) and name not in vars(cache)]
+        for name in names:
+            setattr(cache, name, functools.partial(_update_cache, getattr(cache, name), watch, hidden_states.shape[1]))
+        try:
+            return self._forward(args, kwargs)
+        finally:
+            for name in names:
+                delattr(cache, name)
+
+    def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.override is not None:
+            return self.override(*args, **kwargs)
+        return type(self.indexer).forward(self.indexer, *args, **kwargs)  # the class may have changed since `patch`
 
 
-class _StartingCache:
-    """The model's cache, which starts the watch once it has returned the keys."""
-
-    def __init__(self, cache: Any, watch: Watch, tokens: int) -> None:
-        self._cache, self._watch, self._tokens = cache, watch, tokens
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._cache, name)
-
-    def update_indexer(self, *args: Any, **kwargs: Any) -> Tensor:  # up to 5.25
-        keys = self._cache.update_indexer(*args, **kwargs)
-        self._watch.start_unless_small(keys, self._tokens)
-        return keys
-
-    def update_compressed_states(self, *args: Any, **kwargs: Any) -> Tensor:
-        keys = self._cache.update_compressed_states(*args, **kwargs)
-        self._watch.start_unless_small(keys, self._tokens)
-        return keys
+def _update_cache(update: Callable[..., Tensor], watch: Watch, tokens: int, /, *args: Any, **kwargs: Any) -> Tensor:
+    keys = update(*args, **kwargs)
+    watch.start_unless_small(keys, tokens)
+    return keys
 
 
 _current_watch: ContextVar[Watch | None] = ContextVar("watch", default=None)
@@ -163,7 +199,7 @@ def _start_current_watch(scorer: nn.Module, args: Any) -> None:
 
 
 def _keeps_its_scores_private(scorer: nn.Module) -> bool:
-    """A hook needs real scores, and so does tensor parallelism, which wraps `forward` to sum them over ranks."""
+    """Return whether only the indexer reads the scorer's output. Tensor parallelism wraps it to sum over ranks."""
     forward = getattr(scorer, "_old_forward", scorer.forward)  # under accelerate's wrapper, which only moves inputs
     if inspect.ismethod(forward) and not scorer._forward_hooks:
         return True
