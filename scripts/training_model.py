@@ -13,7 +13,7 @@ TOY = {"hidden_size": 32, "q_lora_rank": 16, "index_n_heads": 2, "index_topk": 8
 
 
 def build(device: str, **sizes: int) -> Any:
-    """Two layers, in bf16 and under SDPA. By default an indexer has 64 heads of 128, and selects 2,048 keys."""
+    """Return a model of two layers, in bf16 and under SDPA. By default an indexer has 64 heads of 128."""
     config = AutoConfig.for_model("deepseek_v32", num_hidden_layers=2, **AROUND, **sizes)
     with torch.device(device):
         return AutoModel.from_config(config, dtype=torch.bfloat16, attn_implementation="sdpa").eval()
@@ -21,7 +21,7 @@ def build(device: str, **sizes: int) -> Any:
 
 @contextmanager
 def around_indexer(model: Any, before: Callable[[], None], after: Callable[[], None]) -> Iterator[None]:
-    """Around the second layer's. As in all layers but a model's first, its shapes have been seen before."""
+    """Call two functions around the second layer's indexer, whose shapes have been seen before as in most layers."""
     indexer = model.layers[1].self_attn.indexer
     with indexer.register_forward_pre_hook(lambda *_: before()), indexer.register_forward_hook(lambda *_: after()):
         yield
@@ -40,4 +40,5 @@ def start(model: Any, batch: int, tokens: int, pieces: int = 1) -> Callable[[], 
 
 
 def print_row(*cells: object) -> None:
+    """Print a row of a Markdown table."""
     print("|", " | ".join(map(str, cells)), "|", flush=True)

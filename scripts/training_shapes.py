@@ -23,13 +23,14 @@ class Usage(NamedTuple):
     operations: int  # that write a tensor, and so launch at least one kernel
 
 
-class Ledger(TorchDispatchMode):
-    """It does not see what an operation takes for itself, such as `top_k`'s 32 MiB of scratch."""
+class UsageCounter(TorchDispatchMode):
+    """Adds up live tensors and counts operations. It misses an operation's own scratch, such as `top_k`'s 32 MiB."""
 
     def __init__(self) -> None:
         super().__init__()
         self.sizes: dict[StorageWeakRef, int] = {}
-        self.running = self.last = Usage(0, 0)
+        self.running = Usage(0, 0)
+        self.last = Usage(0, 0)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -37,7 +38,8 @@ class Ledger(TorchDispatchMode):
         storages = [each.untyped_storage() for each in tree_leaves(result) if isinstance(each, torch.Tensor)]
         self.sizes = alive | {StorageWeakRef(storage): storage.nbytes() for storage in storages}
         writes = "empty" not in func.name() and (len(self.sizes) > len(alive) or func._schema.is_mutable)
-        self.running = Usage(max(self.running.peak_bytes, sum(self.sizes.values())), self.running.operations + writes)
+        peak_bytes = max(self.running.peak_bytes, sum(self.sizes.values()))
+        self.running = Usage(peak_bytes, self.running.operations + writes)
         return result
 
     def begin(self) -> None:
@@ -48,15 +50,16 @@ class Ledger(TorchDispatchMode):
 
 
 def usage(step: str, batch: int, tokens: int, is_patched: bool) -> Usage:
-    with FakeTensorMode(), Ledger() as ledger, torch.no_grad():
+    """Return what one indexer uses in a "prefill" of so many tokens, or in the "decode" step after it."""
+    with FakeTensorMode(), UsageCounter() as counter, torch.no_grad():
         model = build("cpu")
         if is_patched:
             patch(model)
-        with around_indexer(model, ledger.begin, ledger.end):
+        with around_indexer(model, counter.begin, counter.end):
             decode = start(model, batch, tokens)
             if step == "decode":
                 decode()
-    return ledger.last
+    return counter.last
 
 
 def main() -> None:

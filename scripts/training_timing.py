@@ -19,12 +19,14 @@ from dsa_indexer.integrations import megatron, transformers
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if HAS_GPU else "cpu"
-SHORT, LONG = (8192, 32768) if HAS_GPU else (32, 64)  # tokens
-PREFILLS, DECODE_STEPS = 3, 40 if HAS_GPU else 3
+SHORT = 8192 if HAS_GPU else 32  # tokens
+LONG = 32768 if HAS_GPU else 64
+PREFILLS = 3
+DECODE_STEPS = 40 if HAS_GPU else 3
 
 
 class Meter:
-    """Of the calls between `begin` and `end`. The first is left out of the time, since it may compile."""
+    """Measures the calls between `begin` and `end`. The first is left out of the time, since it may compile."""
 
     def __init__(self) -> None:
         self.seconds: list[float] = []
@@ -54,12 +56,14 @@ class Meter:
 
 
 def report(name: str, stock: Meter | None, patched: Meter) -> None:
+    """Print one case's row. `stock` is None where the stock indexer does not fit."""
     times = [f"{each.milliseconds:.3f}" if each else "-" for each in (stock, patched)]
     sizes = [f"{each.peak_bytes / 2**30:.1f}" if each and HAS_GPU else "-" for each in (stock, patched)]
     print_row(name, *times, f"{stock.milliseconds / patched.milliseconds:.2f}" if stock else "-", *sizes)
 
 
 def time_transformers() -> None:
+    """Time an indexer's prefills and decode steps, alternating between patched and stock."""
     torch.backends.cuda.enable_cudnn_sdp(False)  # attention is not timed, and cuDNN's would plan anew for each length
     model = build(DEVICE, **({} if HAS_GPU else TOY))
 
@@ -71,24 +75,27 @@ def time_transformers() -> None:
             step()
 
     for tokens in (SHORT, LONG):
-        stock, patched = Meter() if tokens == SHORT else None, Meter()  # a long stock prefill fits no GPU
+        stock = Meter() if tokens == SHORT else None  # a long stock prefill fits no GPU
+        patched = Meter()
         for meter in filter(None, [patched, stock] * PREFILLS):
             run(meter, meter is patched, functools.partial(start, model, 1, tokens))
         report(f"transformers, prefill, 1 x {tokens}", stock, patched)
-    # On a GPU the patch leaves all but the last two of these to the model.
     for batch, tokens in [(1, SHORT), (1, LONG), (32, SHORT), (64, SHORT), (32, LONG)]:
         transformers.patch(model)
-        decode, stock, patched = start(model, batch, tokens, pieces=8), Meter(), Meter()
+        decode = start(model, batch, tokens, pieces=8)
+        stock = Meter()
+        patched = Meter()
         for meter in [patched, stock] * DECODE_STEPS:
             run(meter, meter is patched, decode)
         report(f"transformers, decode, {batch} x {tokens}", stock, patched)
 
 
 def time_megatron() -> None:
-    """A causal sequence, against Megatron's unfused indexer, and against its cuDNN backend where cuDNN is installed."""
+    """Time a causal sequence against Megatron's unfused indexer, and against its cuDNN backend if that is installed."""
     from megatron.core.transformer.experimental_attention_variant import dsa, dsa_cudnn_kernels
 
-    heads, k = (64, 2048) if HAS_GPU else (2, 8)
+    heads = 64 if HAS_GPU else 2
+    k = 2048 if HAS_GPU else 8
     has_cudnn = HAS_GPU and importlib.util.find_spec("cudnn")
     for tokens in (SHORT, LONG):
         shapes = (1, tokens, heads, 128), (1, tokens, 128), (1, tokens, heads)
@@ -100,11 +107,12 @@ def time_megatron() -> None:
         )  # fmt: skip
 
         def fused(all_scores: bool, inputs: list[torch.Tensor] = inputs) -> Meter:
-            """Without windows, as its attention calls it. With them, Megatron would score in torch."""
+            """Time the backend without windows, as its attention calls it. With them it would score in torch."""
             return Meter().repeat(lambda: dsa_cudnn_kernels._indexer_topk_bshd(*inputs, k, return_scores=all_scores))
 
         megatron.patch()
-        patched, patched_dense = fused(False), fused(True)
+        patched = fused(False)
+        patched_dense = fused(True)
         megatron.unpatch()
         report(f"Megatron unfused, 1 x {tokens}", Meter().repeat(unfused), patched)
         if has_cudnn:
