@@ -59,8 +59,7 @@ def test_the_timing_gives_deepgemm_the_same_work_in_chunks(monkeypatch):
 
     def deepgemm(inputs, out):
         shapes.append((inputs.case.rows, inputs.cache is None))
-        call = inputs.call()
-        return timing.peers.Scoring(lambda: out.copy_(dsa_indexer.score(**call._asdict())[:, :256]))
+        return timing.peers.Scoring(lambda: out.copy_(dsa_indexer.score(**inputs.arguments())[:, :256]))
 
     monkeypatch.setattr(timing.peers, "deepgemm", deepgemm)
     monkeypatch.setattr(timing.peers, "find_score_peers", lambda: ["deepgemm"])
