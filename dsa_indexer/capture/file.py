@@ -1,4 +1,4 @@
-"""Writes the capture file, as docs/capture-format.md specifies it."""
+"""Writes the capture file, as docs/debugging.md specifies it."""
 
 import json
 from pathlib import Path
