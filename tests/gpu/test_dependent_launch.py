@@ -2,38 +2,14 @@
 
 import functools
 
-import cutlass
-import cutlass.cute as cute
 import pytest
 import torch
+from pdl_kernels import THREADS, read_at_once
 from score_calls import packed
 
 from dsa_indexer import index, score, top_k
 
-K, THREADS = 2048, 32
-
-
-@cute.kernel
-def copy_at_once(source: cute.Tensor, target: cute.Tensor):
-    row, column = cute.arch.block_idx()[0], cute.arch.thread_idx()[0]
-    target[row, column] = source[row, source.shape[1] - 1 - column]
-
-
-@cute.jit
-def launch(source: cute.Tensor, target: cute.Tensor, stream):
-    copy_at_once(source, target).launch(
-        grid=[source.shape[0], 1, 1], block=[THREADS, 1, 1], use_pdl=True, stream=stream
-    )
-
-
-@functools.cache
-def impatient_reader():
-    source, target = (
-        cute.runtime.make_fake_tensor(cutlass.Int32, (cute.sym_int(), cute.sym_int()), (cute.sym_int(), 1))
-        for _ in range(2)
-    )
-    stream = cute.runtime.make_fake_stream(use_tvm_ffi_env_stream=True)
-    return cute.compile(launch, source, target, stream, options="--enable-tvm-ffi")
+K = 2048
 
 
 def selecting(rows, cols):
@@ -70,7 +46,7 @@ def test_the_next_kernel_sees_the_whole_output(make, rows, cols, arch, back_to_b
     steps = [
         functools.partial(words.fill_, -7),
         functools.partial(call, out=out),
-        lambda: impatient_reader()(words, seen),
+        functools.partial(read_at_once, words, seen),
     ]
     for step in steps:
         step()

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from pdl_kernels import write_late
 
 from dsa_indexer.gate.cases.top_k.draw import TopKDraw
 from dsa_indexer.gate.cases.top_k.patterns import PATTERNS
@@ -95,18 +96,17 @@ def test_ordinary_rows_need_one_guess(arch):
 @pytest.mark.parametrize(("cols", "clustered"), [(4000, False), (8192, False), (2**16, False), (2**17, True)])
 @pytest.mark.parametrize("late", ["seq_lens", "starts"])
 def test_a_window_that_the_kernel_before_writes_last_is_read_again(cols, clustered, late, arch):
-    """That kernel is a long `top_k`, which lets the next one start at once and writes its counts at its end."""
     config = replace(variant("float32", 512, arch, 512, clustered), counts_paths=True)
     if not config.looks_early(cols):
         pytest.skip(f"{arch} starts no kernel early")
     rows, workspace = 6, torch.zeros(SPILL_BYTES, dtype=torch.uint8, device="cuda")
-    before = TopKCall(torch.randn(rows, 2**20, device="cuda"), torch.tensor([2**20, 0, 5, 300, 301, 500]).cuda(), 512)
-    written = TopKResult(torch.empty(rows, 512, device="cuda").int(), counts=torch.empty(rows, device="cuda").int())
-    call = TopKCall(torch.randn(rows, cols, device="cuda"), None, 300)._replace(**{late: written.counts})
+    true = torch.tensor([512, 0, 5, 300, 301, 500], dtype=torch.int32, device="cuda")
+    written = torch.zeros_like(true)
+    call = TopKCall(torch.randn(rows, cols, device="cuda"), None, 300)._replace(**{late: written})
     result = TopKResult(torch.empty(rows, 300, dtype=torch.int32, device="cuda"))
 
     def step():
-        launch_top_k(before, written, variant("float32", 512, arch, 512, False))
+        write_late(true[:, None], written[:, None])
         launch_top_k(call, result, config, workspace=workspace)
 
     step()
@@ -114,8 +114,8 @@ def test_a_window_that_the_kernel_before_writes_last_is_read_again(cols, cluster
         step()
     workspace.zero_()
     for stale in -1, 0, 400, cols // 2, 2**31 - 1:
-        written.counts.fill_(stale)
+        written.fill_(stale)
         result.indices.fill_(-7)
         graph.replay()
-        assert written.counts.tolist() == [512, 0, 5, 300, 301, 500] and find_top_k_fault(call, result) is None
+        assert written.tolist() == [512, 0, 5, 300, 301, 500] and find_top_k_fault(call, result) is None
     assert workspace.view(torch.int32)[PATHS.index("stale_window")] > 0
