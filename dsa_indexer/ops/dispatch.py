@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
 
 from dsa_indexer.ops.arguments import ArgumentValueError, Refusal
@@ -69,18 +68,22 @@ class Dispatcher:
         if is_watched(call + buffers):
             self._validate(call, buffers)
             return self._call_op(call, buffers, wanted)
-        given = [buffer for buffer in buffers if buffer is not None]
         try:
             # A recorder saves a call before its binary can check it, and a call without rows reaches no binary.
             binary_checks = call[0].is_cuda and call[0].numel() and not recorders
-            if not binary_checks or (given and any(buffer.requires_grad for buffer in given)):
+            given = []
+            for buffer in buffers:
+                if buffer is not None:
+                    given.append(buffer)
+                    binary_checks = binary_checks and not buffer.requires_grad
+            if not binary_checks:
                 self._validate(call, buffers)
             filled = self._run(call, buffers, *wanted)
         except Exception:
             explain_failure(self._validate, call, buffers)
             raise
         if given:
-            increment_version(given)  # so that a backward pass that saved the old contents raises
+            torch._C._increment_version(given)  # so that a backward pass that saved the old contents raises
         return filled
 
     def _call_op(self, call: AnyCall, buffers: Buffers, wanted: tuple[bool, ...]) -> Buffers:

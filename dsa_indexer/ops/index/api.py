@@ -98,8 +98,8 @@ def _run(call: IndexCall, buffers: Buffers, values: bool = False, counts: bool =
     if not call.deterministic:
         call = with_order_settled(call)
     filled = allocate_outputs(call, buffers, values, counts)
-    *written, workspace = filled
-    outputs = TopKOutputs._make(written)
+    outputs = TopKOutputs._make(filled[:4])
+    workspace = filled[4]
     if recorders:
         record(call, outputs)
     queries = call.queries

@@ -25,7 +25,7 @@ from dsa_indexer.ops.arguments import ArgumentValueError
 from dsa_indexer.ops.calls import IndexCall, count_requests, scoring_of, selection_of, shape_of
 from dsa_indexer.ops.device import usable_sms
 from dsa_indexer.ops.results import AnyResult, TopKOutputs, rows_of, workspace_address
-from dsa_indexer.ops.score.launch import describe_score, launch_score, model_of, readable_scoring, score_config
+from dsa_indexer.ops.score.launch import launch_scoring_of_index, model_of, readable_scoring, score_config
 from dsa_indexer.ops.score.reference import write_windows
 from dsa_indexer.ops.top_k.launch import SPILL_BYTES, bucket, describe_top_k, top_k_planner, workspace_bytes
 from dsa_indexer.ops.top_k.reference import fill_reference
@@ -70,12 +70,12 @@ class IndexPlan:
     spill_bytes: int
     allocation_bytes: int
     fused: IndexConfig | None
+    scorer: Callable[[], ScoreConfig]  # not called for CPU tensors
 
     @functools.cached_property
-    def fused_binary(self) -> cache.Kernel:
-        """It is loaded, or compiled, only once it is wanted."""
-        assert self.fused is not None
-        return cache.load(self.fused)
+    def binary(self) -> cache.Kernel:
+        """The fused kernels, or else the scorer. It is loaded, or compiled, only once it is wanted."""
+        return cache.load(self.fused or self.scorer())
 
 
 _PLANNED = IndexVariant()
@@ -130,7 +130,7 @@ def _run_chunk(
     if plan.fused and queries.is_cuda:
         rank = sample_rank(call.k, plan.fused.sparsity, plan.fused.risk)
         sms = usable_sms(device)
-        plan.fused_binary(*call, *outputs, device, sms, min_length, is_chunk, scratch.data_ptr(), 4 * plan.pitch, rank)
+        plan.binary(*call, *outputs, device, sms, min_length, is_chunk, scratch.data_ptr(), 4 * plan.pitch, rank)
         return
 
     rows = queries.shape[0]
@@ -144,8 +144,7 @@ def _run_chunk(
     assert selector.grid.scratch_bytes <= plan.spill_bytes, "the spill would overwrite the scores"
     if not is_chunk:
         selector.check(selection, outputs)
-    scoring = scoring_of(call)
-    launch_score(scoring, scores, config=variant.scorer, is_scratch=True, min_length=min_length, is_chunk=is_chunk)
+    launch_scoring_of_index(plan.binary, scoring_of(call), scores, device, min_length, is_chunk)
     selector.launch(selection, outputs, scratch.data_ptr(), is_chunk)
 
 
@@ -180,8 +179,7 @@ def describe_index(call: IndexCall) -> str:
         return f"{len(chunks)} x kernels {plan.fused.label} on {torch.cuda.get_device_name(device)}"
     first = _take(call, chunks[0], plan.rows, plan.request_rows)
     scores = torch.empty(1, device=device).expand(plan.chunk_rows, plan.cols)
-    scoring = describe_score(scoring_of(first)).partition(" on ")[0]
-    return f"{len(chunks)} x {scoring} and {describe_top_k(selection_of(first, scores))}"
+    return f"{len(chunks)} x kernel {plan.scorer().label} and {describe_top_k(selection_of(first, scores))}"
 
 
 def fused_config_for(call: IndexCall) -> IndexConfig | None:
@@ -204,9 +202,13 @@ def _plan(
         raise ArgumentValueError(f"a row may have at most {MAX_INDEX_COLS} columns, got {cols}")
     dtype, _, _, page_size, _ = model
     on_gpu = device.type == "cuda"
+
+    def scorer() -> ScoreConfig:
+        return variant.scorer or score_config(*model, device)
+
     fused = variant.fused if cols else None
     if on_gpu and variant == _PLANNED and rows * cols > MAX_INDEX_COLS and fusing_pays(cols, dtype.itemsize):
-        fused = fused_variant(score_config(*model, device), k)
+        fused = fused_variant(scorer(), k)
 
     if fused:  # the lists take the place of the scores, and nothing spills
         pitch = fused.list_bytes(cols) // 4
@@ -223,7 +225,7 @@ def _plan(
     request_rows = rows // max(requests, 1)
     if rows <= max_rows:
         allocation_bytes = next(size for size in _ALLOCATION_BYTES if size >= spill_bytes + 4 * pitch * rows)
-        return IndexPlan(rows, request_rows, cols, rows, pitch, spill_bytes, allocation_bytes, fused)
+        return IndexPlan(rows, request_rows, cols, rows, pitch, spill_bytes, allocation_bytes, fused, scorer)
     if max_rows < 1:
         raise ArgumentValueError(f"workspace must have at least {spill_bytes + 4 * pitch} bytes, got {available}")
     if request_rows > max_rows:
@@ -231,7 +233,7 @@ def _plan(
     else:  # paged requests share no tile of keys
         multiple = _TILE_ROWS // math.gcd(_TILE_ROWS, request_rows) if page_size is None else 1
         chunk_rows = request_rows * _even_share(requests, max_rows // request_rows, multiple)
-    return IndexPlan(rows, request_rows, cols, chunk_rows, pitch, spill_bytes, SCRATCH_BYTES, fused)
+    return IndexPlan(rows, request_rows, cols, chunk_rows, pitch, spill_bytes, SCRATCH_BYTES, fused, scorer)
 
 
 def _even_share(total: int, limit: int, multiple: int) -> int:

@@ -39,9 +39,6 @@ def launch_score(
     sms: int | None = None,
     *,
     from_start: bool = False,
-    is_scratch: bool = False,
-    min_length: int = 1,
-    is_chunk: bool = False,
 ) -> None:
     """Write the windows of `out` on the current stream. The binary raises for a call outside the contract.
 
@@ -50,16 +47,23 @@ def launch_score(
         config: In place of the planned variant. It must be for the keys' layout.
         sms: How many SMs to share the work among. Blocks never wait for each other, so any number is right.
         from_start: Write each window at the front of its row, and let `out` have any width. It excludes `masks`.
-        is_scratch: Only `index`'s own selection reads `out`, so that kernel may start early.
-        min_length: A shorter window may be left unwritten.
-        is_chunk: The call is a chunk of `index`, which may end within a request.
     """
     call = readable_scoring(call)
     if not call.queries.shape[0]:
         return
     device = call.queries.get_device()
     binary = _binary_for(*model_of(call), device) if config is None else cache.load(config)
-    binary(*call, out, masks, from_start, is_scratch, device, sms or usable_sms(device), min_length, is_chunk)
+    binary(*call, out, masks, from_start, False, device, sms or usable_sms(device), 1, False)
+
+
+def launch_scoring_of_index(
+    binary: cache.Kernel, call: ScoreCall, scratch: Tensor, device: int, min_length: int, is_chunk: bool
+) -> None:
+    """Write the windows of a `readable_scoring` call for `index`, whose selection may start early.
+
+    A window shorter than `min_length` may be left unwritten. A call that `is_chunk` may end within a request.
+    """
+    binary(*call, scratch, False, False, True, device, usable_sms(device), min_length, is_chunk)
 
 
 def readable_scoring(call: AnyCall) -> AnyCall:

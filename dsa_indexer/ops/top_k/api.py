@@ -169,8 +169,8 @@ def _run(call: TopKCall, buffers: Buffers, values: bool = False, counts: bool = 
     if not call.deterministic:
         call = with_order_settled(call)
     filled = allocate_outputs(call, buffers, values, counts)
-    *written, workspace = filled
-    outputs = TopKOutputs._make(written)
+    outputs = filled[:4]
+    workspace = filled[4]
     if recorders:
         record(call, outputs)
     scores = call.scores
@@ -179,7 +179,7 @@ def _run(call: TopKCall, buffers: Buffers, values: bool = False, counts: bool = 
     elif scores.is_cpu:
         if workspace is not None:
             workspace_address(workspace, scores.device)  # so that a test on the CPU finds what a GPU would refuse
-        fill_reference(call._replace(scores=scores.detach()), outputs)
+        fill_reference(call._replace(scores=scores.detach()), TopKOutputs._make(outputs))
     elif not scores.is_meta:
         raise ArgumentValueError(f"scores must be on a CUDA device or the CPU, got {scores.device}")
     return filled

@@ -24,7 +24,8 @@ from dsa_indexer.kernels.top_k.config import (
 from dsa_indexer.ops.arguments import ArgumentValueError, require_int
 from dsa_indexer.ops.calls import TopKCall
 from dsa_indexer.ops.device import Target, stream_target, target_of
-from dsa_indexer.ops.results import AnyResult, TopKOutputs, workspace_address
+from dsa_indexer.ops.dispatch import Buffers
+from dsa_indexer.ops.results import workspace_address
 
 MAX_K = 4096
 MAX_ROWS = 2**31 - 1
@@ -58,24 +59,24 @@ class TopKPlan:
         """It is loaded, or compiled, only once it is wanted."""
         return cache.load(self.config)
 
-    def launch(self, call: TopKCall, outputs: AnyResult, scratch: int, is_chunk: bool = False) -> None:
+    def launch(self, call: TopKCall, outputs: Buffers, scratch: int, is_chunk: bool = False) -> None:
         """Launch on a `readable_top_k` call and all four outputs, with `grid.scratch_bytes` at `scratch`."""
         clusters, cluster_size, _ = self.grid
         self.binary(*call, *outputs, self.device, scratch, clusters, cluster_size, self.one_wave, is_chunk)
 
-    def check(self, call: TopKCall, outputs: AnyResult) -> None:
+    def check(self, call: TopKCall, outputs: Buffers) -> None:
         """Raise where `launch` would, but launch nothing."""
         self.binary(*call, *outputs, self.device, 0, 0, 1, False, False)
 
 
 def launch_top_k(
     call: TopKCall,
-    result: AnyResult,
+    result: Buffers,
     config: TopKConfig | None = None,
     sms: int | None = None,
     workspace: Tensor | None = None,
 ) -> None:
-    """Fill the buffers of `result` on the current stream. The gate picks the config, and plans for fewer SMs.
+    """Fill a `TopKResult` or `TopKOutputs` on the current stream. The gate picks the config, and plans for fewer SMs.
 
     The binary raises for a call outside the contract, though without saying why.
     """
@@ -94,7 +95,7 @@ def launch_top_k(
         # stream only, so behind the kernel. A tensor would cost more, and be filled in torch's deterministic mode.
         storage = torch.UntypedStorage(scratch_bytes, device=scores.device)
         scratch = storage.data_ptr()
-    plan.launch(call, result if len(result) == 4 else TopKOutputs(*result), scratch)
+    plan.launch(call, result if len(result) == 4 else (*result, None), scratch)
 
 
 def readable_top_k(call: TopKCall) -> TopKCall:
