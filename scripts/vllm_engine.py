@@ -19,6 +19,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import inspect
 import itertools
 import json
 import os
@@ -136,7 +137,7 @@ class Engine:
     @contextlib.contextmanager
     def decoding(self, prefixes: list[list[int]]) -> Iterator[None]:
         """Keep a request on each of these cached prefixes decoding."""
-        request_ids = [self.submit(prefix + self.draw(8), tokens=1000) for prefix in prefixes]
+        request_ids = [self.submit(prefix + self.draw(8), tokens=2000) for prefix in prefixes]
         self.step(8)
         try:
             yield
@@ -221,12 +222,30 @@ class Judge:
         self.tallies: dict[tuple[str, str], Tally] = collections.defaultdict(Tally)
         self._layer = ""
         self.patches = [
+            Patch("dsa_indexer.integrations.servers.vllm_step:serve_step", None, self._repeating_step),
             Patch(f"{OP}:_resolve_layer_name", None, self._noting_layer),
             Patch(f"{OP}:fp8_fp4_mqa_logits", None, functools.partial(self._noting_inputs, exact_packed)),
             Patch(f"{OP}:fp8_fp4_paged_mqa_logits", None, functools.partial(self._noting_inputs, exact_paged)),
             Patch(f"{SELECTOR}.forward_prefill", None, functools.partial(self._repeating, "prefill")),
             Patch(f"{SELECTOR}.forward", None, functools.partial(self._repeating, "decode")),
         ]
+
+    def _repeating_step(self, original: Function) -> Function:
+        """Repeat a step that the plugin serves whole through the op, where it is judged. Both must give the same."""
+
+        def serve(is_prepared: Function, *args: Any, **kwargs: Any) -> Tensor | None:
+            buffer = original(is_prepared, *args, **kwargs)
+            if buffer is not None:
+                whole = buffer.clone()
+                inspect.unwrap(sys.modules[OP].sparse_attn_indexer)(*args, **kwargs)
+                tally = self.tallies[self._layer, "whole steps"]
+                differing = int((whole != buffer).any(1).sum())
+                tally.rows += len(args[0])
+                tally.differing += differing
+                tally.faults += differing
+            return buffer
+
+        return serve
 
     def _noting_layer(self, original: Function) -> Function:
         def resolve(encoded: Any) -> str:
@@ -396,14 +415,17 @@ def describe_distance(answers: list[Any], controls: list[Any]) -> list[str]:
 
 
 def time_by_turns(name: str, turns: int, measure: Callable[[], float]) -> None:
-    """Print the median of `measure` in ms with the plugin off and on, after a turn to warm up."""
+    """Print the median of `measure` in ms with the plugin off and on, and that of their ratio within a turn."""
     times: dict[bool, list[float]] = {False: [], True: []}
-    for turn in range(turns + 1):
+    for turn in range(turns + 1):  # the first warms up
         for is_on in (False, True) if turn % 2 else (True, False):
             with switched(is_on):
                 times[is_on].append(measure())
     stock, plugin = (statistics.median(times[is_on][1:]) for is_on in (False, True))
-    print_row(name, f"stock {stock:.3f} ms", f"plugin {plugin:.3f} ms", f"{plugin / stock:.3f}x the time")
+    ratios = [on / off for on, off in zip(times[True][1:], times[False][1:], strict=True)]
+    low, median, high = statistics.quantiles(ratios, n=4, method="inclusive")
+    ratio = f"{median:.3f}x the time, and {low:.3f} to {high:.3f} in half of the turns"
+    print_row(name, f"stock {stock:.3f} ms", f"plugin {plugin:.3f} ms", ratio)
 
 
 def milliseconds_of(work: Callable[[], object]) -> float:
@@ -432,7 +454,7 @@ def time_mixed_step(engine: Engine, tokens: int, context: int) -> None:
 
     engine.cache([prefix])
     with engine.decoding([prefix] * 16):
-        time_by_turns(f"16 decodes and {tokens} new tokens on {context}K", 40, measure)
+        time_by_turns(f"16 decodes and {tokens} new tokens on {context}K", 120, measure)
 
 
 def time_decode_step(engine: Engine, requests: int, context: int) -> None:

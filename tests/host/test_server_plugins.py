@@ -1,5 +1,6 @@
 """How a plugin gets into a server, on a toy one. tests/stacks has the real ones."""
 
+import hashlib
 import importlib
 import logging
 import subprocess
@@ -20,6 +21,18 @@ SERVER = {
     "kernels": """
         def halve(number, *, exactly=False):
             return "theirs"
+
+        def decorated(body):
+            def wrapper(number):
+                return [body(number)]
+            wrapper.__wrapped__ = body
+            return wrapper
+
+        @decorated
+        def double(number):
+            return 2 * number
+
+        registered = [double]
     """,
     "layer": """
         from toy.kernels import halve
@@ -113,6 +126,17 @@ def test_a_changed_function_turns_all_of_it_off(module, old, new, reason, toy, t
     assert forward(6) == "theirs"
     (message,) = caplog.messages
     assert message.startswith("dsa_indexer is off") and message.endswith(reason)
+
+
+@pytest.mark.parametrize(("factor", "expected"), [(2, -6), (3, 6)])
+def test_a_shortcut_reaches_all_callers_but_only_of_the_source_that_it_knows(factor, expected, toy):
+    source = f"@decorated\ndef double(number):\n    return {factor} * number\n"
+    toy.shortcut("toy.kernels:double", hashlib.sha256(source.encode()).hexdigest())(lambda body, number: -body(number))
+    toy.install()
+    (double,) = importlib.import_module("toy.kernels").registered
+    assert double(3) == [expected] and toy.is_on
+    toy.is_on = False
+    assert double(3) == [6]
 
 
 def test_a_module_that_has_moved_turns_all_of_it_off(toy, caplog):

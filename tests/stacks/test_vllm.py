@@ -74,6 +74,7 @@ from vllm.v1.worker import ubatch_utils
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from dsa_indexer.integrations import servers
+from dsa_indexer.integrations.servers import vllm_step
 from dsa_indexer.integrations.servers.vllm import PLUGIN
 from scripts import vllm_engine
 from scripts.vllm_peers import PEERS
@@ -124,6 +125,13 @@ def _torch_kernels(monkeypatch):
     monkeypatch.setattr(_custom_ops, "top_k_per_row_prefill", top_k_prefill)
     monkeypatch.setattr(_custom_ops, "top_k_per_row_decode", top_k_decode)
     monkeypatch.setattr(metadata_module, "num_compute_units", lambda device: 132)
+
+
+@pytest.fixture(params=["whole", "through_the_op"])
+def either_way(request, monkeypatch):
+    """A usual step is served whole, unless the op's source is another than the one that we know."""
+    if request.param == "through_the_op":
+        monkeypatch.setattr(vllm_step, "serve_step", lambda *args, **kwargs: None)
 
 
 class Step:
@@ -207,7 +215,7 @@ def test_it_is_off_and_light_without_the_variable():
 
 @pytest.mark.parametrize("compress_ratio", [1, 4])
 @pytest.mark.parametrize(("requests", "count"), [(PREFILL, 1), (DECODE, 1), (MIXED, 2)])
-def test_a_step_is_one_call_of_index_for_each_phase(requests, count, compress_ratio, calls, said):
+def test_a_step_is_one_call_of_index_for_each_phase(requests, count, compress_ratio, either_way, calls, said):
     Step([(length * compress_ratio - 1, new - (new == 90)) for length, new in requests], 0, compress_ratio).check()
     assert (calls, said()) == ({"index": count}, [])
 
@@ -220,9 +228,24 @@ def test_a_step_is_one_call_of_index_for_each_phase(requests, count, compress_ra
         (2, [(1024, 3), (130, 1), (700, 2)], 1),
     ],
 )
-def test_speculative_decoding(drafts, requests, next_n, calls):
+def test_speculative_decoding(drafts, requests, next_n, either_way, calls):
     Step(requests, drafts).check()
     assert (calls, calls.keywords["next_n"]) == ({"index": 1}, next_n)
+
+
+@pytest.mark.skipif(vllm.__version__ != "0.36.0", reason="another release may have changed the op")
+@pytest.mark.parametrize(
+    ("requests", "drafts"), [(PREFILL, 0), (DECODE, 0), (MIXED, 0), ([(1024, 2), (0, 2), *PREFILL], 1), (MIXED, 2)]
+)
+def test_a_usual_step_is_served_whole_with_the_same_slots(requests, drafts, monkeypatch):
+    step = Step(requests, drafts)
+    step.weights.normal_()  # so that the sums round
+    with monkeypatch.context() as patched:
+        patched.setattr(sparse_attn_indexer, "use_fused_mqa_topk", lambda **_: pytest.fail("the op ran"))
+        whole = step.run()
+    monkeypatch.setattr(vllm_step, "serve_step", lambda *args, **kwargs: None)
+    step.buffer.fill_(-2)
+    assert torch.equal(whole, step.run())
 
 
 def test_a_request_without_tokens_makes_the_server_pad_its_queries(calls):
@@ -316,7 +339,7 @@ def test_keys_that_are_refused_late_are_scored_by_the_server(calls, said):
 
 
 @pytest.mark.parametrize("is_index", [True, False])
-def test_overlapped_batches_keep_their_sms_for_communication(is_index, calls, monkeypatch):
+def test_overlapped_batches_keep_their_sms_for_communication(is_index, either_way, calls, monkeypatch):
     always_fastest(monkeypatch, is_index)
     monkeypatch.setattr(ubatch_utils, "current_platform", SimpleNamespace(is_cuda=lambda: True, is_rocm=lambda: False))
     monkeypatch.setattr(ubatch_utils, "num_compute_units", lambda device: 132)
@@ -329,7 +352,7 @@ def test_overlapped_batches_keep_their_sms_for_communication(is_index, calls, mo
     assert calls.sm_limits == [112, 112, 132, 132]
 
 
-def test_slots_are_in_ascending_order_and_ties_go_to_the_first():
+def test_slots_are_in_ascending_order_and_ties_go_to_the_first(either_way):
     step = Step(MIXED)
     step.weights.zero_()
     assert step.run()[[0, -1], :K].tolist() == [list(range(K))] * 2
@@ -368,7 +391,7 @@ def test_the_benchmarks_adapters(name):
     assert_same_slots(out, top_k(scores, lengths, K).indices)
 
 
-def test_under_torch_compile(calls):
+def test_under_torch_compile(either_way, calls):
     step = Step(MIXED)
     with step.context(), torch.no_grad():
         torch.compile(step.launch, backend="aot_eager", fullgraph=True)(step.queries)
@@ -432,9 +455,10 @@ def test_an_untested_release_is_served_after_a_trial(untested, calls, said):
 )
 def test_a_trial_that_disagrees_leaves_all_to_the_server(name, check, untested, calls, said, monkeypatch):
     spoil(monkeypatch, name)
-    Step(DECODE).profile()
+    step = Step(MIXED)
+    step.run()  # the first call has the trial, even if no profiling run came before it
     calls.clear()
-    Step(MIXED).check()
+    step.check()
     (line,) = said()
     assert not calls and line.startswith("dsa_indexer is off") and f"the trial failed on {check}" in line
 
@@ -446,17 +470,18 @@ def test_a_model_that_only_selects_gets_a_trial_too(untested, said, monkeypatch)
     assert sorted(out[0].tolist()) == list(range(512 - K, 512)) and "the trial failed" in said()[0]
 
 
-def judged(step):
+def judged(step, phases=("prefill", "decode")):
     judge = vllm_engine.Judge()
     with apply_patches(judge.patches):
         step.run()
-    return {phase: tally for (_, phase), tally in judge.tallies.items()}
+    return {phase: tally for (_, phase), tally in judge.tallies.items() if phase in phases}
 
 
 @pytest.mark.parametrize(("requests", "drafts"), [(MIXED, 0), ([(1024, 2), (300, 2), *PREFILL], 1)])
 def test_the_engine_comparison_tells_ties_from_faults(requests, drafts, monkeypatch):
     step = Step(requests, drafts)
     assert [(each.rows, each.differing) for each in judged(step).values()] == [(104, 0), (4, 0)]
+    assert not any(each.faults for each in judged(step, ["whole steps"]).values())
 
     select = servers.vllm.select
     monkeypatch.setattr(servers.vllm, "select", functools.partial(select, ties="last"))
@@ -468,6 +493,7 @@ def test_the_engine_comparison_tells_ties_from_faults(requests, drafts, monkeypa
     monkeypatch.setattr(servers.vllm, "select", lambda scores, *args, **more: select(-scores[:], *args, **more))
     for each in judged(step).values():
         assert each.faults == each.differing > 0 and each.stock_worst_miss < 1e-6
+    assert all(each.faults for each in judged(step, ["whole steps"]).values())
 
 
 @pytest.mark.gpu
@@ -481,7 +507,7 @@ def test_nothing_is_loaded_after_the_profiling_run(unprepared, monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("wide", [False, True])
 @pytest.mark.parametrize("drafts", [0, 1, 2])
-def test_decode_graphs_that_share_a_pool(drafts, wide, monkeypatch):
+def test_decode_graphs_that_share_a_pool(drafts, wide, either_way, monkeypatch):
     always_fastest(monkeypatch, is_index=not wide)
     steps, graphs, pool = (
         [Step([(9, drafts + 1)] * batch, drafts) for batch in (4, 2)],

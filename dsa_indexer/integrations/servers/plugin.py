@@ -4,7 +4,9 @@ A changed signature turns them all off. So does a failed trial, which an unteste
 """
 
 import functools
+import hashlib
 import importlib
+import inspect
 import logging
 import sys
 from collections.abc import Callable, Iterable
@@ -45,6 +47,7 @@ class Plugin:
         self._is_installed = False
         self._is_in_trial = False
         self._patches: dict[str, list[Patch]] = {}
+        self._shortcuts: list[tuple[str, str, Function]] = []
         self._prepared: set[tuple[Any, ...]] = set()
         self._served: set[str] = set()
         self._left: set[str] = set()
@@ -87,6 +90,25 @@ class Plugin:
             return adapter
 
         return register
+
+    def shortcut(self, target: str, digest: str) -> Callable[[Function], Function]:
+        """Decorate a hook that gets the body of a decorated function, and then the arguments.
+
+        It is placed only if the function's source has this SHA-256, so it may restate that source. Any other release
+        merely goes without it. The target's module must have another hook too.
+        """
+
+        def register(hook: Function) -> Function:
+            self._shortcuts.append((target, digest, hook))
+            return hook
+
+        return register
+
+    def note_served(self, name: str) -> None:
+        """Log the first call of a server's function that we serve."""
+        if name not in self._served and not self._is_in_trial:
+            self._served.add(name)
+            self._log.info("dsa_indexer serves %s", name)
 
     def leaves(self, target: str, reason: str) -> None:
         """Log the reason when the server first takes a path that has no adapter."""
@@ -187,9 +209,7 @@ class Plugin:
                 return fall_back(args, kwargs, refusal)
             if type(result) is PendingScores:
                 result.fall_back = functools.partial(fall_back, args, kwargs)
-            if name not in self._served and not self._is_in_trial:
-                self._served.add(name)
-                self._log.info("dsa_indexer serves %s", name)
+            self.note_served(name)
             return result
 
         return hook
@@ -202,6 +222,10 @@ class Plugin:
         except TargetChanged as error:
             self._turn_off(str(error))
             return
+        for target, digest, hook in self._shortcuts:
+            module_name, _, name = target.partition(":")
+            if module_name == module.__name__:
+                self._place_shortcut(before.get(name), digest, hook)
         importers = [each for name, each in sys.modules.copy().items() if name.startswith(f"{self.server}.")]
         for name, original in before.items():
             replacement = vars(module)[name]
@@ -210,6 +234,22 @@ class Plugin:
             for importer in importers:
                 if getattr(importer, "__dict__", {}).get(name) is original:
                     setattr(importer, name, replacement)
+
+    def _place_shortcut(self, decorated: Any, digest: str, hook: Function) -> None:
+        """Put a hook between a decorator's wrapper and the body that it calls.
+
+        torch's dispatcher holds the wrapper of a custom op, so replacing its name would not reach those callers.
+        """
+        body = getattr(decorated, "__wrapped__", None)
+        if body is None or hashlib.sha256(inspect.getsource(body).encode()).hexdigest() != digest:
+            return
+
+        def replacement(*args: Any, **kwargs: Any) -> Any:
+            return hook(body, *args, **kwargs) if self.is_on else body(*args, **kwargs)
+
+        for cell in decorated.__closure__:
+            if cell.cell_contents is body:
+                cell.cell_contents = replacement
 
     def _turn_off(self, reason: str) -> None:
         """Turn all hooks off, since they rely on each other."""

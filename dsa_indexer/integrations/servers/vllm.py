@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsa_indexer.integrations.servers import startup
+from dsa_indexer.integrations.servers import startup, vllm_step
 from dsa_indexer.integrations.servers.calls import FAST_PAGE_SIZE, Scores, score_packed, score_paged, select
 from dsa_indexer.integrations.servers.plugin import Check, Plugin
 from dsa_indexer.ops.arguments import Refusal
@@ -32,6 +32,19 @@ _only_selected = ContextVar("only_selected", default=False)
 
 PLUGIN.leaves(f"{_OP}:deep_select_topk", "it takes Blackwell's bf16 scores in a prefill")
 PLUGIN.leaves(f"{_OP}:fused_mqa_topk_prefill", "it is fused for Blackwell")
+
+
+@PLUGIN.shortcut(f"{_OP}:sparse_attn_indexer", vllm_step.OP_DIGEST)
+def _run_op(body: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    """Serve a usual step whole. Any other goes through the op and the hooks below, which also report any refusal."""
+    try:
+        buffer = vllm_step.serve_step(_is_prepared, *args, **kwargs)
+    except Refusal:
+        buffer = None
+    if buffer is None:
+        return body(*args, **kwargs)
+    PLUGIN.note_served("sparse_attn_indexer")
+    return buffer
 
 
 @PLUGIN.around(f"{_OP}:use_fused_mqa_topk")
@@ -123,6 +136,10 @@ def _require_selection(selector: Any, k: int, dtype: torch.dtype) -> None:
         raise Refusal(f"the backend {backend!r} was asked for by name")
     if not PLUGIN.prepare(startup.start_selection, k, dtype, _selection_checks):
         raise Refusal("it was turned off at start-up")
+
+
+def _is_prepared(k: int, query_shape: torch.Size) -> bool:
+    return PLUGIN.prepare(_start_op, k, query_shape, False)
 
 
 def _context_ranks() -> int:
