@@ -39,10 +39,11 @@ def target_of(device: torch.device | str | int) -> Target:
         ) from None
 
 
-def usable_sms(device: int) -> int:
-    """Return how many SMs a scorer may fill: all of the GPU's, unless `SM_LIMIT` keeps some free."""
+def usable_sms(device: int, limit: int | None = None) -> tuple[int, bool]:
+    """Return how many SMs a scorer may fill, within `limit` or else `SM_LIMIT`, and whether that is all of them."""
     sms = target_of(device).sms
-    return min(SM_LIMIT.get() or sms, sms)
+    limit = limit or SM_LIMIT.get() or sms
+    return (limit, False) if limit < sms else (sms, True)
 
 
 def stream_target(device: int, threads: int, shared_bytes: int) -> Target:

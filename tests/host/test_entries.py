@@ -273,6 +273,26 @@ def test_a_valid_call_is_not_validated_in_python(launches, case):
     assert not [name for name in entered if name.startswith(("validate", "_validate"))]
 
 
+@pytest.mark.parametrize(
+    ("rows", "cols", "limit", "blocks"),
+    [(512, 2**17, None, 160), (512, 2**17, 120, 120), (512, 2**8, None, 132), (1, 2**22, None, 132)],
+)
+def test_only_a_long_prefill_that_may_use_every_sm_cuts_shares_up(launches, rows, cols, limit, blocks):
+    queries = torch.zeros(64).half().expand(rows, 32, -1)
+    call = ScoreCall(queries, torch.zeros(64).half().expand(cols, -1), None, None)
+    launch_score(call, torch.empty(rows, 1), sms=limit, from_start=True)
+    assert launches[0]["scoring.blocks"] == blocks
+
+
+@pytest.mark.parametrize(
+    ("offset", "strides", "bulk"), [(0, (64, 1), 1), (1, (64, 1), 0), (0, (65, 1), 0), (0, (128, 2), 0)]
+)
+def test_a_page_s_scales_are_copied_in_bulk_only_if_they_are_aligned_and_contiguous(launches, offset, strides, bulk):
+    score(**scoring(True) | {"key_scales": torch.zeros(1024).as_strided((5, 64), strides, offset)})
+    score(**scoring(True) | {"key_scales": None})
+    assert [launch["scoring.params.keys.bulk_scales"] for launch in launches] == [bulk, 0]
+
+
 def up_to(limit):
     return st.integers(0, limit.bit_length() - 1).flatmap(lambda bits: st.integers(-(-(2**bits) // 2), 2**bits))
 
@@ -304,7 +324,9 @@ def test_any_shape_gets_a_legal_grid(launches, config, per_request, requests, pa
     assert stages * config.key_tile_bytes + query_tiles * config.query_tile_bytes <= config.arena_bytes
 
     tile_rows, request_tiles = query_tiles * config.query_tile_rows, grid["row_tiles_per_request.divisor"]
-    waves, left_over = divmod(grid["scoring.blocks"], sms)
+    waves, left_over = divmod(grid["scoring.blocks"], grid["blocks_per_wave.divisor"])
+    shares = (grid["whole_shares"], grid["blocks_per_wave.divisor"])
+    assert shares == (sms, sms) if sms < 132 else shares in [(132, 132), (128, 160)]
     assert (request_tiles - 1) * tile_rows < per_request <= request_tiles * tile_rows
     assert grid["row_tiles"] == requests * request_tiles <= waves * per_wave and not left_over
     assert per_wave <= config.max_items

@@ -56,6 +56,7 @@ def launch(
     # How to run it
     device: Int32,
     sms: Int32,
+    owns_gpu: Boolean,
     min_length: Int32,
     is_chunk: Boolean,
     scratch: Int64,
@@ -81,6 +82,7 @@ def launch(
         requests=named,
         relative=counted_from_start["lengths"] | counted_from_start["both"],
         sms=sms,
+        owns_gpu=owns_gpu,
         min_length=min_length,
         is_chunk=is_chunk,
     )
@@ -138,14 +140,19 @@ def _launch_kernels(
             stream=stream,
         )
 
-    long_enough = params._replace(min_length=lists.rank * config.sparsity)  # a shorter window gets no threshold
-    run(threshold.score_sample(config, long_enough, lists), scoring.blocks, scorer.threads, scorer.shared_bytes)
+    tiling = params.tiling
+    sms = tiling.sms.divisor
+    sampling = params._replace(
+        min_length=lists.rank * config.sparsity,  # a shorter window gets no threshold
+        tiling=tiling._replace(blocks_per_wave=tiling.sms, whole_shares=sms),  # too brief to cut any shares up
+    )
+    waves = scoring.blocks // tiling.blocks_per_wave.divisor
+    run(threshold.score_sample(config, sampling, lists), waves * sms, scorer.threads, scorer.shared_bytes)
     run(threshold.find_threshold(config, params.windows, lists), rows, THRESHOLD_THREADS, threshold.SHARED_BYTES)
     run(filter_scores(config, params, key_map, lists), scoring.blocks, scorer.threads, config.filter_bytes)
 
     rescorer = config.rescorer
-    sms = params.tiling.blocks_per_wave.divisor
-    alone = params._replace(tiling=params.tiling._replace(query_tiles=Int32(1), stages=Int32(rescorer.max_stages)))
+    alone = params._replace(tiling=tiling._replace(query_tiles=Int32(1), stages=Int32(rescorer.max_stages)))
     rescoring_blocks = cutlass.max(cutlass.min(rows, sms), (rows + LANES - 1) // LANES)
     rescoring_bytes = rescorer.shared_bytes + rescore.storage_of(config).size_in_bytes()
     run(rescore.rescore(config, alone, key_map, lists), rescoring_blocks, rescorer.threads, rescoring_bytes)

@@ -18,7 +18,7 @@ def arrive(barrier: Array, when: Boolean = True) -> None:
     ptx.do("@$1 mbarrier.arrive.shared.b64 _, [$0];", barrier.address, Boolean(when))
 
 
-def arrive_expecting(barrier: Array, tma_bytes: int, when: Boolean) -> None:
+def arrive_expecting(barrier: Array, tma_bytes: Int32 | int, when: Boolean) -> None:
     """Arrive, and keep the phase open until TMA has delivered so many bytes."""
     ptx.do("@$2 mbarrier.arrive.expect_tx.shared.b64 _, [$0], $1;", barrier.address, tma_bytes, when)
 

@@ -33,6 +33,7 @@ class KeyParams(NamedTuple):
     pages: Int32
     page_shift: Int32  # log2 of the keys per page
     cache_policy: Int64  # for TMA
+    bulk_scales: Int32  # 1 if a paged tile's scales are contiguous and aligned, so that TMA can copy them too
     requests: Requests
 
 
@@ -45,6 +46,8 @@ class Tiling(NamedTuple):
     row_tiles: Int32
     row_tiles_per_wave: Int32
     blocks_per_wave: Divisor
+    sms: Divisor
+    whole_shares: Int32  # blocks that take an SM's whole share. The others cut up what is left: see schedule.py.
     stages: Int32
     item_cost: Int32  # the time that it takes to begin a work item, in key tiles
 
@@ -63,7 +66,8 @@ def _storage(config: ScoreConfig) -> Any:
     @cute.struct
     class ScoreStorage:
         arena: vector_aligned(Uint8, config.arena_bytes)
-        key_info: vector_aligned(Int64, config.max_stages * config.tile_keys)
+        scales: vector_aligned(Int32, config.max_stages * config.tile_keys)
+        existing: vector_aligned(Int32, config.max_stages * config.tile_keys)
         weights: vector_aligned(Int32, config.warpgroups * config.width)
         items: vector_aligned(Int32, 4 * config.max_items)
         full: vector_aligned(Int64, config.max_stages)
@@ -82,7 +86,8 @@ class ScoreShared:
     """
 
     arena: Array
-    key_info: Array  # two words for each key in the pipeline: its scale, and whether its page exists
+    scales: Array  # of each key in the pipeline
+    existing: Array  # whether its page exists. A tile that TMA reads lies in one page, and has only its first word.
     weights: Array  # those of each query tile, on their way to registers
     items: Array  # this block's share of the work
     full: Array  # an mbarrier for each stage, which says that its keys have arrived

@@ -151,8 +151,8 @@ def query_tile_bytes(key_bytes: int, width: int, mma: Mma) -> int:
 
 def fixed_bytes(stages: int, tile_keys: int, weights: int, items: int) -> int:
     """Return the bytes of shared memory beside the arena. block.py checks them against its struct."""
-    key_info = 8 * tile_keys * stages
+    scales_and_flags = 8 * tile_keys * stages
     barriers = 2 * 8 * stages
     warp_sums = 4 * 32
     item_count = 16
-    return key_info + barriers + 4 * weights + 16 * items + warp_sums + item_count
+    return scales_and_flags + barriers + 4 * weights + 16 * items + warp_sums + item_count

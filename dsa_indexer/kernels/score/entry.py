@@ -16,8 +16,10 @@ from dsa_indexer.kernels.score import kernel, tiles
 from dsa_indexer.kernels.score.block import KeyParams, QueryParams, ScoreParams, Tiling
 from dsa_indexer.kernels.score.config import KEY_ITEM_BYTES, MAX_KEYS, MAX_PAGE_SIZE, MAX_QUERY_ROWS, ScoreConfig
 from dsa_indexer.kernels.score.epilogue import EpilogueParams
+from dsa_indexer.kernels.score.schedule import SMALL_SHARES, SPARE_SMS
 
 _MAX_WAVE_COST = 2**30  # the kernel sums a wave's key tiles in 32 bits
+_LEAST_SHARE_TO_CUT = 64  # in key tiles. The pieces of a smaller share would take longer to start than to run.
 
 
 class ScoreSetup(NamedTuple):
@@ -61,10 +63,14 @@ def launch(
     # How to run it
     device: Int32,
     sms: Int32,
+    owns_gpu: Boolean,
     min_length: Int32,
     is_chunk: Boolean,
 ) -> None:
-    """Score with one block for each of `sms` at a time. Windows under `min_length` may be left unwritten."""
+    """Score with one block for each of `sms` at a time. Windows under `min_length` may be left unwritten.
+
+    Only a call that `owns_gpu` may launch more blocks than that, since they would take the SMs that it must leave free.
+    """
     reader = Reader(device)
     named = reader.tensor(requests, INDEX_DTYPES)
     reader.require(~named.present, when=not config.paged)
@@ -83,6 +89,7 @@ def launch(
         requests=named,
         relative=reader.choice(relative, None, "lengths")["lengths"],
         sms=sms,
+        owns_gpu=owns_gpu,
         min_length=min_length,
         is_chunk=is_chunk,
     )
@@ -117,6 +124,7 @@ def read_scoring(
     requests: TensorView,
     relative: Boolean,
     sms: Int32,
+    owns_gpu: Boolean,
     min_length: Int32,
     is_chunk: Boolean,
 ) -> ScoreSetup:
@@ -148,7 +156,8 @@ def read_scoring(
     named, rows_per_request = tables.read_requests(reader, table, requests, rows, batch)
     reader.refuse_unless_valid()
 
-    tiling, blocks = _tile_rows(config, Int32(rows), rows_per_request, Int32(cols), sms)
+    tiling, blocks = _tile_rows(config, Int32(rows), rows_per_request, Int32(cols), sms, owns_gpu)
+    scales_aligned = (scales.address | scales.row_stride) % VECTOR_BYTES == 0
     read_once = tiling.row_tiles_per_request.divisor == 1  # then L2 had better keep the scores, which are read next
     params = ScoreParams(
         QueryParams(query_vectors, tables.table_of(factors), Int32(factors.has_dtype("bfloat16")), Int32(heads)),
@@ -159,6 +168,7 @@ def read_scoring(
             pages=Int32(pages),
             page_shift=tables.make_divisor(Int32(page_size)).shift,
             cache_policy=ptx.choose(read_once, Int64(tiles.EVICT_FIRST), Int64(tiles.EVICT_NORMAL)),
+            bulk_scales=Int32(scales_aligned & (scales.column_stride == 4)),
             requests=named,
         ),
         windows,
@@ -201,7 +211,7 @@ def _read_keys(
 
 
 def _tile_rows(
-    config: ScoreConfig, rows: Int32, rows_per_request: Int32, cols: Int32, sms: Int32
+    config: ScoreConfig, rows: Int32, rows_per_request: Int32, cols: Int32, sms: Int32, owns_gpu: Boolean
 ) -> tuple[Tiling, Int32]:
     """Cut the rows into row tiles, and those into waves of one block for each SM. Also count the blocks in all.
 
@@ -219,17 +229,25 @@ def _tile_rows(
     item_cost = 8 // query_tiles  # about 3 us on an H100
     longest_item = cols // config.tile_keys + 1 + item_cost
     waves = _divide_up(row_tiles, cutlass.min(_MAX_WAVE_COST // longest_item, config.max_items))
+    row_tiles_per_wave = _divide_up(row_tiles, waves)
+    most_key_tiles = row_tiles_per_wave * (cols // config.tile_keys)
+    is_long_prefill = (row_tiles_per_request > 1) & (most_key_tiles >= _LEAST_SHARE_TO_CUT * sms)
+    cuts_shares = is_long_prefill & owns_gpu & (sms > SPARE_SMS)
+    whole_shares = ptx.choose(cuts_shares, sms - SPARE_SMS, sms)
+    blocks_per_wave = whole_shares + ptx.choose(cuts_shares, SMALL_SHARES, 0)
     tiling = Tiling(
         rows_per_request=rows_per_request,
         query_tiles=query_tiles,
         row_tiles_per_request=tables.make_divisor(row_tiles_per_request),
         row_tiles=row_tiles,
-        row_tiles_per_wave=_divide_up(row_tiles, waves),
-        blocks_per_wave=tables.make_divisor(sms),
+        row_tiles_per_wave=row_tiles_per_wave,
+        blocks_per_wave=tables.make_divisor(blocks_per_wave),
+        sms=tables.make_divisor(sms),
+        whole_shares=whole_shares,
         stages=stages,
         item_cost=item_cost,
     )
-    return tiling, sms * waves
+    return tiling, blocks_per_wave * waves
 
 
 def _launch_kernel(config: ScoreConfig, stream: CUstream, scoring: ScoreSetup, output: EpilogueParams) -> None:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32
+from cutlass import Boolean, Float32, Int32
 
 from dsa_indexer.kernels.primitives import ptx, tables, warp
 from dsa_indexer.kernels.primitives.formats import Format
@@ -70,7 +70,7 @@ def _begin(
         own_row = OwnRow(ptx.choose(exists, row, item.first_row), exists & heads.finishes, heads.first_key, which)
         visitors.append(epilogue(own_row))
     weights = load.finish(weight_bits)
-    own_info = Array(warp.pinned(block.shared.key_info.at(heads.first_key).address), block.shared.key_info.item_bytes)
+    own_scales = Array(warp.pinned(block.shared.scales.at(heads.first_key).address))
     multiply = mma.multiply_wgmma if config.mma == "wgmma" else mma.multiply_mma_sync
 
     def score(state: PipelineState) -> None:
@@ -78,19 +78,43 @@ def _begin(
         for first in range(0, config.tile_keys, MMA_KEYS):
             sums = heads.weighted_sums(multiply(block, block.key_tile(state.stage), first, query_tile), weights)
             # Only now, since there are no registers for them while the products are held.
-            stage_info = own_info.at(state.stage * config.tile_keys)
+            stage_keys = state.stage * config.tile_keys
             offsets = [first + key for key in heads.key_offsets]
-            infos = [stage_info.load_words(offset, 2 if config.paged else 1) for offset in offsets]
+            scales = [own_scales.at(stage_keys).load(offset) for offset in offsets]
+            existing = _pages_exist(block, own_scales, stage_keys, offsets)
             if first + MMA_KEYS == config.tile_keys:
                 pipeline.consumer_release(block, state)
-            for offset, info, per_row in zip(offsets, infos, sums, strict=True):
+            for offset, scale, exists, per_row in zip(offsets, scales, existing, sums, strict=True):
                 for visit_score, total in zip(visitors, per_row, strict=True):
-                    visit_score(state.column, offset, _scaled(total, *info))
+                    visit_score(state.column, offset, _scaled(total, scale, exists))
 
-    return score
+    if not config.paged or config.width < 128:
+        return score
+    return partial(_score_if, block, warp.uniform(end_row - first_row) > 0, score)
 
 
-def _scaled(total: Float32, scale: Int32, page_exists: Int32 | None = None) -> Float32:
+@cute.jit
+def _score_if(block: ScoreBlock, has_rows: Boolean, score: pipeline.TileVisitor, state: PipelineState) -> None:
+    """Score a key tile, or only pass it on if the query tile lies past the rows, as the fourth does for six drafts."""
+    if has_rows:
+        score(state)
+    else:
+        pipeline.consumer_wait(block, state)
+        pipeline.consumer_release(block, state)
+
+
+def _pages_exist(block: ScoreBlock, own_scales: Array, stage_keys: Int32, offsets: list[int]) -> list[Int32 | None]:
+    """Load whether the page of each of this lane's keys exists. Packed keys give None."""
+    config = block.config
+    if not config.paged:
+        return [None] * len(offsets)
+    if config.uses_tma:
+        return [block.shared.existing.load(stage_keys)] * len(offsets)
+    own_flags = own_scales.at(config.max_stages * config.tile_keys + stage_keys)  # they follow the scales
+    return [own_flags.load(offset) for offset in offsets]
+
+
+def _scaled(total: Float32, scale: Int32, page_exists: Int32 | None) -> Float32:
     """Multiply a sum by its key's scale, or give -inf if the key's page does not exist."""
     score = ptx.op("mul.rn.f32", total, scale.bitcast(Float32), result=Float32)
     return score if page_exists is None else ptx.choose(page_exists != 0, score, Float32(-math.inf))

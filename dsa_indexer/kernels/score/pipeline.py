@@ -98,7 +98,7 @@ def producer_acquire(block: ScoreBlock, state: PipelineState) -> None:
     mbarrier.wait(block.shared.empty.at(state.stage), state.phase ^ 1, block.config.limits.has_sm90_instructions)
 
 
-def producer_commit(block: ScoreBlock, state: PipelineState) -> None:
+def producer_commit(block: ScoreBlock, state: PipelineState, scale_bytes: Int32 | int = 0) -> None:
     """Mark the stage full, once every lane's stores and copies are in it, and TMA's bytes if there are any.
 
     A lane waits for its copies itself. `cp.async.mbarrier.arrive` is 0.5% faster in decode, but racecheck (CUDA 13.0)
@@ -109,7 +109,7 @@ def producer_commit(block: ScoreBlock, state: PipelineState) -> None:
     ptx.do("cp.async.wait_all;")
     if config.uses_tma:
         mbarrier.arrive(full, when=block.lane != 0)
-        mbarrier.arrive_expecting(full, config.key_tile_bytes, when=block.lane == 0)
+        mbarrier.arrive_expecting(full, config.key_tile_bytes + scale_bytes, when=block.lane == 0)
     else:
         if config.mma == "wgmma":
             cute.arch.fence_view_async_shared()  # wgmma reads shared memory by another path than cp.async wrote it

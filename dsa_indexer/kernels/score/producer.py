@@ -1,7 +1,7 @@
 """The producer warps, each of which fills every few stages of the pipeline with keys and their scales.
 
-No table entry or scale past a work item's end is read, and no page that does not exist. What the stage holds in such a
-key's place is harmless: a product depends on its own key alone, and the score is dropped or replaced.
+No table entry past a work item's end is read, and no page that does not exist. What the stage holds in such a key's
+place is harmless: a product depends on its own key alone, and the score is dropped or replaced.
 """
 
 from functools import partial
@@ -64,19 +64,47 @@ def _load(block: ScoreBlock, keys: KeyParams, key_map: KeyMap | None, item: Work
     tile = block.key_tile(state.stage)
     places = [_locate(block, keys, item, state.column + first + block.lane) for first in firsts]
     pipeline.producer_acquire(block, state)
+    if key_map and config.paged:
+        _load_from_page(block, keys, key_map, places, state)
+        return
     if key_map:
-        page = Int32(0)
-        key = state.column
-        if config.paged:  # the tile lies within one page, and for page -1 TMA reads nothing
-            page = warp.uniform(ptx.choose(places[0].exists, places[0].page, -1))
-            key &= ptx.low_bits(keys.page_shift)
-        tiles.fetch_with_tma(config, key_map, page, key, tile, block.shared.full.at(state.stage), keys.cache_policy)
+        full = block.shared.full.at(state.stage)
+        tiles.fetch_with_tma(config, key_map, Int32(0), state.column, tile, full, keys.cache_policy)
     for first, place in zip(firsts, places, strict=True):
+        position = state.stage * config.tile_keys + first + block.lane
         if not key_map:
             _gather(block, keys, place, tile, first)
-        position = state.stage * config.tile_keys + first + block.lane
-        _fetch_info(block, keys, place, block.shared.key_info.at(position))
+        _fetch_scale(keys, place, block.shared.scales.at(position))
+        if config.paged:
+            block.shared.existing.store(position, Int32(place.exists))
     pipeline.producer_commit(block, state)
+
+
+@cute.jit
+def _load_from_page(
+    block: ScoreBlock, keys: KeyParams, key_map: KeyMap, places: list[_KeyLocation], state: PipelineState
+) -> None:
+    """Fill a stage with a tile that lies within one page. For page -1 TMA reads nothing.
+
+    If TMA copies the scales as well, the producer waits for no memory, and every stage can be in flight at once.
+    """
+    config = block.config
+    page = warp.uniform(ptx.choose(places[0].exists, places[0].page, -1))
+    key = state.column & ptx.low_bits(keys.page_shift)
+    full = block.shared.full.at(state.stage)
+    scales = block.shared.scales.at(state.stage * config.tile_keys)
+    tiles.fetch_with_tma(config, key_map, page, key, block.key_tile(state.stage), full, keys.cache_policy)
+    block.shared.existing.store(state.stage * config.tile_keys, Int32(page >= 0), when=block.lane == 0)
+    scale_bytes = Int32(0)
+    if keys.bulk_scales != 0:
+        scale_bytes = ptx.choose(page >= 0, 4 * config.tile_keys, 0)
+        source = tables.entry(keys.scales, page, key)
+        copy = "@$4 cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];"
+        ptx.do(copy, scales.address, source.address, scale_bytes, full.address, (block.lane == 0) & (page >= 0))
+    else:
+        for i in cutlass.range_constexpr(len(places)):
+            _fetch_scale(keys, places[i], scales.at(i * LANES + block.lane))
+    pipeline.producer_commit(block, state, scale_bytes)
 
 
 def _locate(block: ScoreBlock, keys: KeyParams, item: WorkItem, column: Int32) -> _KeyLocation:
@@ -107,15 +135,9 @@ def _gather(
         tile.chunk(first_key + key, chunk).fetch_vector(source, when=((existing >> key) & 1) != 0)
 
 
-def _fetch_info(block: ScoreBlock, keys: KeyParams, place: _KeyLocation, info: Array) -> None:
-    """Copy a key's scale, and note whether its page exists.
-
-    Scales are copied one by one, since they may start at any token and TMA needs 16 bytes.
-    """
-    words = info.viewed(4)
+def _fetch_scale(keys: KeyParams, place: _KeyLocation, target: Array) -> None:
+    """Copy one key's scale, or store a 1 if there are none. Scales may start at any token, and TMA needs 16 bytes."""
     scaled = keys.scales.item_bytes != 0
     source = tables.entry(keys.scales, place.page, place.key)
-    ptx.do("@$2 cp.async.ca.shared.global [$0], [$1], 4;", words.address, source.address, place.exists & scaled)
-    words.store(0, Float32(1).bitcast(Int32), when=~scaled)
-    if block.config.paged:
-        words.store(1, Int32(place.exists))
+    ptx.do("@$2 cp.async.ca.shared.global [$0], [$1], 4;", target.address, source.address, place.exists & scaled)
+    target.store(0, Float32(1).bitcast(Int32), when=~scaled)

@@ -2,6 +2,9 @@
 
 Lay the row tiles' key tiles end to end, and cut that line into equal shares. Every block measures the whole line
 and keeps the pieces in its own share, so one row is spread over the GPU as evenly as thousands are.
+
+Another kernel may hold a few SMs, as NCCL's do, and a whole share that waited for one would double the time. So in a
+long launch the last few SMs' shares are cut up among many small blocks, which run wherever there is room.
 """
 
 from collections.abc import Callable
@@ -16,6 +19,10 @@ from dsa_indexer.kernels.primitives.warp import LANES
 from dsa_indexer.kernels.primitives.windows import window
 from dsa_indexer.kernels.score.block import ScoreBlock, ScoreParams, Tiling
 from dsa_indexer.kernels.score.config import ScoreConfig
+
+SPARE_SMS = 4  # whose shares are cut up
+SMALL_SHARES = 8 * SPARE_SMS  # so an SM that another kernel holds delays the end by an eighth at most
+_ITEMS_PER_START = 2  # starting a block takes about as long as beginning so many work items
 
 
 class WorkItem(NamedTuple):
@@ -53,14 +60,25 @@ def take_share(block: ScoreBlock, params: ScoreParams) -> None:
     tiles = cutlass.max(ptx.divide(end + config.tile_keys - 1, config.tile_keys) - first_tile, 0)
 
     cost_so_far, total = _scan(block, ptx.choose(tiles > 0, tiling.item_cost + tiles, 0))
-    share, _ = tables.divide(total + tiling.blocks_per_wave.divisor - 1, tiling.blocks_per_wave)
-    share_start = place * share - (cost_so_far - tiles)  # counted from this row tile's first key tile
+    share_start, share = _share_of(tiling, place, total)
+    share_start -= cost_so_far - tiles  # counted from this row tile's first key tile
     first, last = cutlass.max(share_start, 0), cutlass.min(share_start + share, tiles)
     if first < last:
         end_column = cutlass.min((first_tile + last) * config.tile_keys, end)
         item = WorkItem(request, first_row, (first_tile + first) * config.tile_keys, end_column)
         block.shared.items.store_words(len(item) * block.shared.item_count.fetch_increment(), list(item))
     cute.arch.sync_threads()
+
+
+def _share_of(tiling: Tiling, place: Int32, total: Int32) -> tuple[Int32, Int32]:
+    """Return where a block's share of the line begins, and its size. Each small one has a block's start to pay for."""
+    starting_cost = (tiling.blocks_per_wave.divisor - tiling.whole_shares) * _ITEMS_PER_START * tiling.item_cost
+    whole, _ = tables.divide(total + starting_cost + tiling.sms.divisor - 1, tiling.sms)
+    left = cutlass.max(total - tiling.whole_shares * whole, 0)
+    small = ptx.divide(left + SMALL_SHARES - 1, SMALL_SHARES)
+    small_before = place - tiling.whole_shares
+    start = ptx.choose(small_before < 0, place * whole, tiling.whole_shares * whole + small_before * small)
+    return start, ptx.choose(small_before < 0, whole, small)
 
 
 @cute.jit

@@ -130,7 +130,7 @@ def _run_chunk(
     if plan.fused and queries.is_cuda:
         rank = sample_rank(call.k, plan.fused.sparsity, plan.fused.risk)
         sms = usable_sms(device)
-        plan.binary(*call, *outputs, device, sms, min_length, is_chunk, scratch.data_ptr(), 4 * plan.pitch, rank)
+        plan.binary(*call, *outputs, device, *sms, min_length, is_chunk, scratch.data_ptr(), 4 * plan.pitch, rank)
         return
 
     rows = queries.shape[0]

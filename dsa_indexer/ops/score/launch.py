@@ -45,7 +45,7 @@ def launch_score(
     Args:
         masks: Also write -inf around the windows.
         config: In place of the planned variant. It must be for the keys' layout.
-        sms: How many SMs to share the work among. Blocks never wait for each other, so any number is right.
+        sms: The most SMs to share the work among. Blocks never wait for each other, so any number is right.
         from_start: Write each window at the front of its row, and let `out` have any width. It excludes `masks`.
     """
     call = readable_scoring(call)
@@ -53,7 +53,7 @@ def launch_score(
         return
     device = call.queries.get_device()
     binary = _binary_for(*model_of(call), device) if config is None else cache.load(config)
-    binary(*call, out, masks, from_start, False, device, sms or usable_sms(device), 1, False)
+    binary(*call, out, masks, from_start, False, device, *usable_sms(device, sms), 1, False)
 
 
 def launch_scoring_of_index(
@@ -63,7 +63,7 @@ def launch_scoring_of_index(
 
     A window shorter than `min_length` may be left unwritten. A call that `is_chunk` may end within a request.
     """
-    binary(*call, scratch, False, False, True, device, usable_sms(device), min_length, is_chunk)
+    binary(*call, scratch, False, False, True, device, *usable_sms(device), min_length, is_chunk)
 
 
 def readable_scoring(call: AnyCall) -> AnyCall:

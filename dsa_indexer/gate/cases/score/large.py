@@ -38,6 +38,15 @@ def far_rows(draw: ScoreDraw) -> Iterator[Trial]:
     yield trial._replace(forms=[form._replace(out_stride=FAR_ROW_STRIDE) for form in trial.forms])
 
 
+def small_shares(draw: ScoreDraw) -> Iterator[Trial]:
+    """Make a prefill so long that the last SMs' shares are cut up. Then shorten its windows, so that most idle."""
+    cols = 300 if draw.small else 2**16
+    rows = (2 if draw.small else 48) * draw.row_tile
+    for end in cols, 2 * rows:
+        lengths = torch.arange(end - rows + 1, end + 1).clamp(0, cols)
+        yield in_each_layout(draw, draw.call(lengths[None], cols), page_sizes=(64,))
+
+
 def stale_schedule(draw: ScoreDraw) -> Iterator[Trial]:
     """Repeat the same shapes with other lengths and a new table, as the replays of a graph do."""
     cols = 700 if draw.small else 70_000

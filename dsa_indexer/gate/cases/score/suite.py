@@ -51,6 +51,7 @@ CASES = (
     _case(layouts.absent_factors, sanitized=1),
     _case(layouts.option_requests, sanitized=6),
     _case(layouts.option_relative),
+    _case(large.small_shares, large=True),
     _case(large.stale_schedule, method="graphs", large=True, sanitized=4),
     _case(large.creeping_memory, method="memory", large=True),
     _case(large.far_keys, large=True),
