@@ -13,7 +13,7 @@ from dsa_indexer.kernels.archs import ARCHS, arch_name
 from dsa_indexer.kernels.score.config import DIMS, KEY_ITEM_BYTES, MAX_HEADS, KeyLayout
 from dsa_indexer.kernels.top_k.config import ITEM_BYTES
 from dsa_indexer.ops.device import target_of
-from dsa_indexer.ops.index.launch import fused_variants
+from dsa_indexer.ops.index.variants import fused_variants
 from dsa_indexer.ops.score.api import PAGE_SIZES
 from dsa_indexer.ops.score.launch import layout_of, score_variants
 from dsa_indexer.ops.top_k.launch import MAX_K, top_k_variants

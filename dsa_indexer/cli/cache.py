@@ -10,7 +10,7 @@ from dsa_indexer.jit.config import Config
 from dsa_indexer.kernels.archs import ARCHS
 from dsa_indexer.kernels.score.config import ScoreConfig
 from dsa_indexer.kernels.top_k.config import TopKConfig
-from dsa_indexer.ops.index.launch import fused_variants, shrunken_fused
+from dsa_indexer.ops.index.variants import fused_variants, shrunken_fused
 from dsa_indexer.ops.top_k.launch import MAX_K, bucket, shrunken_top_k
 
 

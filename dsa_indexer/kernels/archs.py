@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+LINE_SCORES = 32  # fp32 scores in a line of L2
 DRIVER_SHARED_BYTES = 1024  # of shared memory, reserved beside every block
 
 

@@ -48,11 +48,8 @@ def validate_windows(call: Windowed, rows: int, device: torch.device) -> int:
 
 
 def bounds(call: Windowed, rows: int, cols: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Each row's `[start, end)` as int64, with `0 <= start <= end <= cols`.
-
-    As in the kernels, the rows may stop short of the last request's end.
-    """
-    end = torch.full((rows,), cols, device=device) if call.seq_lens is None else stated_ends(call)[:rows].clamp(0, cols)
+    """Each row's `[start, end)` as int64, with `0 <= start <= end <= cols`."""
+    end = torch.full((rows,), cols, device=device) if call.seq_lens is None else stated_ends(call).clamp(0, cols)
     start = torch.zeros_like(end) if call.starts is None else call.starts.long().clamp(0, cols)
     if call.relative in RELATIVE_LENGTHS:
         end = (start + end).clamp(max=cols)

@@ -10,7 +10,7 @@ from compile_matrix import archs_in
 from dsa_indexer.gate.cases.score.suite import FAMILIES
 from dsa_indexer.jit.ahead import warm_configs
 from dsa_indexer.kernels.score.config import FP8
-from dsa_indexer.ops.index.launch import fused_variant
+from dsa_indexer.ops.index.variants import fused_variant
 from dsa_indexer.ops.score.launch import score_variants
 from scripts import machine_code
 
@@ -37,6 +37,6 @@ def warmed(cold_cache):
 def test_the_machine_code_is_as_planned(config, binary):
     used, code = machine_code.resources(binary), machine_code.disassemble(binary)
     assert used["LOCAL"] == used["STACK"] == 0, f"registers spill to local memory: {used}"
-    assert sum(instruction.begins_a_kernel for instruction in code) == 5
+    assert sum(instruction.begins_a_kernel for instruction in code) == 6
     assert machine_code.find_faults(code) == []
     assert set(machine_code.wgmma_batches(code)) == {config.scorer.key_bytes // 32}, "wgmma is missing or serialised"

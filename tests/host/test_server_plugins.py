@@ -220,13 +220,6 @@ def test_a_change_to_pending_scores_counts():
     assert calls.select(pending, torch.full((3,), 50), 1).tolist() == [[7], [8], [9]]
 
 
-def test_index_is_chosen_while_it_takes_one_chunk():
-    assert calls.index_is_fastest(128, 163840, is_packed=False)
-    assert not calls.index_is_fastest(128, 2**20, is_packed=False)
-    assert calls.index_is_fastest(1024, 2**17, is_packed=True)
-    assert not any(calls.index_is_fastest(rows, cols, is_packed=True) for rows, cols in [(4096, 2**16), (1024, 2**15)])
-
-
 def test_amds_gpus_are_left_alone(monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "7.0")
     with pytest.raises(Refusal, match="NVIDIA"):

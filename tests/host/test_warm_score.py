@@ -6,7 +6,7 @@ import torch
 from dsa_indexer import cli, warm, warming
 from dsa_indexer.jit import ahead, cache, key, store
 from dsa_indexer.kernels.archs import ARCHS
-from dsa_indexer.ops.index.launch import fused_variant
+from dsa_indexer.ops.index.variants import fused_variant
 from dsa_indexer.ops.score.launch import choose_score, score_variants
 from dsa_indexer.ops.top_k.launch import top_k_variants
 

@@ -17,12 +17,10 @@ from dsa_indexer import index, top_k
 from dsa_indexer.compat import deep_gemm
 from dsa_indexer.kernels.score.config import DIMS, MAX_HEADS
 from dsa_indexer.ops.arguments import Refusal
-from dsa_indexer.ops.calls import ScoreCall, shape_of
+from dsa_indexer.ops.calls import ScoreCall
 from dsa_indexer.ops.device import SM_LIMIT, target_of
-from dsa_indexer.ops.index.launch import MAX_INDEX_COLS, fusing_pays
 
 FAST_PAGE_SIZE = 64  # on smaller pages DeepGEMM is faster
-_KEYS_PER_ROW = 32  # a prefill with so many keys for each of its rows has long windows
 
 
 class PendingScores:
@@ -150,8 +148,6 @@ def _score_and_select(
         starts = call.starts
     elif call.starts is not None or not is_packed:  # the selection's starts do not count the keys
         return None
-    if not index_is_fastest(*shape_of(call), is_packed):
-        return None
     if next_n != call.next_n:  # a length for each row, though a request's rows read its keys together
         lengths = lengths.reshape(-1, call.next_n)
     token = SM_LIMIT.set(pending.sms)
@@ -174,17 +170,6 @@ def _score_and_select(
         return None
     finally:
         SM_LIMIT.reset(token)
-
-
-def index_is_fastest(rows: int, cols: int, is_packed: bool) -> bool:
-    """Say whether `index` beats `score` and then `top_k`, for whose matrix the server has set memory aside.
-
-    Beyond one chunk it leads on long windows only. A table's width says nothing of those, but few rows on many packed
-    keys do.
-    """
-    if rows * cols <= MAX_INDEX_COLS:
-        return True
-    return is_packed and fusing_pays(cols, item_bytes=1) and cols >= _KEYS_PER_ROW * rows
 
 
 def require_faster_scoring(device: torch.device, heads: int, dim: int, page_size: int = FAST_PAGE_SIZE) -> None:

@@ -76,7 +76,7 @@ def serve_step(
     if op.should_skip_indexer_scoring(context.attn_metadata.get(dense_layer), context.cudagraph_runtime_mode):
         return None
     metadata = context.attn_metadata[op._resolve_layer_name(k_cache_prefix)]
-    if not _is_usual_prefill(metadata.prefill) or not _is_usual_decode(metadata, kv_cache.shape[1]):
+    if not _is_usual_prefill(metadata.prefill) or not _is_usual_decode(metadata):
         return None
 
     if not skip_topk_buffer_clear:
@@ -130,20 +130,19 @@ def serve_step(
 
 
 def _is_usual_prefill(prefill: Any) -> bool:
-    """Say whether there is no prefill, or one chunk with keys and rows of its own, for which `index` is fastest."""
+    """Say whether there is no prefill, or one chunk with keys and rows of its own."""
     if prefill is None:
         return True
     if len(prefill.chunks) != 1 or prefill.shardq_gather_indices is not None:
         return False
     chunk = prefill.chunks[0]
-    rows = chunk.token_end - chunk.token_start
-    if chunk.skip_kv_gather or chunk.pcp_deinterleave_idx is not None or not rows or not chunk.local_total_seq_lens:
+    if chunk.skip_kv_gather or chunk.pcp_deinterleave_idx is not None:
         return False
-    return calls.index_is_fastest(rows, chunk.max_local_total_seq_lens, is_packed=True)
+    return chunk.token_end > chunk.token_start and bool(chunk.local_total_seq_lens)
 
 
-def _is_usual_decode(metadata: Any, page_size: int) -> bool:
-    """Say whether there is no decode, or each request has a length for equally many rows, and `index` is fastest."""
+def _is_usual_decode(metadata: Any) -> bool:
+    """Say whether there is no decode, or each request has a length for equally many rows."""
     if not metadata.num_decodes:
         return True
     decode = metadata.decode
@@ -151,6 +150,4 @@ def _is_usual_decode(metadata: Any, page_size: int) -> bool:
     rows = metadata.num_decode_tokens
     if decode.requires_padding or decode.global_seq_lens is not None or requests != decode.decode_lens.shape[0]:
         return False
-    if not rows or rows != requests * next_n:
-        return False
-    return calls.index_is_fastest(rows, decode.block_table.shape[1] * page_size, is_packed=False)
+    return rows > 0 and rows == requests * next_n

@@ -1,7 +1,9 @@
 """`index` without a score matrix: the scorer hands its scores to a filter, and the selector chooses among what passed.
 
-Five kernels run one after the other, on the lists of lists.py:
+These kernels take the rows that are too long for their scratch, after `score` and `top_k` have taken the others. They
+run one after the other, on the lists of lists.py, and end at once if no row is that long:
 
+    clear_maxima     threshold.py   only in a call so wide that a row's sample might not fit its scratch
     score_sample     threshold.py   scores one key in 32
     find_threshold   threshold.py   finds in that sample a threshold for each row, which a few more than k scores pass
     filter_scores    filter.py      scores every key, and lists what passes

@@ -30,6 +30,7 @@ class IndexConfig:
     threads: int  # that finish a row
     shared_capacity: int  # candidates that they copy to shared memory
     risk: float = 1e-8  # that a row's threshold is too high, unless its scores were built against the sample
+    always_folds: bool = False  # for tests: even a sample that would fit is folded, see threshold.py
 
     def __post_init__(self) -> None:
         max_k = self.max_k
@@ -88,11 +89,10 @@ class IndexConfig:
     def filter_bytes(self) -> int:
         return self.scorer.shared_bytes + self.scorer.lane_rows * self.stack_bytes
 
-    def list_bytes(self, cols: int) -> int:
-        """Return the bytes of a row's scratch. Its sample, in whole tiles, lies where its candidates will."""
-        tile_keys = self.scorer.tile_keys
-        samples = -(-(cols // self.sparsity) // tile_keys) * tile_keys
-        return HEADER_BYTES + max(self.capacity * CANDIDATE_BYTES, 4 * samples)
+    @property
+    def list_bytes(self) -> int:
+        """Return the least bytes of a row's scratch. Its sample lies where its candidates will."""
+        return HEADER_BYTES + max(self.capacity, MAXIMA) * CANDIDATE_BYTES
 
 
 def level_bytes(config: ScoreConfig) -> int:

@@ -1,5 +1,6 @@
-"""The host function of an `index` binary: it checks the arguments, and launches the five fused kernels in turn."""
+"""The host function of an `index` binary: it checks the arguments, and launches the fused kernels in turn."""
 
+from collections.abc import Callable
 from typing import Any
 
 import cutlass
@@ -8,16 +9,19 @@ from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Int32, Int64
 
 from dsa_indexer.kernels.index import finish, rescore, threshold
-from dsa_indexer.kernels.index.config import THRESHOLD_THREADS, IndexConfig
+from dsa_indexer.kernels.index.config import HEADER_BYTES, THRESHOLD_THREADS, IndexConfig
 from dsa_indexer.kernels.index.filter import filter_scores
 from dsa_indexer.kernels.index.lists import Lists
 from dsa_indexer.kernels.output.params import OutputParams, read_outputs
+from dsa_indexer.kernels.primitives import tables
 from dsa_indexer.kernels.primitives.ffi import INDEX_DTYPES, Argument, Reader
 from dsa_indexer.kernels.primitives.tables import Table
 from dsa_indexer.kernels.primitives.warp import LANES
 from dsa_indexer.kernels.score import entry, tiles
 from dsa_indexer.kernels.score.entry import ScoreSetup, read_scoring
 from dsa_indexer.kernels.select.keys import tie_flip
+
+_THREADS_PER_SM = 1024  # of the kernels that select, which leaves each thread 64 registers
 
 
 def first_tensor(config: IndexConfig) -> cute.Tensor:
@@ -58,12 +62,17 @@ def launch(
     sms: Int32,
     owns_gpu: Boolean,
     min_length: Int32,
-    is_chunk: Boolean,
+    first_row: Int64,
+    end_row: Int64,
     scratch: Int64,
     list_bytes: Int64,
     rank: Int32,
+    signals: Boolean,
 ) -> None:
-    """Score and select, with `list_bytes` of `scratch` for each row. A window under `min_length` is not scored."""
+    """Score and select for a chunk's windows of `min_length` or more, with `list_bytes` of `scratch` for each row.
+
+    It must follow the launch of `top_k` that takes the other rows. It `signals` if another chunk follows.
+    """
     reader = Reader(device)
     named = reader.tensor(requests, INDEX_DTYPES)
     counted_from_start = reader.choice(relative, None, "lengths", "indices", "both")
@@ -84,7 +93,8 @@ def launch(
         sms=sms,
         owns_gpu=owns_gpu,
         min_length=min_length,
-        is_chunk=is_chunk,
+        first_row=first_row,
+        end_row=end_row,
     )
     rows = queries.shape[0]
     slots = reader.positive(k, config.max_k)
@@ -108,10 +118,15 @@ def launch(
     reader.require((outputs.paging.page_size.divisor != 0) | config.scorer.paged, when=named.present)
     flip = tie_flip(reader.choice(ties, "first", "last")["first"])
     sorts = reader.flag(deterministic)
+    reader.require((min_length > slots) & (list_bytes >= config.list_bytes))
     reader.refuse_unless_valid()
 
-    lists = Lists(Table(scratch, list_bytes, Int64(4), Int32(4)), Int32(rows), slots, flip, rank)
-    _launch_kernels(config, stream, scoring, lists, sorts, outputs)
+    table = tables.starting_at(Table(scratch, list_bytes, Int64(4), Int32(4)), Int32(first_row))
+    sample_bytes = 4 * Int64(scoring.params.windows.cols // config.sparsity)
+    folds = (HEADER_BYTES + sample_bytes > list_bytes) | config.always_folds
+    lists = Lists(table, Int32(first_row), Int32(end_row), min_length, slots, flip, rank, Int32(folds))
+    scoring = scoring._replace(params=scoring.params._replace(follows_own=Int32(1)))
+    _launch_kernels(config, stream, scoring, lists, sorts, outputs, Int32(signals))
 
 
 def _launch_kernels(
@@ -121,11 +136,14 @@ def _launch_kernels(
     lists: Lists,
     deterministic: Int32,
     outputs: OutputParams,
+    signals: Int32,
 ) -> None:
-    """Launch the five kernels, each of which waits for the one before it."""
+    """Launch the kernels, each of which waits for the one before it."""
     scorer = config.scorer
     params = scoring.params
-    rows = lists.rows
+    windows = params.windows
+    tiling = params.tiling
+    sms = tiling.sms.divisor
     keys = params.keys
     key_map = tiles.map_keys(scorer, keys.vectors, keys.pages, scoring.page_size) if scorer.uses_tma else None
 
@@ -135,27 +153,38 @@ def _launch_kernels(
             block=[threads, 1, 1],
             smem=shared_bytes,
             min_blocks_per_mp=blocks_per_sm,
-            preferred_smem_carveout=100,  # the same in all five, so that no SM must drain to change it
+            preferred_smem_carveout=100,  # the same in all, so that no SM must drain to change it
             use_pdl=True,
             stream=stream,
         )
 
-    tiling = params.tiling
-    sms = tiling.sms.divisor
+    def run_on_rows(kernel: Any, threads: int, shared_bytes: int, blocks_per_sm: int) -> None:
+        """Launch one wave if it can take the rows, since idle blocks too take time to start."""
+        rows = lists.end_row - lists.first_row
+        blocks = cutlass.max(cutlass.min(rows, sms * blocks_per_sm), (rows + LANES - 1) // LANES)
+        run(kernel, blocks, threads, shared_bytes, blocks_per_sm)
+
+    _only_if(lists.folds != 0, lambda: run_on_rows(threshold.clear_maxima(windows, lists), THRESHOLD_THREADS, 0, 1))
     sampling = params._replace(
-        min_length=lists.rank * config.sparsity,  # a shorter window gets no threshold
+        min_length=cutlass.max(lists.rank * config.sparsity, lists.min_length),  # a shorter window gets no threshold
         tiling=tiling._replace(blocks_per_wave=tiling.sms, whole_shares=sms),  # too brief to cut any shares up
     )
     waves = scoring.blocks // tiling.blocks_per_wave.divisor
     run(threshold.score_sample(config, sampling, lists), waves * sms, scorer.threads, scorer.shared_bytes)
-    run(threshold.find_threshold(config, params.windows, lists), rows, THRESHOLD_THREADS, threshold.SHARED_BYTES)
+    ranking = threshold.find_threshold(config, windows, lists)
+    run_on_rows(ranking, THRESHOLD_THREADS, threshold.SHARED_BYTES, _THREADS_PER_SM // THRESHOLD_THREADS)
     run(filter_scores(config, params, key_map, lists), scoring.blocks, scorer.threads, config.filter_bytes)
 
     rescorer = config.rescorer
     alone = params._replace(tiling=tiling._replace(query_tiles=Int32(1), stages=Int32(rescorer.max_stages)))
-    rescoring_blocks = cutlass.max(cutlass.min(rows, sms), (rows + LANES - 1) // LANES)
     rescoring_bytes = rescorer.shared_bytes + rescore.storage_of(config).size_in_bytes()
-    run(rescore.rescore(config, alone, key_map, lists), rescoring_blocks, rescorer.threads, rescoring_bytes)
+    run_on_rows(rescore.rescore(config, alone, key_map, lists), rescorer.threads, rescoring_bytes, 1)
 
-    finishing = finish.finish(config, params, lists, deterministic, outputs)
-    run(finishing, rows, config.threads, finish.storage_of(config).size_in_bytes(), 1024 // config.threads)
+    finishing = finish.finish(config, windows, lists, deterministic, outputs, signals)
+    run_on_rows(finishing, config.threads, finish.storage_of(config).size_in_bytes(), _THREADS_PER_SM // config.threads)
+
+
+@cute.jit
+def _only_if(condition: Boolean, launch_kernel: Callable[[], None]) -> None:
+    if condition:
+        launch_kernel()

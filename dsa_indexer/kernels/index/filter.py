@@ -1,4 +1,4 @@
-"""The third kernel: the scorer, with an epilogue that lists the scores which pass their row's threshold.
+"""The scorer, with an epilogue that lists the scores which pass their row's threshold.
 
 The math warps have no instructions to spare for a vote or an atomic on each score, and no registers for the window. So
 each lane pushes what passes onto a stack of its own in shared memory, without a branch. When some lane's stack could
@@ -21,7 +21,7 @@ from dsa_indexer.kernels.index.threshold import NAN_BITS, ListThreshold
 from dsa_indexer.kernels.primitives import ptx, warp
 from dsa_indexer.kernels.primitives.memory import Array
 from dsa_indexer.kernels.primitives.windows import window
-from dsa_indexer.kernels.score import kernel, schedule
+from dsa_indexer.kernels.score import kernel
 from dsa_indexer.kernels.score.block import ScoreBlock, ScoreParams
 from dsa_indexer.kernels.score.epilogue import OwnRow, ScoreVisitor
 from dsa_indexer.kernels.score.heads import Heads
@@ -36,8 +36,7 @@ def filter_scores(
     """Score every key, and append the scores that pass to their rows' lists."""
     block = ScoreBlock.current(config.scorer)
     stacks = [_Stack.of(config, block, lists, which) for which in range(config.scorer.lane_rows)]
-    kernel.set_up(block, params, key_map)
-    schedule.take_share(block, params)
+    kernel.begin(block, params, key_map)
     kernel.score_share(block, params, key_map, partial(_begin, params, stacks), partial(_flush_all, stacks))
 
 

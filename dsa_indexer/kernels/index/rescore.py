@@ -1,4 +1,4 @@
-"""The fourth kernel, which nearly always has nothing to do: it mends the lists that got too few scores, or too many.
+"""A kernel that nearly always has nothing to do: it mends the lists that got too few scores, or too many.
 
 One block scores such a row again, with no threshold. Whenever the list is full it keeps the best k, and goes on.
 """
@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32, Int64, Uint8, Uint32
+from cutlass import Float32, Int32, Int64, Uint8, Uint32
 
 from dsa_indexer.kernels.index.config import RESCORE_THREADS, IndexConfig
-from dsa_indexer.kernels.index.lists import Lists, candidates, count, fetch_pool
+from dsa_indexer.kernels.index.lists import Lists, candidates, count, fetch_pool, own_long_rows, row_of_lane
 from dsa_indexer.kernels.primitives import ptx, warp
 from dsa_indexer.kernels.primitives.group import Group, GroupStorage, NamedBarrier
 from dsa_indexer.kernels.primitives.memory import VECTOR_BYTES, Array, vector_aligned
@@ -86,34 +86,18 @@ class _Current:
 
 @cute.kernel
 def rescore(config: cutlass.Constexpr[IndexConfig], params: ScoreParams, key_map: KeyMap | None, lists: Lists) -> None:
-    """Score again each row whose list has failed, and leave its best k in the list.
-
-    The grid has a block for every 32 rows at least. Each of a block's warps checks all of its rows.
-    """
+    """Score again each row whose list got too few scores or too many, and leave its best k in the list."""
     block = ScoreBlock.current(config.rescorer)
-    first_row = Int32(cute.arch.block_idx()[0])
-    blocks = Int32(cute.arch.grid_dim()[0])
     kernel.set_up(block, params, key_map)
-    cute.arch.griddepcontrol_launch_dependents()
-    failed = warp.uniform(warp.ballot(_has_failed(config, params, lists, first_row + block.lane * blocks)))
+    has_list = ((own_long_rows(lists, params.windows) >> block.lane) & 1) != 0
+    passed = count(lists, row_of_lane(lists, block.lane)).load(when=has_list)
+    failed = warp.uniform(warp.ballot(has_list & ((passed < lists.k) | (passed > config.capacity))))
     if failed != 0:
         cute.arch.sync_threads()  # the pipeline is set up, and every warp has read the counts
         current = _Current(cute.make_rmem_tensor(len(_Piece._fields), Int32))
         pieces = partial(_each_piece, config, params, lists, failed, current)
         keep_best = partial(_keep_best, config, _Keeper.of(config, block), lists, current)
         kernel.score_share(block, params, key_map, partial(_append, lists, current), keep_best, pieces)
-
-
-@cute.jit
-def _has_failed(config: cutlass.Constexpr[IndexConfig], params: ScoreParams, lists: Lists, row: Int32) -> Boolean:
-    """Say whether a row exists, and its list got too few scores or too many."""
-    failed = Boolean(False)
-    if row < lists.rows:
-        start, end = window(params.windows, row)
-        passed = count(lists, row).load()
-        too_few = (end - start >= params.min_length) & (passed < cutlass.min(end - start, lists.k))
-        failed = too_few | (passed > config.capacity)
-    return failed
 
 
 @cute.jit
@@ -126,11 +110,10 @@ def _each_piece(
     visit: Callable[[WorkItem, State], State],
     state: State,
 ) -> None:
-    """Visit the failed rows in pieces, as a `Schedule`. Their windows exceed k, since all of a shorter one passes."""
+    """Visit the failed rows in pieces, as a `Schedule`."""
     while failed != 0:
         lane = ptx.top_bit(failed)
-        row = Int32(cute.arch.block_idx()[0]) + lane * Int32(cute.arch.grid_dim()[0])
-        request = ptx.divide(row, params.tiling.rows_per_request)
+        row = row_of_lane(lists, lane)
         start, end = window(params.windows, row)
         first = warp.uniform(start)
         end = warp.uniform(end)
@@ -138,7 +121,7 @@ def _each_piece(
         while first < end:
             last = cutlass.min(first + config.rescore_capacity - kept, end)
             current.set(_Piece(row, start, first, last, kept))
-            state = visit(WorkItem(*map(warp.uniform, (request, row, first & -config.scorer.tile_keys, last))), state)
+            state = visit(WorkItem(*map(warp.uniform, (row, row + 1, first & -config.scorer.tile_keys, last))), state)
             first = last
             kept = lists.k
         failed ^= 1 << lane

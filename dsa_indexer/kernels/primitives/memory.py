@@ -96,6 +96,10 @@ class Array:
     def set_bits(self, index: Int32, bits: Int32, when: Boolean | None = None) -> None:
         self._access("red", "or.b32 [$0], $1", [], index, [bits], when)
 
+    def raise_to(self, index: Int32, value: Int64, when: Boolean | None = None) -> None:
+        """Replace a signed item of 8 bytes atomically, if `value` is higher."""
+        self._access("red", "max.s64 [$0], $1", [], index, [value], when)
+
     def fetch_add(self, amount: Int32 | int, when: Boolean | None = None) -> Int32:
         return self._access("atom", "add.u32 $0, [$1], $2", [Int32], 0, [amount], when)[0]
 

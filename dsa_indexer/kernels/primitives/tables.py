@@ -44,6 +44,11 @@ def table_of(view: TensorView) -> Table:
     return Table(view.address, row_stride, column_stride, view.item_bytes)
 
 
+def starting_at(table: Table, first_row: Int32) -> Table:
+    """Renumber a table's rows so that its first is `first_row`. It runs in the host function."""
+    return table._replace(address=table.address - Int64(first_row) * table.row_stride)
+
+
 def read_requests(
     reader: Reader, table: TensorView, requests: TensorView, rows: Int64, batch: Int64
 ) -> tuple[Requests, Int32]:

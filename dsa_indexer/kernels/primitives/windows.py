@@ -33,12 +33,8 @@ def read_windows(
     next_n: Argument,
     compress_ratio: Argument,
     relative: Boolean,
-    is_chunk: Boolean,
 ) -> tuple[Windows, Int64]:
-    """Read the windows of `rows` rows, and count their requests. It runs in the host function.
-
-    A chunk of `index` may be just the first rows of one request.
-    """
+    """Read the windows of `rows` rows, and count their requests. It runs in the host function."""
     lengths = reader.tensor(seq_lens, INDEX_DTYPES)
     firsts = reader.tensor(starts, INDEX_DTYPES)
     drafts = Int64(reader.positive(next_n))
@@ -50,9 +46,8 @@ def read_windows(
     reader.require((lengths.rank == 2) & ((drafts == 1) | (drafts == lengths.shape[1])), when=per_row)
     reader.require(lengths.rank <= 2)
     request_rows = cutlass.max(ptx.choose(per_row, lengths.shape[1], drafts), Int64(1))
-    is_part = is_chunk & (rows < request_rows)
-    batch = ptx.choose(is_part, 1, rows // request_rows)
-    reader.require(is_part | (rows % request_rows == 0))
+    batch = rows // request_rows
+    reader.require(rows % request_rows == 0)
     reader.require((lengths.shape[0] == batch) & ((lengths.rank == 1) | (lengths.shape[1] > 0)), when=lengths.present)
 
     rows_per_length = ptx.choose(lengths.present, Int32(request_rows), 1)

@@ -35,16 +35,20 @@ class KeyParams(NamedTuple):
     cache_policy: Int64  # for TMA
     bulk_scales: Int32  # 1 if a paged tile's scales are contiguous and aligned, so that TMA can copy them too
     requests: Requests
+    rows_per_request: Divisor  # in the whole call
 
 
 class Tiling(NamedTuple):
-    """How the rows are cut into row tiles, and those dealt to blocks. It depends on shapes, never on lengths."""
+    """How a launch's rows are cut into row tiles, and those dealt to blocks. It depends on shapes alone."""
 
+    first_row: Int32  # 0, but in a later chunk of `index`
     rows_per_request: Int32  # that share their keys. Packed rows all do.
+    finds_runs: Int32  # 1 if each row names its request, and neighbours that name the same one share a row tile
     query_tiles: Int32  # in a row tile: 1, 2 or 4
     row_tiles_per_request: Divisor
     row_tiles: Int32
     row_tiles_per_wave: Int32
+    measuring_shift: Int32  # log2 of the lanes that read a row tile's windows together
     blocks_per_wave: Divisor
     sms: Divisor
     whole_shares: Int32  # blocks that take an SM's whole share. The others cut up what is left: see schedule.py.
@@ -59,6 +63,8 @@ class ScoreParams(NamedTuple):
     keys: KeyParams
     windows: Windows
     min_length: Int32  # at least 1. A shorter window needs no scores, and may get some or none.
+    max_length: Int32  # likewise for a longer one
+    follows_own: Int32  # 1 if the kernel before is one of the same call's: see primitives/dependent_launch.py
     tiling: Tiling
 
 

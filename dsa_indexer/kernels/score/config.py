@@ -17,6 +17,7 @@ MMA_KEYS = 64  # the M of a warpgroup's product
 WARPGROUP_WARPS = 4
 WARPGROUP_THREADS = 128
 QUAD = 4  # consecutive lanes that hold the products of the same keys
+LARGEST_DECODE = 256  # in requests. More rows than so many, each naming its request, are likely to be a prefill.
 MAX_CHAIN = 32  # heads that are summed one after the other: see heads.py
 
 KeyLayout = Literal["packed", "paged", "small_pages"]  # small pages have fewer keys than a tile

@@ -11,10 +11,18 @@ from dsa_indexer.kernels.primitives import ptx, tables
 from dsa_indexer.kernels.primitives.ffi import INDEX_DTYPES, INT32_MAX, Argument, Reader, TensorView
 from dsa_indexer.kernels.primitives.memory import VECTOR_BYTES
 from dsa_indexer.kernels.primitives.tables import Table
+from dsa_indexer.kernels.primitives.warp import LANES
 from dsa_indexer.kernels.primitives.windows import read_windows
 from dsa_indexer.kernels.score import kernel, tiles
 from dsa_indexer.kernels.score.block import KeyParams, QueryParams, ScoreParams, Tiling
-from dsa_indexer.kernels.score.config import KEY_ITEM_BYTES, MAX_KEYS, MAX_PAGE_SIZE, MAX_QUERY_ROWS, ScoreConfig
+from dsa_indexer.kernels.score.config import (
+    KEY_ITEM_BYTES,
+    LARGEST_DECODE,
+    MAX_KEYS,
+    MAX_PAGE_SIZE,
+    MAX_QUERY_ROWS,
+    ScoreConfig,
+)
 from dsa_indexer.kernels.score.epilogue import EpilogueParams
 from dsa_indexer.kernels.score.schedule import SMALL_SHARES, SPARE_SMS
 
@@ -29,6 +37,15 @@ class ScoreSetup(NamedTuple):
     batch: Int64  # the number of requests
     page_size: Int32  # packed keys are one page
     blocks: Int32
+
+
+class _Rows(NamedTuple):
+    """The rows of one launch."""
+
+    first: Int32
+    rows: Int32
+    rows_per_request: Int32
+    finds_runs: Boolean
 
 
 def first_tensor(config: ScoreConfig) -> cute.Tensor:
@@ -58,18 +75,23 @@ def launch(
     # Its output, as `EpilogueParams` describes it
     out: Argument,
     masks: Boolean,
-    from_start: Boolean,
+    origin_mask: Int32,
     is_scratch: Boolean,
     # How to run it
     device: Int32,
     sms: Int32,
     owns_gpu: Boolean,
     min_length: Int32,
-    is_chunk: Boolean,
+    first_row: Int64,
+    end_row: Int64,
 ) -> None:
-    """Score with one block for each of `sms` at a time. Windows under `min_length` may be left unwritten.
+    """Check the whole call, and score its rows from `first_row` to `end_row` into the first rows of `out`.
 
-    Only a call that `owns_gpu` may launch more blocks than that, since they would take the SMs that it must leave free.
+    Those are whole requests, or lie within one. Windows under `min_length` may be left unwritten, and in a scratch so
+    may those that are wider than it.
+
+    There is one block for each of `sms` at a time. Only a call that `owns_gpu` may launch more, since they would take
+    the SMs that it must leave free.
     """
     reader = Reader(device)
     named = reader.tensor(requests, INDEX_DTYPES)
@@ -91,21 +113,24 @@ def launch(
         sms=sms,
         owns_gpu=owns_gpu,
         min_length=min_length,
-        is_chunk=is_chunk,
+        first_row=first_row,
+        end_row=end_row,
     )
     rows = queries.shape[0]
     cols = scoring.params.windows.cols
     scores = reader.tensor(out, ["float32"])
-    width = ptx.choose(from_start, scores.shape[1], Int64(cols))
-    reader.require(scores.has_shape(rows, width) & (width <= MAX_KEYS))
+    width = ptx.choose(origin_mask != 0, scores.shape[1], Int64(cols))
+    height = ptx.choose(is_scratch, cutlass.max(scores.shape[0], end_row - first_row), rows)
+    reader.require(scores.has_shape(height, width) & (width <= MAX_KEYS))
     reader.require_writable(scores, rank=2)
     reader.refuse_unless_valid()
 
-    output = EpilogueParams(
-        tables.table_of(scores), Int32(rows), Int32(width), Int32(masks), Int32(from_start), Int32(is_scratch)
-    )
+    table = tables.starting_at(tables.table_of(scores), Int32(first_row))
+    output = EpilogueParams(table, Int32(rows), Int32(width), Int32(masks), origin_mask, Int32(is_scratch))
+    max_length = ptx.choose(is_scratch, Int32(width), cols)
+    params = scoring.params._replace(max_length=max_length, follows_own=Int32(first_row > 0))
     if (cols > 0) & (width > 0):
-        _launch_kernel(config, stream, scoring, output)
+        _launch_kernel(config, stream, scoring._replace(params=params), output)
 
 
 def read_scoring(
@@ -126,7 +151,8 @@ def read_scoring(
     sms: Int32,
     owns_gpu: Boolean,
     min_length: Int32,
-    is_chunk: Boolean,
+    first_row: Int64,
+    end_row: Int64,
 ) -> ScoreSetup:
     """Read the queries, the keys and the windows. Only paged keys use `requests`."""
     rows, heads, _ = queries.shape
@@ -151,14 +177,19 @@ def read_scoring(
         next_n=next_n,
         compress_ratio=compress_ratio,
         relative=relative,
-        is_chunk=is_chunk,
     )
     named, rows_per_request = tables.read_requests(reader, table, requests, rows, batch)
+    reader.require((first_row >= 0) & (first_row < end_row) & (end_row <= rows))
     reader.refuse_unless_valid()
 
-    tiling, blocks = _tile_rows(config, Int32(rows), rows_per_request, Int32(cols), sms, owns_gpu)
+    names_each_row = requests.present & (rows_per_request == 1) & config.paged
+    finds_runs = names_each_row & (rows > cutlass.min(table.shape[0], Int64(LARGEST_DECODE)))
+    own_rows = Int32(end_row - first_row)
+    launched = _Rows(Int32(first_row), own_rows, cutlass.min(rows_per_request, own_rows), finds_runs)
+    tiling, blocks = _tile_rows(config, launched, Int32(cols), sms, owns_gpu)
     scales_aligned = (scales.address | scales.row_stride) % VECTOR_BYTES == 0
-    read_once = tiling.row_tiles_per_request.divisor == 1  # then L2 had better keep the scores, which are read next
+    # If the keys are read once, L2 had better keep the scores, which are read next.
+    read_once = (tiling.row_tiles_per_request.divisor == 1) & ~finds_runs
     params = ScoreParams(
         QueryParams(query_vectors, tables.table_of(factors), Int32(factors.has_dtype("bfloat16")), Int32(heads)),
         KeyParams(
@@ -170,10 +201,13 @@ def read_scoring(
             cache_policy=ptx.choose(read_once, Int64(tiles.EVICT_FIRST), Int64(tiles.EVICT_NORMAL)),
             bulk_scales=Int32(scales_aligned & (scales.column_stride == 4)),
             requests=named,
+            rows_per_request=tables.make_divisor(rows_per_request),
         ),
         windows,
         min_length,
-        tiling,
+        max_length=Int32(cols),
+        follows_own=Int32(0),
+        tiling=tiling,
     )
     return ScoreSetup(params, batch, Int32(page_size), blocks)
 
@@ -211,17 +245,19 @@ def _read_keys(
 
 
 def _tile_rows(
-    config: ScoreConfig, rows: Int32, rows_per_request: Int32, cols: Int32, sms: Int32, owns_gpu: Boolean
+    config: ScoreConfig, launched: _Rows, cols: Int32, sms: Int32, owns_gpu: Boolean
 ) -> tuple[Tiling, Int32]:
     """Cut the rows into row tiles, and those into waves of one block for each SM. Also count the blocks in all.
 
     A row tile has as few query tiles as hold a request's rows. There are as few waves as can list the row tiles.
+    If the kernel finds the runs, any row may begin a row tile, so each counts as one.
     """
+    first_row, rows, rows_per_request, finds_runs = launched
     query_tiles = Int32(1)
     stages = Int32(config.stages(1))
     for count in (2, 4):
         if count <= config.warpgroups and config.stages(count) > 0:
-            is_needed = rows_per_request > count // 2 * config.query_tile_rows
+            is_needed = finds_runs | (rows_per_request > count // 2 * config.query_tile_rows)
             query_tiles = ptx.choose(is_needed, count, query_tiles)
             stages = ptx.choose(is_needed, config.stages(count), stages)
     row_tiles_per_request = _divide_up(rows_per_request, query_tiles * config.query_tile_rows)
@@ -230,17 +266,22 @@ def _tile_rows(
     longest_item = cols // config.tile_keys + 1 + item_cost
     waves = _divide_up(row_tiles, cutlass.min(_MAX_WAVE_COST // longest_item, config.max_items))
     row_tiles_per_wave = _divide_up(row_tiles, waves)
+    lanes = cutlass.min(config.threads // row_tiles_per_wave, cutlass.min(rows_per_request, LANES))
+    measuring_shift = sum((Int32(lanes >= 2**shift) for shift in range(1, 6)), Int32(0))
     most_key_tiles = row_tiles_per_wave * (cols // config.tile_keys)
-    is_long_prefill = (row_tiles_per_request > 1) & (most_key_tiles >= _LEAST_SHARE_TO_CUT * sms)
+    is_long_prefill = (finds_runs | (row_tiles_per_request > 1)) & (most_key_tiles >= _LEAST_SHARE_TO_CUT * sms)
     cuts_shares = is_long_prefill & owns_gpu & (sms > SPARE_SMS)
     whole_shares = ptx.choose(cuts_shares, sms - SPARE_SMS, sms)
     blocks_per_wave = whole_shares + ptx.choose(cuts_shares, SMALL_SHARES, 0)
     tiling = Tiling(
+        first_row=first_row,
         rows_per_request=rows_per_request,
+        finds_runs=Int32(finds_runs),
         query_tiles=query_tiles,
         row_tiles_per_request=tables.make_divisor(row_tiles_per_request),
         row_tiles=row_tiles,
         row_tiles_per_wave=row_tiles_per_wave,
+        measuring_shift=measuring_shift,
         blocks_per_wave=tables.make_divisor(blocks_per_wave),
         sms=tables.make_divisor(sms),
         whole_shares=whole_shares,

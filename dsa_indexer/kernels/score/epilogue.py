@@ -38,14 +38,14 @@ class EpilogueParams(NamedTuple):
     rows: Int32
     width: Int32
     masks: Int32  # 1 if -inf is wanted outside the windows
-    from_start: Int32  # 1 if each window goes to the front of its row, and is cut to the width
+    origin_mask: Int32  # a row's memory begins at the column `start & origin_mask`. A window is cut to the width.
     is_scratch: Int32  # 1 if only `index`'s own selection reads the scores
 
 
 def store_scores(out: EpilogueParams, windows: Windows, row: OwnRow) -> ScoreVisitor:
     """Begin a row's epilogue. Every store has its own predicate, so nothing is rounded up to a tile."""
     start, end = window(windows, row.index)
-    first = tables.entry(out.scores, row.index).at(row.first_key - out.from_start * start)
+    first = tables.entry(out.scores, row.index).at(row.first_key - (start & out.origin_mask))
     target = Array(warp.pinned(first.address), 4, "global")
     length = ptx.choose(row.live, cutlass.min(end - start, out.width), 0)
     start = warp.pinned(start - row.first_key)

@@ -8,6 +8,8 @@ import cutlass.cute as cute
 from cutlass import Boolean
 from cutlass.cute.nvgpu import cpasync
 
+from dsa_indexer.kernels.primitives import warp
+from dsa_indexer.kernels.primitives.dependent_launch import wait_unless_idle
 from dsa_indexer.kernels.score import math_warps, pipeline, producer, schedule
 from dsa_indexer.kernels.score.block import ScoreBlock, ScoreParams
 from dsa_indexer.kernels.score.config import WARPGROUP_WARPS, ScoreConfig
@@ -25,23 +27,34 @@ def score(
 ) -> None:
     """Write the scores of every row's window to a matrix."""
     block = ScoreBlock.current(config)
-    set_up(block, params, key_map)
-    schedule.take_share(block, params)
+    begin(block, params, key_map)
     mask_outside(block, out, params.windows)
     score_share(block, params, key_map, partial(store_scores, out, params.windows), signals=out.is_scratch != 0)
 
 
 @cute.jit
+def begin(block: ScoreBlock, params: ScoreParams, key_map: KeyMap | None) -> None:
+    """Set the block up, list its work items, and wait for the kernel before, as late as can be."""
+    set_up(block, params, key_map)
+    if cutlass.const_expr(block.config.limits.has_sm90_instructions):
+        if params.follows_own == 0:
+            cute.arch.griddepcontrol_wait()
+        schedule.take_share(block, params)
+        if params.follows_own != 0:
+            wait_unless_idle(warp.uniform(block.shared.item_count.load()) > 0)
+    else:
+        schedule.take_share(block, params)
+
+
+@cute.jit
 def set_up(block: ScoreBlock, params: ScoreParams, key_map: KeyMap | None) -> None:
-    """Set the block up, and wait for the kernel before. Until then it touches no tensor, so the two may overlap."""
+    """Set the pipeline up. It touches no tensor, so it may overlap any kernel before."""
     config = block.config
     pipeline.set_up(block, params.tiling)
     block.shared.item_count.store(0, 0, when=block.thread == 0)
     if cutlass.const_expr(config.uses_tma):  # noqa: SIM102 - one test is static and one is not
         if block.warp == config.warps - 1:
             cpasync.prefetch_descriptor(key_map.atom)  # type: ignore[union-attr]
-    if cutlass.const_expr(config.limits.has_sm90_instructions):
-        cute.arch.griddepcontrol_wait()
 
 
 @cute.jit
@@ -54,11 +67,11 @@ def score_share(
     items: schedule.Schedule | None = None,
     signals: Boolean | bool = True,
 ) -> None:
-    """Score the block's share. Between them, the blocks give `epilogue` each score of each long enough window, once.
+    """Score the block's share. Between them, the blocks give `epilogue` each score of each wanted window, once.
 
-    A window is long enough from `min_length` on. Each math warp calls `end_item` after its last score of a work item.
-    `items` replace the block's share. If it `signals`, the next kernel may start before the scores exist, so that must
-    be one of ours, which waits.
+    Windows from `min_length` to `max_length` are wanted. Each math warp calls `end_item` after its last score of a work
+    item. `items` replace the block's share. If it `signals`, the next kernel may start before the scores exist, so that
+    must be one of ours, which waits.
     """
     config = block.config
     work = partial(schedule.own_share, block) if cutlass.const_expr(items is None) else items

@@ -2,6 +2,7 @@
 
 With many rows, every warpgroup has a query tile of its own and visits every key tile. With fewer, as in decode,
 warpgroups share a query tile and take turns at the key tiles. Either way the keys are read once for all the rows.
+Paged requests may be unequal, so there a work item with few rows makes the warpgroups take turns too.
 """
 
 import math
@@ -12,15 +13,15 @@ from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32
+from cutlass import Float32, Int32
 
 from dsa_indexer.kernels.primitives import ptx, tables, warp
 from dsa_indexer.kernels.primitives.formats import Format
 from dsa_indexer.kernels.primitives.group import NamedBarrier
 from dsa_indexer.kernels.primitives.memory import VECTOR_BYTES, Array
-from dsa_indexer.kernels.score import mma, pipeline, schedule
-from dsa_indexer.kernels.score.block import QueryParams, ScoreBlock, ScoreParams
-from dsa_indexer.kernels.score.config import MMA_KEYS, WARPGROUP_THREADS, WARPGROUP_WARPS
+from dsa_indexer.kernels.score import mma, pipeline
+from dsa_indexer.kernels.score.block import QueryParams, ScoreBlock, ScoreParams, Tiling
+from dsa_indexer.kernels.score.config import MAX_CHAIN, MMA_KEYS, WARPGROUP_THREADS, WARPGROUP_WARPS, ScoreConfig
 from dsa_indexer.kernels.score.epilogue import Epilogue, OwnRow
 from dsa_indexer.kernels.score.heads import Heads
 from dsa_indexer.kernels.score.pipeline import PipelineState
@@ -34,6 +35,14 @@ class _Sharers(NamedTuple):
     query_tile: Int32
     member: Int32
     size: Int32
+
+
+class _Turns(NamedTuple):
+    """The key tiles that a warpgroup scores: those whose `column & mask` is `own`."""
+
+    query_tile: Int32  # of the row tile, whose rows it takes
+    mask: Int32
+    own: Int32
 
 
 def run(
@@ -57,8 +66,9 @@ def _begin(
     block = block.with_pinned_thread()
     heads = Heads.of(block)
     query_tile = block.query_tile(sharers.query_tile)
-    first_row = item.first_row + sharers.query_tile * config.query_tile_rows
-    end_row = schedule.end_row(config, params.tiling, item.request, item.first_row)
+    turns = _take_turns(config, params.tiling, sharers, item) if _has_spare_tiles(config) else None
+    first_row = item.first_row + (turns.query_tile if turns else sharers.query_tile) * config.query_tile_rows
+    end_row = item.end_row
     thread = sharers.member * WARPGROUP_THREADS + (block.thread & (WARPGROUP_THREADS - 1))
     threads = sharers.size * WARPGROUP_THREADS
     load = QueryLoad(block, params.queries, query_tile, sharers.query_tile, first_row, end_row, thread, threads)
@@ -88,15 +98,31 @@ def _begin(
                 for visit_score, total in zip(visitors, per_row, strict=True):
                     visit_score(state.column, offset, _scaled(total, scale, exists))
 
-    if not config.paged or config.width < 128:
-        return score
-    return partial(_score_if, block, warp.uniform(end_row - first_row) > 0, score)
+    return partial(_score_in_turn, block, turns, score) if turns else score
+
+
+def _has_spare_tiles(config: ScoreConfig) -> bool:
+    """Say whether row tiles are often far from full. The narrow variant of decode has just one query tile."""
+    return config.paged and not (config.mma == "wgmma" and config.heads >= MAX_CHAIN and config.width < 128)
+
+
+def _take_turns(config: ScoreConfig, tiling: Tiling, sharers: _Sharers, item: WorkItem) -> _Turns:
+    """Let the warpgroups whose query tiles would be empty take the same rows as others, and some of their key tiles.
+
+    One that is still left without rows, as the fourth is for six drafts, gets no turn.
+    """
+    rows = item.end_row - item.first_row
+    shift = Int32(rows > config.query_tile_rows) + Int32(rows > 2 * config.query_tile_rows)  # log2 of the tiles in use
+    query_tile = sharers.query_tile & ((1 << shift) - 1)
+    mask = ((tiling.query_tiles >> shift) - 1) * config.tile_keys
+    own = ptx.choose(query_tile * config.query_tile_rows < rows, (sharers.query_tile >> shift) * config.tile_keys, -1)
+    return _Turns(query_tile, warp.uniform(mask), warp.uniform(own))
 
 
 @cute.jit
-def _score_if(block: ScoreBlock, has_rows: Boolean, score: pipeline.TileVisitor, state: PipelineState) -> None:
-    """Score a key tile, or only pass it on if the query tile lies past the rows, as the fourth does for six drafts."""
-    if has_rows:
+def _score_in_turn(block: ScoreBlock, turns: _Turns, score: pipeline.TileVisitor, state: PipelineState) -> None:
+    """Score a key tile if it is this warpgroup's turn, and else only pass it on."""
+    if (state.column & turns.mask) == turns.own:
         score(state)
     else:
         pipeline.consumer_wait(block, state)

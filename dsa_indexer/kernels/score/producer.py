@@ -22,6 +22,13 @@ from dsa_indexer.kernels.score.schedule import Schedule, WorkItem, sampled_colum
 from dsa_indexer.kernels.score.tiles import KeyMap, SwizzledTile
 
 
+class _WantedKeys(NamedTuple):
+    """The keys of a work item: those that a row of the key table has before a column."""
+
+    table_row: Int32
+    end_column: Int32
+
+
 class _KeyLocation(NamedTuple):
     """Where a column's key lies."""
 
@@ -47,13 +54,17 @@ def run(block: ScoreBlock, params: ScoreParams, key_map: KeyMap | None, schedule
 
 def _begin(block: ScoreBlock, keys: KeyParams, key_map: KeyMap | None, item: WorkItem) -> pipeline.TileVisitor:
     """Begin a work item, and return the function that loads one of its key tiles."""
+    wanted = _WantedKeys(Int32(0), item.end_column)
     if block.config.paged:  # a request that names no row of the table has no keys to load
-        named = warp.uniform(tables.table_row(keys.requests, item.request))
-        item = item._replace(request=named, end_column=ptx.choose(named >= 0, item.end_column, 0))
-    return partial(_load, block, keys, key_map, item)
+        request, _ = tables.divide(item.first_row, keys.rows_per_request)
+        named = warp.uniform(tables.table_row(keys.requests, request))
+        wanted = _WantedKeys(named, ptx.choose(named >= 0, item.end_column, 0))
+    return partial(_load, block, keys, key_map, wanted)
 
 
-def _load(block: ScoreBlock, keys: KeyParams, key_map: KeyMap | None, item: WorkItem, state: PipelineState) -> None:
+def _load(
+    block: ScoreBlock, keys: KeyParams, key_map: KeyMap | None, wanted: _WantedKeys, state: PipelineState
+) -> None:
     """Fill a stage. A lane looks after every 32nd key, whose page it looks up while the stage is still in use."""
     config = block.config
     # Sampling hashes each column, which takes registers. Unpinned, ptxas 12.9 also keeps each lane's offsets in
@@ -62,7 +73,7 @@ def _load(block: ScoreBlock, keys: KeyParams, key_map: KeyMap | None, item: Work
         block = block.with_pinned_thread()
     firsts = range(0, config.tile_keys, LANES)
     tile = block.key_tile(state.stage)
-    places = [_locate(block, keys, item, state.column + first + block.lane) for first in firsts]
+    places = [_locate(block, keys, wanted, state.column + first + block.lane) for first in firsts]
     pipeline.producer_acquire(block, state)
     if key_map and config.paged:
         _load_from_page(block, keys, key_map, places, state)
@@ -107,16 +118,16 @@ def _load_from_page(
     pipeline.producer_commit(block, state, scale_bytes)
 
 
-def _locate(block: ScoreBlock, keys: KeyParams, item: WorkItem, column: Int32) -> _KeyLocation:
+def _locate(block: ScoreBlock, keys: KeyParams, wanted: _WantedKeys, column: Int32) -> _KeyLocation:
     """Find the page and the place of a column's key. It exists only within the work item and on a valid page."""
-    wanted = column < item.end_column
+    is_wanted = column < wanted.end_column
     column = sampled_column(block.config, column)
     if not block.config.paged:
-        return _KeyLocation(Int32(0), column, wanted)
-    entry = tables.entry(keys.table, item.request, column >> keys.page_shift)
-    page = entry.load(when=wanted)
-    upper_half = entry.load(1, when=wanted & (keys.table.item_bytes == 8))
-    exists = wanted & (upper_half == 0) & (Uint32(page) < Uint32(keys.pages))
+        return _KeyLocation(Int32(0), column, is_wanted)
+    entry = tables.entry(keys.table, wanted.table_row, column >> keys.page_shift)
+    page = entry.load(when=is_wanted)
+    upper_half = entry.load(1, when=is_wanted & (keys.table.item_bytes == 8))
+    exists = is_wanted & (upper_half == 0) & (Uint32(page) < Uint32(keys.pages))
     return _KeyLocation(page, column & ptx.low_bits(keys.page_shift), exists)
 
 

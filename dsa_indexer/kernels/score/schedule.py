@@ -1,7 +1,8 @@
 """Divides the work among the blocks by the live windows, with no planning call and no memory between blocks.
 
 Lay the row tiles' key tiles end to end, and cut that line into equal shares. Every block measures the whole line
-and keeps the pieces in its own share, so one row is spread over the GPU as evenly as thousands are.
+and keeps the pieces in its own share, so one row is spread over the GPU as evenly as thousands are. If each row names
+its own request, the row tiles too are found here, since only the device knows which neighbours share their keys.
 
 Another kernel may hold a few SMs, as NCCL's do, and a whole share that waited for one would double the time. So in a
 long launch the last few SMs' shares are cut up among many small blocks, which run wherever there is room.
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32
+from cutlass import Boolean, Int32
 
 from dsa_indexer.kernels.primitives import ptx, tables, warp
 from dsa_indexer.kernels.primitives.warp import LANES
@@ -28,8 +29,8 @@ _ITEMS_PER_START = 2  # starting a block takes about as long as beginning so man
 class WorkItem(NamedTuple):
     """A row tile, with a run of its key tiles. The first column is that of a tile; the end may lie within one."""
 
-    request: Int32
     first_row: Int32
+    end_row: Int32
     first_column: Int32
     end_column: Int32
 
@@ -41,20 +42,20 @@ Schedule = Callable[[Callable[[WorkItem, Any], Any], Any], None]
 
 @cute.jit
 def take_share(block: ScoreBlock, params: ScoreParams) -> None:
-    """List this block's work items. All threads call it, each for one row tile, and it ends synchronised."""
+    """List this block's work items. All threads call it, a few for each row tile, and it ends synchronised."""
     config = block.config
     tiling = params.tiling
     wave, place = tables.divide(Int32(cute.arch.block_idx()[0]), tiling.blocks_per_wave)
-    row_tile = wave * tiling.row_tiles_per_wave + block.thread
-    request, within_request = tables.divide(row_tile, tiling.row_tiles_per_request)
-    first_row = request * tiling.rows_per_request + within_request * tiling.query_tiles * config.query_tile_rows
+    within_wave = block.thread >> tiling.measuring_shift
+    row_tile = wave * tiling.row_tiles_per_wave + within_wave
+    exists = (within_wave < tiling.row_tiles_per_wave) & (row_tile < tiling.row_tiles)
+    first_row, end_row = _rows_of(config, tiling, row_tile, exists)
+    if cutlass.const_expr(config.paged):  # noqa: SIM102 - one test is static and one is not
+        if tiling.finds_runs != 0:
+            first_row = ptx.choose(exists, first_row, tiling.first_row)
+            end_row = _end_of_run(block, params, first_row, exists)
 
-    start, end = params.windows.cols, Int32(0)  # of the shortest run of columns that covers the rows' windows
-    if (block.thread < tiling.row_tiles_per_wave) & (row_tile < tiling.row_tiles):
-        for row in cutlass.range(first_row, end_row(config, tiling, request, first_row), unroll=1):
-            own_start, own_end = window(params.windows, row)
-            if own_end - own_start >= params.min_length:
-                start, end = cutlass.min(start, own_start), cutlass.max(end, own_end)
+    start, end = _cover_windows(block, params, first_row, end_row)
     start, end = sampled_window(config, start, end)
     first_tile = ptx.divide(start, config.tile_keys)
     tiles = cutlass.max(ptx.divide(end + config.tile_keys - 1, config.tile_keys) - first_tile, 0)
@@ -65,9 +66,50 @@ def take_share(block: ScoreBlock, params: ScoreParams) -> None:
     first, last = cutlass.max(share_start, 0), cutlass.min(share_start + share, tiles)
     if first < last:
         end_column = cutlass.min((first_tile + last) * config.tile_keys, end)
-        item = WorkItem(request, first_row, (first_tile + first) * config.tile_keys, end_column)
+        item = WorkItem(first_row, end_row, (first_tile + first) * config.tile_keys, end_column)
         block.shared.items.store_words(len(item) * block.shared.item_count.fetch_increment(), list(item))
     cute.arch.sync_threads()
+
+
+def _rows_of(config: ScoreConfig, tiling: Tiling, row_tile: Int32, exists: Boolean) -> tuple[Int32, Int32]:
+    """Return a row tile's first row and its end. A request's last one may be short."""
+    tile_rows = tiling.query_tiles * config.query_tile_rows
+    request, within_request = tables.divide(row_tile, tiling.row_tiles_per_request)
+    first_row = tiling.first_row + request * tiling.rows_per_request + within_request * tile_rows
+    rows = cutlass.min(tile_rows, tiling.rows_per_request - within_request * tile_rows)
+    return first_row, first_row + ptx.choose(exists, rows, 0)
+
+
+def _end_of_run(block: ScoreBlock, params: ScoreParams, row: Int32, exists: Boolean) -> Int32:
+    """Cut a warp's rows, one in each lane, into row tiles that lie within runs of one request.
+
+    Return the end of the row tile that begins at this lane's row, or that row itself if none does.
+    """
+    tile_rows = params.tiling.query_tiles * block.config.query_tile_rows
+    named = tables.table_row(params.keys.requests, row)
+    begins_run = (named != cute.arch.shuffle_sync_up(named, 1)) | (block.lane == 0) | ~exists
+    up_to_here = ptx.low_bits(block.lane + 1)
+    within_run = block.lane - ptx.top_bit(warp.ballot(begins_run) & up_to_here)
+    begins_tile = (within_run & (tile_rows - 1)) == 0
+    later_tiles = warp.ballot(begins_tile) & ~up_to_here
+    next_lane = ptx.popcount((later_tiles - 1) & ~later_tiles)  # the lowest of them, or 32
+    return row + ptx.choose(begins_tile & exists, next_lane - block.lane, 0)
+
+
+@cute.jit
+def _cover_windows(block: ScoreBlock, params: ScoreParams, first_row: Int32, end_row: Int32) -> tuple[Int32, Int32]:
+    """Find the shortest run of columns that covers a row tile's wanted windows. Only its first lane gets any."""
+    lanes = Int32(1) << params.tiling.measuring_shift
+    member = block.lane & (lanes - 1)
+    start, end = params.windows.cols, Int32(0)
+    for row in cutlass.range(first_row + member, end_row, lanes, unroll=1):
+        own_start, own_end = window(params.windows, row)
+        if (own_end - own_start >= params.min_length) & (own_end - own_start <= params.max_length):
+            start, end = cutlass.min(start, own_start), cutlass.max(end, own_end)
+    for step in cutlass.range(params.tiling.measuring_shift, unroll=1):
+        start = cutlass.min(start, cute.arch.shuffle_sync_bfly(start, Int32(1) << step))
+        end = cutlass.max(end, cute.arch.shuffle_sync_bfly(end, Int32(1) << step))
+    return ptx.choose(member == 0, start, params.windows.cols), ptx.choose(member == 0, end, 0)
 
 
 def _share_of(tiling: Tiling, place: Int32, total: Int32) -> tuple[Int32, Int32]:
@@ -87,11 +129,6 @@ def own_share(block: ScoreBlock, visit: Callable[[WorkItem, State], State], stat
     words = len(WorkItem._fields)
     for index in cutlass.range(warp.uniform(block.shared.item_count.load()), unroll=1):
         state = visit(WorkItem(*map(warp.uniform, block.shared.items.load_words(words * index, words))), state)
-
-
-def end_row(config: ScoreConfig, tiling: Tiling, request: Int32, first_row: Int32) -> Int32:
-    """Return the end of the row tile that begins at `first_row`. A request's last one may be short."""
-    return cutlass.min(first_row + tiling.query_tiles * config.query_tile_rows, (request + 1) * tiling.rows_per_request)
 
 
 def _scan(block: ScoreBlock, value: Int32) -> tuple[Int32, Int32]:

@@ -23,7 +23,10 @@ class TopKParams(NamedTuple):
 
     scores: Int64
     row_stride: Int64
-    rows: Int32
+    origin_mask: Int32  # a row's memory begins at the column `start & origin_mask`, which is 0 but in `index`
+    max_length: Int32  # a row with a longer window is passed over, for `index`'s fused kernels to take
+    first_row: Int32
+    end_row: Int32
     rows_per_cluster: Int32  # that it takes at a time: see cluster.py
     early: Int32  # 1 only if each cluster has one row, whose window it may then look at early: see prologue.py
     k: Int32
@@ -31,6 +34,7 @@ class TopKParams(NamedTuple):
     tie_flip: Int32  # see select/keys.py
     deterministic: Int32
     scratch: Int64
+    signals: Int32  # 1 if the next kernel is one of the same call's, which waits, and so may start early
 
 
 def _storage(config: TopKConfig) -> Any:
@@ -118,6 +122,12 @@ class TopKBlock:
         rank = ptx.choose(when, 0, self.cluster_rank)
         size = ptx.choose(when, 1, self.cluster_size)
         return replace(self, cluster_rank=rank, cluster_size=size)
+
+    @cute.jit
+    def let_next_kernel_start(self, params: TopKParams) -> None:
+        """Signal to the next kernel if it is ours. Some others read their indices before their own wait."""
+        if params.signals != 0:
+            cute.arch.griddepcontrol_launch_dependents()
 
     def with_pinned_thread(self) -> "TopKBlock":
         """Return this block with a thread index from which nothing can be computed ahead of this call."""

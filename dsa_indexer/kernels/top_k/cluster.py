@@ -33,6 +33,7 @@ from dsa_indexer.kernels.primitives.windows import window
 from dsa_indexer.kernels.select.pool import Candidates
 from dsa_indexer.kernels.top_k.block import TopKBlock, TopKParams
 from dsa_indexer.kernels.top_k.config import MAX_CLUSTER_SIZE
+from dsa_indexer.kernels.top_k.row import length_of
 
 _CANDIDATES_PER_LOAD = 2  # one vector
 _WARP_LOAD = _CANDIDATES_PER_LOAD * LANES
@@ -201,10 +202,10 @@ def jobs_of(block: TopKBlock, params: TopKParams, last: Int32) -> Int32:
         lane = block.group.lane
         length = Int32(0)
         row = last - lane * block.clusters
-        exists = (lane < params.rows_per_cluster) & (row >= 0)
+        exists = (lane < params.rows_per_cluster) & (row >= params.first_row)
         if exists:
             start, end = window(params.windows, row, roughly=True)
-            length = end - start
+            length = cutlass.max(length_of(params, start, end), 0)
         shared = warp.ballot(length > block.config.resident_capacity)
         if shared != 0:
             shared &= warp.ballot(length > _longest_unshared(block, params, length))

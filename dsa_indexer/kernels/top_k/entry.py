@@ -5,7 +5,9 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Int32, Int64
 
+from dsa_indexer.kernels.archs import LINE_SCORES
 from dsa_indexer.kernels.output.params import OutputParams, read_outputs
+from dsa_indexer.kernels.primitives import ptx
 from dsa_indexer.kernels.primitives.ffi import INDEX_DTYPES, INT32_MAX, Argument, Reader
 from dsa_indexer.kernels.primitives.windows import read_windows
 from dsa_indexer.kernels.select.keys import tie_flip
@@ -53,15 +55,23 @@ def launch(
     clusters: Int32,
     cluster_size: Int32,
     one_wave: Boolean,
-    is_chunk: Boolean,
+    signals: Boolean,
+    # A `Chunk`
+    rows: Int64,
+    cols: Int64,
+    first_row: Int64,
+    end_row: Int64,
 ) -> None:
     """Select on a grid of `clusters`, which are single blocks if the config has none. With 0, only check the call.
 
-    The scores' rows must be contiguous. `one_wave` says that the GPU holds all blocks at once.
+    The scores' rows must be contiguous. `one_wave` says that the GPU holds all blocks at once. The call has
+    `rows` and `cols`, and `scores` begins at its `first_row`. If it has fewer columns, each window lies at the front
+    of its row, as far into a line as its start is.
     """
     reader = Reader(device)
-    rows, cols = scores.shape
-    reader.require((rows >= 1) & (rows <= INT32_MAX) & (cols <= MAX_COLS))
+    height, width = scores.shape
+    reader.require((rows <= INT32_MAX) & (width <= cols) & (cols <= MAX_COLS))
+    reader.require((first_row >= 0) & (first_row < end_row) & (end_row <= cutlass.min(rows, first_row + height)))
     counted_from_start = reader.choice(relative, None, "lengths", "indices", "both")
     windows, batch = read_windows(
         reader,
@@ -72,7 +82,6 @@ def launch(
         next_n=next_n,
         compress_ratio=compress_ratio,
         relative=counted_from_start["lengths"] | counted_from_start["both"],
-        is_chunk=is_chunk,
     )
     slots = reader.positive(k, config.max_k)
     named = reader.tensor(requests, INDEX_DTYPES)
@@ -94,23 +103,30 @@ def launch(
         out_columns=out_columns,
     )
     reader.require(outputs.paging.page_size.divisor != 0, when=named.present)
+    own_rows = Int32(end_row - first_row)
+    clusters = cutlass.min(clusters, own_rows)
+    row_stride = Int64(scores.stride[0]) * config.item_bytes
     params = TopKParams(
-        scores=Int64(scores.iterator.toint()),
-        row_stride=Int64(scores.stride[0]) * config.item_bytes,
-        rows=Int32(rows),
-        rows_per_cluster=cutlass.min((Int32(rows) - 1) // cutlass.max(clusters, 1) + 1, cluster_size),
-        early=Int32(one_wave & (Int32(rows) == clusters)),
+        scores=Int64(scores.iterator.toint()) - first_row * row_stride,
+        row_stride=row_stride,
+        origin_mask=ptx.choose(width < cols, -LINE_SCORES, 0),
+        max_length=Int32(width),
+        first_row=Int32(first_row),
+        end_row=Int32(end_row),
+        rows_per_cluster=cutlass.min((own_rows - 1) // cutlass.max(clusters, 1) + 1, cluster_size),
+        early=Int32(one_wave & (own_rows == clusters)),
         k=slots,
         windows=windows,
         tie_flip=tie_flip(reader.choice(ties, "first", "last")["first"]),
         deterministic=reader.flag(deterministic),
         scratch=scratch,
+        signals=Int32(signals),
     )
     reader.refuse_unless_valid()
 
     narrower = 0
     for max_cols in config.widths:
-        if (clusters > 0) & (Int32(cols) >= narrower) & (Int32(cols) <= max_cols):
+        if (clusters > 0) & (Int32(width) >= narrower) & (Int32(width) <= max_cols):
             _launch_kernel(config, max_cols, stream, clusters, cluster_size, params, outputs)
         narrower = max_cols + 1
 

@@ -22,18 +22,16 @@ from dsa_indexer.kernels.top_k.stream import Stream
 def top_k(
     config: cutlass.Constexpr[TopKConfig], max_cols: cutlass.Constexpr[int], params: TopKParams, outputs: OutputParams
 ) -> None:
-    """Select from every row, with only the code that rows of `max_cols` can reach: see `TopKConfig.widths`.
-
-    It never signals to a programmatic dependent launch, since some kernels read their indices before their own wait.
-    """
+    """Select from every row, with only the code that rows of `max_cols` can reach: see `TopKConfig.widths`."""
     block = TopKBlock.current(config)
     radix.clear_histogram(block.selector)  # every path syncs before it counts
     if cutlass.const_expr(config.limits.has_sm90_instructions):  # noqa: SIM102 - one test is static and one is not
         if not prologue.is_early(block, max_cols, params):
             cute.arch.griddepcontrol_wait()  # up to here the kernel may overlap the one before it
+            block.let_next_kernel_start(params)
     rows_at_a_time = params.rows_per_cluster if cutlass.const_expr(config.clustered) else 1
-    last = params.rows - 1 - block.cluster_index  # last rows first: under a causal mask they are the longest
-    while last >= 0:
+    last = params.end_row - 1 - block.cluster_index  # last rows first: under a causal mask they are the longest
+    while last >= params.first_row:
         if cutlass.const_expr(config.clustered):
             jobs = cluster.jobs_of(block, params, last)
             while jobs != 0:
@@ -44,7 +42,7 @@ def top_k(
         else:
             _take_row(block, max_cols, last, params, outputs)
         last -= block.clusters * rows_at_a_time
-        if last >= 0:
+        if last >= params.first_row:
             block.group.sync()  # the next row overwrites the winners
 
 
@@ -71,7 +69,7 @@ def _take_row(
         _take_short_row(block, row, max_cols, params, outputs)
     if cutlass.const_expr(block.config.clustered):
         row = row.opaque()  # or ptxas (13.4) would spill to keep what the output stage derives from the window
-    if block.leads:
+    if (row.length >= 0) & block.leads:
         write.write_row(_winners(block, row), row, params.k, outputs)
 
 

@@ -16,18 +16,25 @@ from dsa_indexer.kernels.primitives.memory import LINE_BYTES, VECTOR_BYTES, Arra
 from dsa_indexer.kernels.top_k.block import TopKBlock, TopKParams
 
 
+def length_of(params: TopKParams, start: Int32, end: Int32) -> Int32:
+    """Return a window's length, or -1 if its row is passed over. Such a row is neither read nor written."""
+    return ptx.choose(end - start > params.max_length, -1, end - start)
+
+
 @dataclass(frozen=True)
 class Row:
     index: Int32
     scores: Array  # from column 0
     start: Int32
-    length: Int32
+    length: Int32  # or -1: see `length_of`
     tie_flip: Int32
 
     @staticmethod
     def of(block: TopKBlock, params: TopKParams, index: Int32, start: Int32, end: Int32) -> "Row":
         scores = Array(params.scores + Int64(index) * params.row_stride, block.config.item_bytes, "global")
-        return Row(index, scores, start, end - start, params.tie_flip)
+        return Row(
+            index, scores.at(-(start & params.origin_mask)), start, length_of(params, start, end), params.tie_flip
+        )
 
     @property
     def per_vector(self) -> int:

@@ -104,7 +104,7 @@ def _run(call: IndexCall, buffers: Buffers, values: bool = False, counts: bool =
         record(call, outputs)
     queries = call.queries
     if queries.is_cuda or queries.is_cpu:
-        launch_index(call, outputs, workspace, before_cutting=lambda: _validate(call, buffers))
+        launch_index(call, outputs, workspace)
     elif not queries.is_meta:
         raise ArgumentValueError(f"queries must be on a CUDA device or the CPU, got {queries.device}")
     return filled

@@ -1,8 +1,9 @@
-"""Judges a result of `index` with no tolerance: by top_k's checker, on the scores that `score` gives on that device."""
+"""`index` in torch, and its checker: that of `top_k`, with no tolerance, on the scores that `score` gives there."""
 
 from collections.abc import Iterator
 
 import torch
+from torch import Tensor
 
 from dsa_indexer.kernels.score.config import ScoreConfig
 from dsa_indexer.ops.calls import IndexCall, TopKCall, scoring_of, selection_of, shape_of
@@ -22,6 +23,13 @@ def index_reference(call: IndexCall) -> TopKOutputs:
     for rows, selection in selections(call):
         fill_reference(selection, rows_of(result, rows))
     return result
+
+
+def fill_rows(call: IndexCall, result: AnyResult, rows: slice, scratch: Tensor) -> None:
+    """Fill some rows of `result` for CPU tensors, with their scores in the first rows of `scratch`."""
+    part = call if rows.stop - rows.start == len(call.queries) else take_rows(call, rows)
+    scores = write_windows(scoring_of(part), scratch[: len(part.queries)])
+    fill_reference(selection_of(part, scores), rows_of(result, rows))
 
 
 def find_index_fault(call: IndexCall, result: AnyResult, expected: AnyResult | None = None) -> Fault | None:
@@ -54,7 +62,7 @@ def scored(call: IndexCall, config: ScoreConfig | None = None) -> TopKCall:
 
 
 def take_rows(call: IndexCall, part: slice) -> IndexCall:
-    """Some rows as a call of their own, in which each has its own window and tables. It shares no code with `index`."""
+    """Some rows as a call of their own, in which each has its own window and tables."""
     (rows, cols), device = shape_of(scoring_of(call)), call.queries.device
     start, end = bounds(call, rows, cols, device)
     row = torch.arange(part.start, part.stop, device=device)

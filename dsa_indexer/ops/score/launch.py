@@ -10,6 +10,7 @@ from dsa_indexer.kernels.archs import ARCHS, DRIVER_SHARED_BYTES, check_can_imit
 from dsa_indexer.kernels.score.config import (
     FP8,
     KEY_ITEM_BYTES,
+    LARGEST_DECODE,
     MAX_CHAIN,
     MMA_KEYS,
     WARPGROUP_THREADS,
@@ -25,6 +26,7 @@ from dsa_indexer.ops.device import target_of, usable_sms
 from dsa_indexer.ops.operator import AnyCall
 
 KEY_ALIGNMENT = 16  # of every key and query, in bytes
+Model = tuple[torch.dtype, int, int, int | None, int]  # see `model_of`
 
 _NATIVE_FP8_MMA_SYNC = ("sm_89", "sm_120a", "sm_121a")  # elsewhere ptxas would widen both operands at every use
 _PIPELINE_BYTES = 64 * 1024  # keeps memory busy. With more in flight, every other load of the SM waits for longer.
@@ -49,21 +51,13 @@ def launch_score(
         from_start: Write each window at the front of its row, and let `out` have any width. It excludes `masks`.
     """
     call = readable_scoring(call)
-    if not call.queries.shape[0]:
+    rows = call.queries.shape[0]
+    if not rows:
         return
     device = call.queries.get_device()
     binary = _binary_for(*model_of(call), device) if config is None else cache.load(config)
-    binary(*call, out, masks, from_start, False, device, *usable_sms(device, sms), 1, False)
-
-
-def launch_scoring_of_index(
-    binary: cache.Kernel, call: ScoreCall, scratch: Tensor, device: int, min_length: int, is_chunk: bool
-) -> None:
-    """Write the windows of a `readable_scoring` call for `index`, whose selection may start early.
-
-    A window shorter than `min_length` may be left unwritten. A call that `is_chunk` may end within a request.
-    """
-    binary(*call, scratch, False, False, True, device, *usable_sms(device), min_length, is_chunk)
+    origin_mask = -1 if from_start else 0
+    binary(*call, out, masks, origin_mask, False, device, *usable_sms(device, sms), 1, 0, rows)
 
 
 def readable_scoring(call: AnyCall) -> AnyCall:
@@ -91,12 +85,15 @@ def has_aligned_strides(vectors: Tensor) -> bool:
     return last == 1 and all(size == 1 or stride % items == 0 for size, stride in axes)
 
 
-def model_of(call: ScoreCall | IndexCall) -> tuple[torch.dtype, int, int, int | None, int]:
+def model_of(call: ScoreCall | IndexCall) -> Model:
     """Return what chooses a call's variant: its dtype, dim, heads and page size, and the rows that share their keys."""
     rows, heads, dim = call.queries.shape
     if call.key_table is None:
         return call.queries.dtype, dim, heads, None, rows
-    return call.queries.dtype, dim, heads, call.keys.shape[1], rows // max(count_key_sets(call), 1)
+    sharing_rows = rows // max(count_key_sets(call), 1)
+    if sharing_rows == 1 and call.requests is not None and rows > min(call.key_table.shape[0], LARGEST_DECODE):
+        sharing_rows = rows  # at most: the kernel finds the runs of rows that name one request
+    return call.queries.dtype, dim, heads, call.keys.shape[1], sharing_rows
 
 
 def score_config(

@@ -39,6 +39,9 @@ _CLUSTERED_SHARE = 0.8  # of the SMs that clusters can use, since each must lie 
 _DTYPE_NAMES = {getattr(torch, name): name for name in ITEM_BYTES}
 
 
+Chunk = tuple[int, int, int, int]  # the rows and columns of a call, and then a launch's first row and its end
+
+
 class TopKGrid(NamedTuple):
     clusters: int  # or single blocks. With fewer than there are rows, a cluster takes up to one for each block.
     cluster_size: int
@@ -53,20 +56,27 @@ class TopKPlan:
     grid: TopKGrid
     one_wave: bool  # whether the GPU holds all blocks at once
     device: int
+    whole: Chunk
 
     @functools.cached_property
     def binary(self) -> cache.Kernel:
         """It is loaded, or compiled, only once it is wanted."""
         return cache.load(self.config)
 
-    def launch(self, call: TopKCall, outputs: Buffers, scratch: int, is_chunk: bool = False) -> None:
-        """Launch on a `readable_top_k` call and all four outputs, with `grid.scratch_bytes` at `scratch`."""
-        clusters, cluster_size, _ = self.grid
-        self.binary(*call, *outputs, self.device, scratch, clusters, cluster_size, self.one_wave, is_chunk)
+    def launch(
+        self, call: TopKCall, outputs: Buffers, scratch: int, signals: bool = False, chunk: Chunk | None = None
+    ) -> None:
+        """Launch on a `readable_top_k` call and all four outputs, with `grid.scratch_bytes` at `scratch`.
 
-    def check(self, call: TopKCall, outputs: Buffers) -> None:
-        """Raise where `launch` would, but launch nothing."""
-        self.binary(*call, *outputs, self.device, 0, 0, 1, False, False)
+        Only `index` `signals`, to a kernel of its own, and has just a `chunk` of its rows in `call.scores`.
+        """
+        clusters, cluster_size, _ = self.grid
+        grid = (clusters, cluster_size, self.one_wave)
+        self.binary(*call, *outputs, self.device, scratch, *grid, signals, *(chunk or self.whole))
+
+    def check(self, call: TopKCall, outputs: Buffers, rows: int, cols: int) -> None:
+        """Raise where `launch` would for a chunk of a call of this shape, but launch nothing."""
+        self.binary(*call, *outputs, self.device, 0, 0, 1, False, False, rows, cols, 0, 1)
 
 
 def launch_top_k(
@@ -109,7 +119,14 @@ def readable_top_k(call: TopKCall) -> TopKCall:
 
 @functools.lru_cache(maxsize=4096)
 def top_k_planner(
-    rows: int, cols: int, dtype: torch.dtype, k: int, device: int, config: TopKConfig | None, sms: int | None
+    rows: int,
+    cols: int,
+    dtype: torch.dtype,
+    k: int,
+    device: int,
+    config: TopKConfig | None,
+    sms: int | None,
+    spill_bytes: int = SPILL_BYTES,
 ) -> Callable[[], TopKPlan]:
     """Return a function that gives a shape's plan for the current stream.
 
@@ -121,8 +138,9 @@ def top_k_planner(
         if target not in plans:
             usable = target._replace(sms=sms) if sms else target
             chosen = config or choose_top_k(rows, cols, _DTYPE_NAMES[dtype], k, usable)
-            grid = top_k_grid(chosen, rows, cols, usable)
-            plans[target] = TopKPlan(chosen, grid, grid.clusters * grid.cluster_size <= wave_of(chosen, usable), device)
+            grid = top_k_grid(chosen, rows, cols, usable, spill_bytes)
+            one_wave = grid.clusters * grid.cluster_size <= wave_of(chosen, usable)
+            plans[target] = TopKPlan(chosen, grid, one_wave, device, (rows, cols, 0, rows))
         return plans[target]
 
     whole_gpu = plan_for(target_of(device))
@@ -201,12 +219,12 @@ def choose_top_k(rows: int, cols: int, dtype: str, k: int, target: Target) -> To
     return next(suited, blocks[-1])
 
 
-def top_k_grid(config: TopKConfig, rows: int, cols: int, target: Target) -> TopKGrid:
+def top_k_grid(config: TopKConfig, rows: int, cols: int, target: Target, spill_bytes: int = SPILL_BYTES) -> TopKGrid:
     """Lay out the grid and the scratch with which `config` runs a shape. Every block owns a spill buffer."""
     cluster_size = _cluster_size(rows, cols, target) if config.clustered else 1
     if config.clustered and cluster_size < 2:
         raise ValueError(f"{config.label} needs clusters, and none fits the current stream's part of the GPU")
-    blocks = (SPILL_BYTES - config.counter_bytes) // (config.spill_capacity * CANDIDATE_BYTES)
+    blocks = (spill_bytes - config.counter_bytes) // (config.spill_capacity * CANDIDATE_BYTES)
     wave = wave_of(config, target)
     if blocks > wave and not config.clustered:
         blocks = _round_down(blocks, wave)
@@ -215,7 +233,7 @@ def top_k_grid(config: TopKConfig, rows: int, cols: int, target: Target) -> TopK
     if config.clustered and _has_a_row_for_each_block(rows, cols, target):
         # As many clusters as fit at once, or a few of them would be left with all the long rows.
         clusters = max(-(-rows // cluster_size), int(_CLUSTERED_SHARE * wave) // cluster_size)
-    return TopKGrid(min(clusters, rows, blocks // cluster_size), cluster_size, SPILL_BYTES if may_stream else 0)
+    return TopKGrid(min(clusters, rows, blocks // cluster_size), cluster_size, spill_bytes if may_stream else 0)
 
 
 def wave_of(config: TopKConfig, target: Target) -> int:

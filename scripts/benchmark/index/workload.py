@@ -14,7 +14,8 @@ from torch import Tensor
 import dsa_indexer
 from dsa_indexer.jit.config import Config
 from dsa_indexer.ops.calls import IndexCall
-from dsa_indexer.ops.index.launch import IndexVariant, fused_config_for, fused_variants, launch_index
+from dsa_indexer.ops.index.launch import IndexVariant, fused_config_for, launch_index
+from dsa_indexer.ops.index.variants import fused_variants
 from dsa_indexer.ops.top_k.launch import top_k_variants
 
 from ..score.inputs import Answer, ScoreInputs

@@ -12,7 +12,7 @@ from torch import Tensor
 from dsa_indexer.gate.cases import slots
 from dsa_indexer.gate.cases.hostile import scattered
 from dsa_indexer.gate.cases.index.draw import IndexDraw, sampled
-from dsa_indexer.gate.cases.score import large, values
+from dsa_indexer.gate.cases.score import large, layouts, values
 from dsa_indexer.gate.cases.score.draw import in_each_layout, packed, paged
 from dsa_indexer.gate.cases.top_k.distributions import Distribution
 from dsa_indexer.gate.cases.top_k.draw import PAGED, PLAIN, WINDOWED, tour
@@ -58,6 +58,20 @@ def windows_around_k(draw: IndexDraw) -> Iterator[IndexCall]:
     yield from (draw.selecting(form.call, k) for form in in_each_layout(draw, call).forms)
 
 
+def stored_beside_fused(draw: IndexDraw) -> Iterator[IndexCall]:
+    """Mix windows that are just short enough to be stored with longer ones, which start anywhere in a cache line.
+
+    The driver draws that line at the median length. In the second call they are documents of a pack, far apart.
+    """
+    k = draw.scores.max_k
+    lengths = torch.tensor([k + 70, k + 71, 0, 2 * k, k + 69, k + 70, k, k + 71, k + 70] * 2)
+    starts = 31 + 7 * torch.arange(len(lengths))
+    call = draw.call((starts + lengths)[None], int((starts + lengths).max()), normal=True, starts=starts)
+    yield from (draw.selecting(form.call, k) for form in in_each_layout(draw, call).forms)
+    starts = lengths.cumsum(0) - lengths
+    yield draw.selecting(packed(draw.call(starts + lengths, int(lengths.sum()), normal=True, starts=starts)), k)
+
+
 def requests_across_chunks(draw: IndexDraw) -> Iterator[IndexCall]:
     """Make a paged prefill with each kind of lengths, and with its two tables by request and by row."""
     tokens = 37
@@ -70,6 +84,12 @@ def requests_across_chunks(draw: IndexDraw) -> Iterator[IndexCall]:
         call = draw.selecting(paged(draw, scoring, draw.random.choice((16, 64))), _SMALL_K, PAGED)
         yield call._replace(**{name: getattr(call, name).repeat_interleave(tokens, 0) for name in next(by_row)})
     yield draw.selecting(packed(staggered), _SMALL_K)
+
+
+def runs_across_chunks(draw: IndexDraw) -> Iterator[IndexCall]:
+    """Make a paged prefill of unequal requests, in which each row names its own."""
+    for trial in layouts.runs_of_requests(draw):
+        yield IndexCall(**trial.forms[0].call._asdict(), k=_SMALL_K, deterministic=True)
 
 
 def option_chunks(draw: IndexDraw) -> Iterator[IndexCall]:

@@ -12,7 +12,7 @@ from dsa_indexer.kernels.index.config import IndexConfig
 from dsa_indexer.kernels.score.config import ScoreConfig
 from dsa_indexer.kernels.top_k.config import TopKConfig
 from dsa_indexer.ops.calls import IndexCall, ScoreCall, selection_of, shape_of
-from dsa_indexer.ops.index.launch import SPARSITY
+from dsa_indexer.ops.index.variants import SPARSITY
 from dsa_indexer.ops.top_k.launch import shrunken_top_k
 
 _GOLDEN_RATIO = 0x9E3779B9

@@ -17,13 +17,15 @@ from dsa_indexer.gate.cases.top_k.distributions import DISTRIBUTIONS
 from dsa_indexer.gate.cases.top_k.suite import TopKFamily, top_k_label
 from dsa_indexer.gate.suite import Case, Driver, Form, Launch, Suite, Trial
 from dsa_indexer.kernels.score.config import FP8
-from dsa_indexer.ops.calls import IndexCall, TopKCall, scoring_of
+from dsa_indexer.ops.calls import IndexCall, TopKCall, scoring_of, shape_of
 from dsa_indexer.ops.index.api import INDEX
-from dsa_indexer.ops.index.launch import IndexVariant, fused_variants, launch_index, plan_of, shrunken_fused
+from dsa_indexer.ops.index.launch import IndexVariant, launch_index, plan_of
 from dsa_indexer.ops.index.reference import scored
+from dsa_indexer.ops.index.variants import fused_variants, shrunken_fused
 from dsa_indexer.ops.results import TopKOutputs
 from dsa_indexer.ops.top_k.api import TOP_K
 from dsa_indexer.ops.top_k.launch import bucket
+from dsa_indexer.ops.windows import bounds
 
 _OF_SCORE = (
     values.nan_inputs,
@@ -43,7 +45,9 @@ CASES = (
     _case(calls.misleading_threshold, sanitized=1),
     _case(calls.against_the_sample, sanitized=3, racechecked=1),
     _case(calls.windows_around_k, sanitized=2),
+    _case(calls.stored_beside_fused, sanitized=4, racechecked=1),
     _case(calls.requests_across_chunks, sanitized=2),
+    _case(calls.runs_across_chunks, sanitized=2),
     _case(calls.option_chunks, sanitized=2),
     _case(calls.option_masked, sanitized=2, racechecked=1),
     _case(calls.wrapping_pages, max_launches=3, sanitized=1),
@@ -114,12 +118,12 @@ class IndexDriver(Driver):
 
     def label(self, launch: Launch) -> str:
         variant = launch.variant
-        if variant.fused:
-            kernels = variant.fused.label + (" (shrunken)" if variant.fused == shrunken_fused(variant.fused) else "")
-        elif variant.selector:
+        kernels = "the planned kernels"
+        if variant.selector:
             kernels = f"{variant.scorer.label} and {top_k_label(variant.selector)}"
-        else:
-            kernels = "the planned kernels"
+        if variant.fused:
+            size = " (shrunken)" if variant.fused.always_folds else ""
+            kernels += f", then {variant.fused.label}{size} past {variant.longest} columns"
         return f"{kernels}, in a workspace of {launch.workspace.extent} bytes" if launch.workspace else kernels
 
     def _variants(self, call: IndexCall) -> tuple[list[IndexVariant], list[IndexVariant]]:
@@ -127,6 +131,8 @@ class IndexDriver(Driver):
 
         Each config of `top_k` follows one of the scorer's, in turn. The plan's own choice comes first, unless it would
         need binaries that are not the family's.
+
+        The fused ones take every window of over k, or else those above the median, so that `top_k` has rows too.
         """
         scorers = scorers_for(scoring_of(call), self.draw.configs)
         pairs = zip(itertools.cycle(scorers), self.draw.selectors, strict=False)
@@ -134,7 +140,13 @@ class IndexDriver(Driver):
         if not scorers[0].like and bucket(call.k) == self.draw.scores.max_k:
             chunked.insert(0, IndexVariant())
         fused = [config for config in self.draw.fused if config.scorer.layout == scorers[0].layout]
-        return chunked, [IndexVariant(scorer=scorers[0], fused=config) for config in fused]
+        start, end = bounds(call, *shape_of(call), call.queries.device)
+        median = int((end - start).median()) if len(start) else 0
+        lines = (median,) if self.case.build is calls.stored_beside_fused else (0, 0, median)
+        return chunked, [
+            IndexVariant(scorers[0], self.random.choice(self.draw.selectors), config, self.random.choice(lines))
+            for config in fused
+        ]
 
     def _launch(self, form: Form, variant: IndexVariant, parts: int) -> Launch:
         nbytes = _workspace_bytes(form.call, variant, parts)

@@ -25,6 +25,28 @@ def option_requests(draw: ScoreDraw) -> Iterator[Trial]:
     yield alike([packed(call), *(_named(draw, paged(draw, call, size), torch.int32, wild=0) for size in (128, 4))])
 
 
+def runs_of_requests(draw: ScoreDraw) -> Iterator[Trial]:
+    """Give each row its request, in runs of unequal lengths that cross row tiles, warps and waves.
+
+    Then let some runs name no row of the table, or one that an earlier run has named.
+    """
+    tall = draw.row_tile
+    runs = [1, 1, 2, tall + 1, 3, 35, 1, tall // 2 + 1]
+    if not draw.small:
+        runs += [max(config.max_items for config in draw.configs), 1, tall, 2 * tall - 1, 5]
+    requests = torch.arange(len(runs)).repeat_interleave(torch.tensor(runs))
+    cols = 300
+    call = draw.call(draw.integers(0, cols + 1, len(requests)), cols, starts=draw.integers(0, 70, len(requests)))
+    for page_size in 64, 16:
+        pages = paged(draw, draw.call([cols] * len(runs), cols), page_size)
+        assert pages.key_scales is not None
+        pages.key_scales.mul_(2.0 ** draw.integers(-2, 3, len(pages.keys), 1))  # so that the requests' keys differ
+        own = call._replace(keys=pages.keys, key_scales=pages.key_scales, key_table=pages.key_table)
+        wild = draw.integers(-1, len(runs) + 1, len(runs))[requests]
+        yield Trial([Form(own._replace(requests=draw.indices(requests)))], few_sms=1)
+        yield Trial([Form(own._replace(requests=draw.indices(wild)))])
+
+
 def cache_layout(draw: ScoreDraw) -> Iterator[Trial]:
     """Lay a server's pages back to back, padded, and among those of other layers. Then part keys from scales."""
     call = draw.call([[130, 131], [200, 64]], 200)

@@ -50,6 +50,7 @@ CASES = (
     _case(layouts.weight_formats),
     _case(layouts.absent_factors, sanitized=1),
     _case(layouts.option_requests, sanitized=6),
+    _case(layouts.runs_of_requests, sanitized=3),
     _case(layouts.option_relative),
     _case(large.small_shares, large=True),
     _case(large.stale_schedule, method="graphs", large=True, sanitized=4),

@@ -1,0 +1,69 @@
+"""The sizes of the fused kernels, for a scorer and a k."""
+
+import functools
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+
+from dsa_indexer.kernels.archs import DRIVER_SHARED_BYTES
+from dsa_indexer.kernels.index.config import OWNER_LEVELS, IndexConfig, level_bytes
+from dsa_indexer.kernels.score.config import ScoreConfig
+from dsa_indexer.kernels.select.sizes import MAX_ITEMS_PER_THREAD
+from dsa_indexer.ops.top_k.launch import bucket
+
+SPARSITY = 32
+_STACK_DEPTH = 16  # a deeper stack is flushed less often
+_LEAST_STAGES = 4
+_MAX_ITEMS = 256  # the scratch holds the lists of few more row tiles
+_SPARE_CANDIDATES = 3072  # beyond 2 k. The number that pass is then eight standard deviations short of the capacity.
+
+
+@functools.cache
+def fused_variant(scorer: ScoreConfig, k: int) -> IndexConfig | None:
+    """Return the fused config that goes with a scorer, whose pipeline gives up stages for the filter's stacks.
+
+    There is none if, even so, every candidate would force a flush.
+    """
+    if scorer.mma != "wgmma":
+        return None
+    scorer = replace(scorer, max_items=min(scorer.max_items, _MAX_ITEMS))
+    while _stack_depth(scorer) < _STACK_DEPTH and (stages := scorer.max_stages - scorer.warpgroups) >= _LEAST_STAGES:
+        arena_bytes = scorer.warpgroups * scorer.query_tile_bytes + stages * scorer.key_tile_bytes
+        scorer = replace(scorer, max_stages=stages, arena_bytes=min(scorer.arena_bytes, arena_bytes))
+    if _stack_depth(scorer) <= scorer.lane_keys:
+        return None
+    max_k = bucket(k)
+    capacity = 2 * max_k + _SPARE_CANDIDATES
+    threads = next(count for count in (128, 256, 512) if capacity <= MAX_ITEMS_PER_THREAD * count)
+    return IndexConfig(scorer, max_k, SPARSITY, _stack_depth(scorer), capacity, threads, min(capacity, 16 * threads))
+
+
+def fused_variants(scorers: Iterable[ScoreConfig], k: int) -> list[IndexConfig]:
+    """Return the fused configs that go with any of these scorers."""
+    return list(dict.fromkeys(filter(None, (fused_variant(scorer, k) for scorer in scorers))))
+
+
+def shrunken_fused(config: IndexConfig) -> IndexConfig:
+    """Shrink a config's buffers, so that samples are folded, candidates flushed at once and most rows rescored."""
+    depth = config.scorer.lane_keys
+    capacity = config.max_k + 256
+    return replace(
+        config, stack_depth=depth, capacity=capacity, shared_capacity=config.threads, risk=0.5, always_folds=True
+    )
+
+
+@functools.cache
+def sample_rank(k: int, sparsity: int, risk: float) -> int:
+    """Return a rank that the sample's winners stay under, but for `risk`. Their number is Poisson, or steadier."""
+    expected = k / sparsity
+    rank = 0
+    tail = 1.0
+    while tail > risk:
+        tail -= math.exp(rank * math.log(expected) - expected - math.lgamma(rank + 1))
+        rank += 1
+    return rank
+
+
+def _stack_depth(scorer: ScoreConfig) -> int:
+    room = scorer.limits.shared_per_sm - DRIVER_SHARED_BYTES - scorer.shared_bytes
+    return min(_STACK_DEPTH, room // (scorer.lane_rows * level_bytes(scorer)) - OWNER_LEVELS)
