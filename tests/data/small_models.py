@@ -112,13 +112,16 @@ def both_ways(model, run):
 
 
 def record_calls(monkeypatch):
-    """Record the first argument and the result of each call that the patch makes, by operator."""
-    seen = {"score": [], "top_k": []}
+    """Record the first argument and the result of each call that the patch makes. `index` counts as all three."""
+    seen = {"score": [], "top_k": [], "index": []}
 
-    def recording(name, operator, first, *args, **kwargs):
-        seen[name].append((first, operator(first, *args, **kwargs)))
-        return seen[name][-1][1]
+    def recording(names, operator, *args, **kwargs):
+        result = operator(*args, **kwargs)
+        for name in names:
+            seen[name].append((args[0] if args else kwargs["queries"], result))
+        return result
 
     for name in seen:
-        monkeypatch.setattr(selecting, name, functools.partial(recording, name, getattr(selecting, name)))
+        names = list(seen) if name == "index" else [name]
+        monkeypatch.setattr(selecting, name, functools.partial(recording, names, getattr(selecting, name)))
     return seen

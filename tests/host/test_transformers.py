@@ -47,7 +47,8 @@ def test_prefill_matches_and_only_the_indexers_are_patched(family, dtype, device
 @every_family
 def test_the_logits_depend_on_the_scores(family, monkeypatch):
     model, tokens = build(family), prompts()
-    monkeypatch.setattr(selecting, "score", lambda queries, *args, **kw: dsa_indexer.score(-queries, *args, **kw))
+    monkeypatch.setattr(selecting, "score", lambda queries, **others: dsa_indexer.score(-queries, **others))
+    monkeypatch.setattr(selecting, "index", lambda queries, **others: dsa_indexer.index(-queries, **others))
     actual, expected = both_ways(model, lambda: model(tokens).logits)
     assert (actual - expected).abs().max() > 0.1
 
@@ -77,7 +78,10 @@ def test_a_mask_with_holes_matches_in_chunks_of_any_size(attention, chunk_scores
     model, tokens = build("deepseek_v32", device, attention=attention, num_hidden_layers=1), prompts(device)
     mask = torch.rand(tokens.shape, device=device) < 0.7
     assert_close(*both_ways(model, lambda: model(tokens, attention_mask=mask).logits[mask]))
-    assert max(scores.numel() for _, scores in calls["score"]) <= chunk_scores
+    if indexers.VERSION >= (5, 26):  # the indexers have windows, and no mask
+        assert len(calls["index"]) == len(calls["score"]) == 1
+    else:
+        assert max(scores.numel() for _, scores in calls["score"]) <= chunk_scores
 
 
 @pytest.mark.skipif(indexers.VERSION >= (5, 26), reason="from 5.26 on, the indexers take no dense mask")
@@ -90,7 +94,13 @@ def test_any_dense_mask_matches(kind, monkeypatch):
 
 
 @every_family
-def test_tied_selections_have_the_scores_of_torch_topk(family, device, calls):
+def test_tied_selections_have_the_scores_of_torch_topk(family, device, calls, monkeypatch):
+    def index(k, deterministic, drop_masked, **scoring):
+        result = dsa_indexer.index(**scoring, k=k, deterministic=deterministic, drop_masked=drop_masked)
+        calls["top_k"].append((dsa_indexer.score(**scoring), result))
+        return result
+
+    monkeypatch.setattr(selecting, "index", index)
     model = build(family, device, index_n_heads=1)
     patch(model, deterministic=True)
     model(prompts(device))

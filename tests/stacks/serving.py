@@ -12,6 +12,7 @@ import torch
 
 from dsa_indexer.compat import deep_gemm
 from dsa_indexer.integrations.servers import calls, plugin
+from dsa_indexer.ops.arguments import Refusal
 from dsa_indexer.ops.device import SM_LIMIT
 
 HEADS, DIM, PAGE_SIZE, MAX_LENGTH, K = 32, 128, 64, 1024, 128
@@ -35,8 +36,10 @@ def pretend_arch(monkeypatch, arch):
     monkeypatch.setattr(plugin, "_TESTED_ARCHS", (arch,))
 
 
-def always_fastest(monkeypatch, is_index):
-    monkeypatch.setattr(calls, "index_is_fastest", lambda rows, cols, is_packed: is_index)
+def too_wide_for_index(monkeypatch, is_so=True):
+    """Have `index` refuse every call, as it does one of over 24M columns. The plugins then make two calls."""
+    if is_so:
+        monkeypatch.setattr(calls, "index", mock.Mock(side_effect=Refusal("too wide")))
 
 
 def spoil(monkeypatch, name):

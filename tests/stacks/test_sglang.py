@@ -18,7 +18,6 @@ from serving import (
     K,
     SmSetting,
     allow_any_device,
-    always_fastest,
     assert_same_slots,
     draw_cache,
     draw_queries,
@@ -28,6 +27,7 @@ from serving import (
     on_either_device,
     pretend_arch,
     spoil,
+    too_wide_for_index,
     turned_off,
 )
 from stream_order import capture
@@ -197,8 +197,8 @@ def test_a_verify_step_as_its_graphs_describe_it(calls):
 
 
 @pytest.mark.parametrize("step", STEPS)
-def test_wide_calls_score_and_then_select(step, calls, monkeypatch):
-    always_fastest(monkeypatch, is_index=False)
+def test_a_call_that_index_refuses_is_scored_and_then_selected(step, calls, monkeypatch):
+    too_wide_for_index(monkeypatch)
     Step(*STEPS[step]).check()
     assert calls == {"score": 1, "top_k": 1}
 
@@ -312,7 +312,7 @@ def test_a_pipeline_stage_keeps_an_sm_for_its_receive(is_index, calls, monkeypat
     library = SmSetting()
     monkeypatch.setattr(entrypoint, "ENABLE_JIT_DEEPGEMM", True)
     monkeypatch.setattr(entrypoint, "deep_gemm", library, raising=False)
-    always_fastest(monkeypatch, is_index)
+    too_wide_for_index(monkeypatch, not is_index)
     step = Step(*STEPS["paged_prefill"])
     step.indexer.sm_count = 132
     for step.indexer.logits_with_pp_recv in True, False:
@@ -410,7 +410,7 @@ def test_nothing_is_loaded_after_an_indexer_is_built(unprepared, monkeypatch):
 @pytest.mark.parametrize("wide", [False, True])
 @pytest.mark.parametrize(("mode", "new"), [(ForwardMode.DECODE, 1), (ForwardMode.TARGET_VERIFY, 3)])
 def test_a_decode_graph(mode, new, wide, monkeypatch):
-    always_fastest(monkeypatch, is_index=not wide)
+    too_wide_for_index(monkeypatch, wide)
     step, outputs = Step(mode, [(MAX_LENGTH, new)] * 4, padding=2), []
     step.run()
     graph, captured = capture(lambda: outputs.append(step.run())), step.metadata.attn_metadata

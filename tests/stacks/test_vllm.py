@@ -20,7 +20,6 @@ from serving import (
     K,
     SmSetting,
     allow_any_device,
-    always_fastest,
     assert_same_slots,
     draw_cache,
     draw_queries,
@@ -30,6 +29,7 @@ from serving import (
     on_either_device,
     pretend_arch,
     spoil,
+    too_wide_for_index,
     turned_off,
 )
 from stream_order import capture
@@ -264,8 +264,8 @@ def test_a_prefill_in_the_servers_chunks(calls, monkeypatch):
     assert calls["index"] == len(step.metadata["layer"].prefill.chunks) > 1
 
 
-def test_wide_calls_score_and_then_select(calls, monkeypatch):
-    always_fastest(monkeypatch, is_index=False)
+def test_a_call_that_index_refuses_is_scored_and_then_selected(calls, monkeypatch):
+    too_wide_for_index(monkeypatch)
     Step(MIXED).check()
     assert calls == {"score": 2, "top_k": 2}
 
@@ -340,7 +340,7 @@ def test_keys_that_are_refused_late_are_scored_by_the_server(calls, said):
 
 @pytest.mark.parametrize("is_index", [True, False])
 def test_overlapped_batches_keep_their_sms_for_communication(is_index, either_way, calls, monkeypatch):
-    always_fastest(monkeypatch, is_index)
+    too_wide_for_index(monkeypatch, not is_index)
     monkeypatch.setattr(ubatch_utils, "current_platform", SimpleNamespace(is_cuda=lambda: True, is_rocm=lambda: False))
     monkeypatch.setattr(ubatch_utils, "num_compute_units", lambda device: 132)
     monkeypatch.setattr(ubatch_utils, "has_deep_gemm", lambda: True)
@@ -366,7 +366,7 @@ def test_a_row_is_the_same_in_every_kind_of_step(calls, monkeypatch):
     step.buffer.fill_(-2)
     step.build([(900, 1)])
     assert torch.equal(step.run()[0], in_prefill)
-    always_fastest(monkeypatch, is_index=False)
+    too_wide_for_index(monkeypatch)
     assert torch.equal(step.run()[0], in_prefill)
     assert calls == {"index": 2, "score": 1, "top_k": 1}
 
@@ -508,7 +508,7 @@ def test_nothing_is_loaded_after_the_profiling_run(unprepared, monkeypatch):
 @pytest.mark.parametrize("wide", [False, True])
 @pytest.mark.parametrize("drafts", [0, 1, 2])
 def test_decode_graphs_that_share_a_pool(drafts, wide, either_way, monkeypatch):
-    always_fastest(monkeypatch, is_index=not wide)
+    too_wide_for_index(monkeypatch, wide)
     steps, graphs, pool = (
         [Step([(9, drafts + 1)] * batch, drafts) for batch in (4, 2)],
         [],

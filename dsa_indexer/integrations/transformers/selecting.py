@@ -1,10 +1,16 @@
-"""The work that an indexer has asked for: `score`, its mask and `top_k`, on a bounded chunk of the rows at a time."""
+"""The work that an indexer has asked for. That is one call of `index`, unless a mask lies between its two steps.
+
+Up to transformers 5.25 the indexers apply a dense mask, which may hold anything. It needs the scores, so they are made
+for a bounded chunk of the rows at a time.
+"""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from dsa_indexer.ops.index.api import index
 from dsa_indexer.ops.score.api import score
 from dsa_indexer.ops.top_k.api import top_k
 
@@ -36,12 +42,16 @@ def select_from(scores: Tensor, k: int, deterministic: bool, drop_masked: bool) 
 
 
 def score_and_select(scoring: ScoreTerms, k: int, deterministic: bool, drop_masked: bool) -> Tensor:
-    """Return the int32 `[batch, seq, k]` indices of the highest scores, of which only a chunk exists at a time."""
+    """Return the int32 `[batch, seq, k]` indices of the highest scores, which never exist all at once."""
     batch, seq = scoring.queries.shape[:2]
     cols = scoring.keys.shape[1]
     shape = (batch, seq, k)
     if 0 in shape:
         return scoring.queries.new_empty(shape, dtype=torch.int32)
+    # `torch.topk` fills up a short window with keys from outside it, unless the model then drops those.
+    if scoring.mask is None and (drop_masked or scoring.ends is None):
+        chosen = index(**_arguments_of(scoring), k=k, deterministic=deterministic, drop_masked=drop_masked).indices
+        return chosen.view(shape)
     if batch * seq * cols <= CHUNK_SCORES:
         return _select_chunk(scoring, k, deterministic, drop_masked).view(shape)
 
@@ -74,38 +84,42 @@ def _slice_scoring(scoring: ScoreTerms, sequences: slice, rows: slice) -> ScoreT
     )
 
 
-def _select_chunk(scoring: ScoreTerms, k: int, deterministic: bool, drop_masked: bool) -> Tensor:
-    """Score, mask and select. The inputs are detached, since some indexers run with gradients on."""
+def _arguments_of(scoring: ScoreTerms) -> dict[str, Any]:
+    """Return the arguments of `score` and `index`. They are detached, since some indexers run with gradients on."""
     batch, seq, heads, dim = scoring.queries.shape
     cols = scoring.keys.shape[1]
-    mask = scoring.mask
-    starts = None if scoring.starts is None else scoring.starts.expand(batch, seq, 1).flatten()
-    ends = None if scoring.ends is None else scoring.ends.expand(batch, seq, 1).squeeze(2)
-    scored_ends = ends
-    if mask is not None and scoring.fill is not None and seq >= SKIPPING_ROWS:
-        hidden_tails = mask.expand(batch, seq, cols).flip(2).view(torch.uint8).argmin(2)
-        scored_ends = cols - hidden_tails
-
     keys = scoring.keys.detach().contiguous()
     if batch == 1:
         keys = keys.view(cols, dim)
         table = None
-    else:
-        # As pages of one key, since packed sequences would make every row as wide as the whole batch.
-        # A chunk of several sequences has at most CHUNK_SCORES keys, so their numbers fit int32.
+    else:  # as pages of one key, since in a pack the few rows of a decode step would be multiplied by each other's keys
         keys = keys.view(batch * cols, 1, dim)
         table = torch.arange(batch * cols, dtype=torch.int32, device=keys.device).view(batch, cols)
-    queries = scoring.queries.detach().flatten(0, 1)
-    weights = None if scoring.weights is None else scoring.weights.detach().reshape(batch * seq, heads)
-    scores = score(queries, keys, weights, scored_ends, key_table=table, starts=starts, next_n=seq)
+    return {
+        "queries": scoring.queries.detach().flatten(0, 1),
+        "keys": keys,
+        "weights": None if scoring.weights is None else scoring.weights.detach().reshape(batch * seq, heads),
+        "seq_lens": None if scoring.ends is None else scoring.ends.expand(batch, seq, 1).squeeze(2),
+        "starts": None if scoring.starts is None else scoring.starts.expand(batch, seq, 1).flatten(),
+        "key_table": table,
+        "next_n": seq,
+    }
+
+
+def _select_chunk(scoring: ScoreTerms, k: int, deterministic: bool, drop_masked: bool) -> Tensor:
+    """Score, mask and select. Outside a window the scores are -inf."""
+    batch, seq = scoring.queries.shape[:2]
+    cols = scoring.keys.shape[1]
+    mask = scoring.mask
+    arguments = _arguments_of(scoring)
+    if mask is not None and scoring.fill is not None and seq >= SKIPPING_ROWS:
+        hidden_tails = mask.expand(batch, seq, cols).flip(2).view(torch.uint8).argmin(2)
+        arguments["seq_lens"] = cols - hidden_tails
+    scores = score(**arguments)
 
     # The scale changes no rank, so only a mask that is added needs it.
     if mask is not None and scoring.fill is not None:
         scores.view(batch, seq, cols).masked_fill_(mask, scoring.fill)
     elif mask is not None:
         scores = torch.add(mask.detach(), scores.view(batch, seq, cols), alpha=scoring.scale).view(-1, cols)
-
-    if not drop_masked:  # `torch.topk` fills up a short window with keys from outside it, whose scores are -inf
-        starts = ends = None
-    chosen = top_k(scores, ends, k, starts=starts, next_n=seq, deterministic=deterministic, drop_masked=drop_masked)
-    return chosen.indices
+    return top_k(scores, None, k, deterministic=deterministic, drop_masked=drop_masked).indices

@@ -32,7 +32,7 @@ class KeyParams(NamedTuple):
     table: Table  # [requests, pages per request]
     pages: Int32
     page_shift: Int32  # log2 of the keys per page
-    cache_policy: Int64  # for TMA
+    cache_policy: Int64  # for TMA, unless the producer finds that requests share the keys
     bulk_scales: Int32  # 1 if a paged tile's scales are contiguous and aligned, so that TMA can copy them too
     requests: Requests
     rows_per_request: Divisor  # in the whole call

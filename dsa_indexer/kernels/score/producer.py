@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32, Uint32
+from cutlass import Boolean, Float32, Int32, Int64, Uint32
 
 from dsa_indexer.kernels.primitives import ptx, tables, warp
 from dsa_indexer.kernels.primitives.memory import VECTOR_BYTES, Array
@@ -59,7 +59,22 @@ def _begin(block: ScoreBlock, keys: KeyParams, key_map: KeyMap | None, item: Wor
         request, _ = tables.divide(item.first_row, keys.rows_per_request)
         named = warp.uniform(tables.table_row(keys.requests, request))
         wanted = _WantedKeys(named, ptx.choose(named >= 0, item.end_column, 0))
+        if key_map:
+            is_shared = _is_shared(block, keys, named, item.first_column)
+            keys = keys._replace(cache_policy=ptx.choose(is_shared, Int64(tiles.EVICT_NORMAL), keys.cache_policy))
     return partial(_load, block, keys, key_map, wanted)
+
+
+def _is_shared(block: ScoreBlock, keys: KeyParams, table_row: Int32, column: Int32) -> Boolean:
+    """Say whether a nearby request has the same page at a column, as on a common prefix. Then L2 should keep the keys.
+
+    One lane loads the request's own entry, which is wanted next anyway, so this adds no wait for memory.
+    """
+    own_lane = LANES // 2
+    row = table_row + block.lane - own_lane
+    exists = (table_row >= 0) & (Uint32(row) < Uint32(keys.requests.table_rows))
+    page = tables.entry(keys.table, row, column >> keys.page_shift).load(when=exists)
+    return ptx.popcount(warp.ballot(exists & (page == warp.read_lane(page, own_lane)))) > 1
 
 
 def _load(
