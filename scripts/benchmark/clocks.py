@@ -13,7 +13,7 @@ import torch
 from .workload import Launch
 
 GRAPH_LAUNCHES = 16  # at most, in one graph
-# The calls of one sample of the host's time. Even at five kernels each, they are too few to fill the driver's queue,
+# The calls of one sample of the host's time. Even at eight kernels each, they are too few to fill the driver's queue,
 # which would make the host wait for the GPU.
 HOST_CALLS = 64
 _ROUNDS = 15
@@ -35,6 +35,20 @@ def time_in_turn(graphs: list[torch.cuda.CUDAGraph], rounds: int) -> list[float]
 def time_host_in_turn(contenders: list[list[Launch]], rounds: int) -> list[float]:
     """Return the host's median time for an eager call of each contender, which walks through its launches."""
     return _medians([functools.partial(_time_calls, itertools.cycle(launches)) for launches in contenders], rounds)
+
+
+def time_eager_in_turn(contenders: list[list[Launch]], rounds: int) -> list[float]:
+    """Return the median time of each contender's launches, from an idle GPU until it is idle again."""
+    return _medians([functools.partial(_time_to_the_end, launches) for launches in contenders], rounds)
+
+
+def _time_to_the_end(launches: list[Launch]) -> float:
+    wait()
+    began = time.perf_counter()
+    for launch in launches:
+        launch()
+    wait()
+    return (time.perf_counter() - began) * 1e6
 
 
 def _medians(samplers: Sequence[Callable[[], float]], rounds: int) -> list[float]:

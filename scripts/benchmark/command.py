@@ -18,11 +18,12 @@ from dsa_indexer.jit import key
 from dsa_indexer.ops.device import target_of
 
 from . import clocks
+from .index import search as index_search
 from .operators import SUITES, benchmark_of
 from .results import Results
 from .score.suites import ScoreCase
 from .table import to_markdown
-from .tasks import PEERS, Task
+from .tasks import GPU_CLOCKS, INDEX_SEARCH, PEERS, SEARCH, SEARCHES, Task
 from .top_k import search
 from .workers import run_tasks
 
@@ -41,11 +42,11 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     what = parser.add_mutually_exclusive_group()
     what.add_argument(
-        "--suite", nargs="+", choices=[*SUITES, search.SEARCH], default=["main"], help="what to measure (main)"
+        "--suite", nargs="+", choices=[*SUITES, *SEARCHES], default=["main"], help="what to measure (main)"
     )
     what.add_argument("--repeat", metavar="CASE", help="measure one case of the search, by its name")
-    add("--seed", type=int, default=0, help="which cases the search draws (%(default)d)")
-    add("--seconds", type=_positive, default=45, help="how long the search goes on, after compiling (%(default)g)")
+    add("--seed", type=int, default=0, help="which cases a search draws (%(default)d)")
+    add("--seconds", type=_positive, default=45, help="how long a search goes on, after compiling (%(default)g)")
     add("--cases", default="", metavar="REGEX", help="only the cases whose name matches")
     add("--kernels", nargs="+", help="instead of the suite's own: ours, ordered, paged, torch, peers, or a peer's name")
     add("--peers-from", type=Path, metavar="FILE", help="a module whose PEERS maps names to top-k adapters")
@@ -96,9 +97,10 @@ def _measure(args: argparse.Namespace) -> Results:
 def _choose_tasks(args: argparse.Namespace) -> list[Task]:
     """List a task for each case that the command line asks for, in the order of its suites."""
     if args.repeat:
-        suites = {search.SEARCH: search.repeating(args.repeat)}
+        suites = {SEARCH: search.repeating(args.repeat)}
     else:
-        suites = {name: search.at_random(args.seed) if name == search.SEARCH else SUITES[name] for name in args.suite}
+        searches = {SEARCH: search.at_random, INDEX_SEARCH: index_search.at_random}
+        suites = {name: searches[name](args.seed) if name in searches else SUITES[name] for name in args.suite}
     tasks = []
     for name, suite in suites.items():
         kernels = _choose_kernels(name, args.kernels or suite.kernels, args.peers_from)
@@ -126,7 +128,7 @@ def _describe_machine(tasks: list[Task], peers_file: Path | None) -> Results:
     """Start a run's results with the GPU, the software, the peers, and the rates that give the floors."""
     suites = dict.fromkeys(task.suite for task in tasks)
     peers = dict.fromkeys(text for suite in suites for text in benchmark_of(suite).describe_peers(peers_file))
-    products = [task for task in tasks if isinstance(task.case, ScoreCase) and task.clock == "graph"]
+    products = [task for task in tasks if isinstance(task.case, ScoreCase) and task.clock in GPU_CLOCKS]
     results = Results(
         gpu=torch.cuda.get_device_name(),
         software=f"torch {torch.__version__}, {key.toolchain()}",

@@ -100,7 +100,7 @@ def _admit(
                 figures[kernel] = f"WRONG by {error:.1e}" if task.clock == "error" else "WRONG"
             elif task.clock == "error":
                 figures[kernel] = error
-            elif task.clock == "host":
+            elif task.clock in ("host", "eager"):
                 contenders.append(_Contender(kernel, list(ways)))
             else:
                 graph, returned = clocks.capture([way.launch for way in ways] * workload.passes)
@@ -112,8 +112,25 @@ def _time(task: Task, workload: Workload, contenders: list[_Contender]) -> list[
     """Return each contender's microseconds for one launch."""
     if task.clock == "host":
         return clocks.time_host_in_turn([[way.launch for way in each.ways] for each in contenders], task.rounds)
-    times = clocks.time_in_turn([each.graph for each in contenders if each.graph], task.rounds)
+    if task.clock == "eager":
+        launches = [[way.launch for way in each.ways] * workload.passes for each in contenders]
+        times = clocks.time_eager_in_turn(launches, task.rounds)
+    else:
+        graphs = [each.graph for each in contenders if each.graph]
+        with _surroundings(task, graphs):
+            times = clocks.time_in_turn(graphs, task.rounds)
     return [time / (workload.passes * len(workload.layers)) for time in times]
+
+
+def _surroundings(task: Task, graphs: list[torch.cuda.CUDAGraph]) -> contextlib.AbstractContextManager[None]:
+    """Return what holds an SM, if the case asks for that."""
+    if not getattr(task.case, "held", False) or task.device != "cuda":
+        return contextlib.nullcontext()
+    from .holding import one_sm_held  # which needs the DSL
+
+    for graph in graphs:
+        graph.replay()  # the first replay may wait for the whole GPU
+    return one_sm_held()
 
 
 def _is_still_right(contender: _Contender) -> bool:

@@ -71,5 +71,5 @@ SUITES = TOP_K_SUITES | SCORE_SUITES | INDEX_SUITES
 
 
 def benchmark_of(suite: str) -> Benchmark:
-    """Find the operator of a suite. The search is of `top_k`, though it is in no table: its cases depend on a seed."""
-    return next((each for each in (_SCORE, _INDEX) if suite in each.suites), _TOP_K)
+    """Find the operator of a suite, by the first word of its name."""
+    return {"score": _SCORE, "index": _INDEX}.get(suite.partition("-")[0], _TOP_K)

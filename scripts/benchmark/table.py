@@ -5,8 +5,7 @@ import shlex
 from .operators import SUITES, benchmark_of
 from .results import Figure, Measurement, Results
 from .summary import Comparison
-from .tasks import Clock
-from .top_k.search import SEARCH
+from .tasks import GPU_CLOCKS, SEARCH, SEARCHES, Clock
 
 _SHOWN = 10  # of the search's cases, by each comparison
 _HOST_LEGEND = (
@@ -23,9 +22,9 @@ def to_markdown(results: Results) -> str:
     for suite, rows in suites.items():
         comparisons = summarize(results, rows)
         parts.append(f"### {suite}")
-        if suite == SEARCH:
+        if suite in SEARCHES:
             parts += _findings(rows, comparisons)
-        elif _clock_of(suite) == "graph":
+        elif _clock_of(suite) in GPU_CLOCKS:
             parts.append(_times(results, rows))
         else:
             parts.append(_figures(rows, ".1e" if _clock_of(suite) == "error" else ".1f"))
@@ -40,7 +39,7 @@ def to_markdown(results: Results) -> str:
 def summarize(results: Results, rows: list[Measurement]) -> list[Comparison]:
     """Return those comparisons of the GPU's times for which one suite's rows have figures."""
     suite = rows[0].suite
-    if _clock_of(suite) != "graph":
+    if _clock_of(suite) not in GPU_CLOCKS:
         return []
     return [each for each in benchmark_of(suite).summarize(results, rows) if each.ratios]
 
@@ -59,7 +58,7 @@ def _times(results: Results, rows: list[Measurement]) -> str:
         columns["Ours / the floor"] = [
             f"{time / results.floor(row):.2f}" if (time := row.time("ours")) else "" for row in rows
         ]
-    if rows[0].suite in ("scaling", "index-scaling"):
+    if rows[0].suite in ("scaling", "index-scaling", "index-eager"):
         columns["Scratch, MiB"] = [_cell(row.scratch_bytes / 2**20) for row in rows]
     return _table(list(columns), [list(line) for line in zip(*columns.values(), strict=True)])
 
@@ -79,8 +78,15 @@ def _findings(rows: list[Measurement], comparisons: list[Comparison]) -> list[st
     return [
         f"The worst of {len(rows)} cases. `--json` saves them all.",
         _table(["Case", *rows[0].times, *(each.title for each in comparisons)], lines),
-        *(f"    python -m scripts.benchmark --repeat {shlex.quote(name)}" for name in worst),
+        *(f"    python -m scripts.benchmark {_repeating(rows[0].suite, name)}" for name in worst),
     ]
+
+
+def _repeating(suite: str, name: str) -> str:
+    """Give the flags that repeat a case of a search."""
+    if suite == SEARCH:
+        return f"--repeat {shlex.quote(name)}"
+    return f"--suite {suite} --cases {shlex.quote(name + '$')}  # and the same --seed"
 
 
 def _cell(figure: Figure, style: str = ".1f") -> str:

@@ -6,10 +6,14 @@ from typing import Any, Literal, NamedTuple
 K = 1024
 PEERS = "peers"  # stands for every peer at hand in a suite's list of kernels
 LIKES = {"like_sm_89": "sm_89", "like_sm_80": "sm_80"}  # kernels that run another arch's mma.sync path on this GPU
-OWN_KERNELS = ("ours", "ordered", "paged", "allocating", "two_calls", "fused", *LIKES)
+OWN_KERNELS = ("ours", "ordered", "paged", "allocating", "two_calls", "each_request", "fused", *LIKES)
 
-# The GPU's time in a CUDA graph, the host's time for an eager call, or the error against fp64, which is no time at all.
-Clock = Literal["graph", "host", "error"]
+# The GPU's time in a CUDA graph; that of eager calls until the GPU is done; the host's time alone; or the error against
+# fp64, which is no time at all.
+Clock = Literal["graph", "eager", "host", "error"]
+GPU_CLOCKS = ("graph", "eager")
+# The suites whose cases depend on a seed, and are too many to finish.
+SEARCH, INDEX_SEARCH = SEARCHES = ("search", "index-search")
 
 
 class TimedSuite(NamedTuple):

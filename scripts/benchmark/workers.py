@@ -15,8 +15,7 @@ from dsa_indexer.jit.config import Config
 
 from .measure import measure, prepare
 from .results import Figure, Measurement
-from .tasks import OWN_KERNELS, Task
-from .top_k.search import SEARCH
+from .tasks import OWN_KERNELS, SEARCHES, Task
 
 _MAX_WORKERS = 12
 _TIMEOUT_S = 60  # for one step of a task, which may have to compile a peer
@@ -24,9 +23,9 @@ _MAX_CRASHES = 2  # of a kernel in a suite, which then skips it: each new worker
 
 
 def run_tasks(tasks: list[Task], configs: Iterable[Config], search_seconds: float) -> Iterator[Measurement]:
-    """Compile `configs` and the peers, and then measure the tasks in order. Those of the search end after that time."""
+    """Compile `configs` and the peers, and then measure the tasks in order. Those of a search end after that time."""
     # A worker times the tasks whose peers it has compiled, and the first worker all the others as well.
-    with_peers = [task for task in tasks if task.peers and task.suite != SEARCH]
+    with_peers = [task for task in tasks if task.peers and task.suite not in SEARCHES]
     count = max(1, min(len(with_peers), job_count(None), _MAX_WORKERS))
     with contextlib.ExitStack() as stack:
         workers = [stack.enter_context(Child()) for _ in range(count)]
@@ -36,7 +35,7 @@ def run_tasks(tasks: list[Task], configs: Iterable[Config], search_seconds: floa
         for suite in dict.fromkeys(task.suite for task in tasks):
             crashes: collections.Counter[str] = collections.Counter()
             own = [task for task in tasks if task.suite == suite]
-            for task in tqdm(_until(search_seconds, own) if suite == SEARCH else own, suite, unit="case"):
+            for task in tqdm(_until(search_seconds, own) if suite in SEARCHES else own, suite, unit="case"):
                 yield _run_task(worker_of.get((suite, task.case), workers[0]), task, crashes)
 
 

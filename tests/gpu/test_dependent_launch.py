@@ -20,6 +20,13 @@ def indexing(rows, cols):
     return functools.partial(index, **packed("cuda", rows=rows, cols=cols), k=K), (rows, K), torch.int32
 
 
+def indexing_short_rows(rows, cols):
+    """The fused kernels have nothing to do, and must still end after `top_k`."""
+    arguments = packed("cuda", rows=rows, cols=cols)
+    arguments["seq_lens"] = arguments["starts"] + 10_000
+    return functools.partial(index, **arguments, k=K), (rows, K), torch.int32
+
+
 def scoring(rows, cols):
     arguments = packed("cuda", rows=rows, cols=cols) | {"seq_lens": None, "starts": None}
     return functools.partial(score, **arguments), (rows, cols), torch.float32
@@ -34,6 +41,8 @@ def scoring(rows, cols):
         (selecting, 2, 500_000),
         (indexing, 8, 20_000),
         (indexing, 256, 2**17),
+        (indexing, 2000, 20_000),
+        (indexing_short_rows, 32, 2**20),
         (scoring, 64, 20_000),
     ],
 )

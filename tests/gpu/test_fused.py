@@ -1,20 +1,23 @@
 """The fused kernels: when they are chosen, and proof that each rare path is taken. `check` runs their gate."""
 
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
-from score_calls import packed
+from score_calls import packed, paged
 
 from dsa_indexer import TopKResult, index
 from dsa_indexer.gate.cases.index.draw import sampled
 from dsa_indexer.gate.cases.top_k.patterns import PATTERNS
 from dsa_indexer.kernels.score.config import FP8
 from dsa_indexer.ops.calls import IndexCall
-from dsa_indexer.ops.index.launch import IndexVariant, describe_index, fused_variant, launch_index, shrunken_fused
+from dsa_indexer.ops.index.launch import IndexVariant, describe_index, launch_index, plan_of
 from dsa_indexer.ops.index.reference import find_index_fault, scored
+from dsa_indexer.ops.index.variants import fused_variant, shrunken_fused
 from dsa_indexer.ops.results import new_result
 from dsa_indexer.ops.score.launch import score_variants
+from dsa_indexer.ops.top_k.launch import SPILL_BYTES
 from dsa_indexer.ops.top_k.reference import order_keys
 
 DEVICE, K, COLS = "cuda", 2048, 2**17
@@ -44,15 +47,66 @@ def giving(scores, ties="first"):
     return IndexCall(queries, ones, weights, ends, K, scales, starts=ends - cols, deterministic=True, ties=ties)
 
 
+def scratch_after(call, result, variant):
+    """Runs a call of one chunk, checks the result, and returns each row's part of the scratch."""
+    plan = plan_of(call, variant=variant)
+    workspace = torch.full((plan.allocation_bytes,), 255, dtype=torch.uint8, device=DEVICE)
+    launch_index(call, result, workspace, variant)
+    assert find_index_fault(call, result) is None
+    return workspace[plan.spill_bytes :].view(torch.int32)[: plan.rows * plan.pitch].view(plan.rows, plan.pitch)
+
+
+@pytest.mark.parametrize("layout", ["packed", "paged"])
+def test_each_row_of_a_wide_call_is_stored_or_fused_by_its_own_length(layout):
+    arguments = packed(DEVICE, rows=256, cols=COLS) if layout == "packed" else paged(DEVICE, 2, 128, COLS // 64)
+    longest = plan_of(IndexCall(**arguments, k=K)).longest
+    lengths = torch.tensor([longest + 1, 5, longest, K + 1, COLS - 256, 0, 9000, longest - 1]).repeat(32).to(DEVICE)
+    starts = torch.arange(256, device=DEVICE)
+    ends = (starts + lengths).view(-1, arguments.get("next_n", 1))
+    call = IndexCall(**arguments | {"starts": starts, "seq_lens": ends}, k=K, deterministic=True)
+    parts = scratch_after(call, new_result(call.queries, 256, K), IndexVariant())
+    scores = scored(call).scores.view(torch.int32)
+    for row, length in enumerate(lengths.tolist()):
+        if length <= longest:
+            assert torch.equal(parts[row, row % 32 :][:length], scores[row, row : row + length])
+        else:
+            assert K <= parts[row, 2] <= SHIPPED.capacity, "the count of its list"
+
+
+def test_a_pack_of_many_chunks_gives_what_a_call_for_each_document_does():
+    """It is so wide that its samples are folded, and one document is long enough to have them."""
+    lengths = [3000, 7, 30_000, 2049, *[5000] * 130]
+    arguments = packed(DEVICE, rows=16, cols=sum(lengths))
+    firsts = torch.tensor([0, *lengths[:-1]]).cumsum(0).to(DEVICE)
+    ends = firsts[:, None] + torch.tensor(lengths, device=DEVICE)[:, None] - torch.arange(47, -1, -1, device=DEVICE)
+    queries, weights = arguments["queries"].repeat(402, 1, 1), torch.randn(6432, 64, device=DEVICE)
+    keys, options = arguments["keys"], {"k": K, "key_scales": arguments["key_scales"], "relative": "indices"}
+    starts = firsts.repeat_interleave(48)
+    call = IndexCall(queries, keys, weights, ends.flatten(), starts=starts, deterministic=True, **options)
+    plan = plan_of(call)
+    assert len(plan.chunks) == 3 and plan.pitch < len(keys) // SHIPPED.sparsity
+    whole = index(**call._asdict()).indices.view(len(lengths), 48, K)
+    for number, (first, length) in enumerate(zip(firsts.tolist(), lengths, strict=True)):
+        rows, own = slice(48 * number, 48 * number + 48), slice(first, first + length)
+        alone = index(queries[rows], keys[own], weights[rows], ends[number] - first, K, key_scales=call.key_scales[own])
+        assert torch.equal(whole[number], alone.indices)
+
+
+@pytest.mark.parametrize("ties", ["first", "last"])
+def test_a_folded_sample_gives_the_same_thresholds(ties):
+    scores = torch.stack([torch.randn(COLS), torch.randn(COLS).clamp(max=1), torch.full((COLS,), -torch.inf)])
+    call = giving(scores, ties)
+    configs = SHIPPED, replace(SHIPPED, always_folds=True)
+    stored, folded = (scratch_after(call, new_result(call.queries, 3, K), IndexVariant(fused=each)) for each in configs)
+    assert torch.equal(stored[:, :3], folded[:, :3])
+
+
 def paths_taken(call, config):
     """Checks the result, and counts the rows on each path from the thresholds and counts that stay in the scratch."""
     rows, cols = len(call.queries), len(call.keys)
     result = new_result(call.queries, rows, K)
-    workspace = torch.empty(rows, config.list_bytes(cols) // 4, dtype=torch.int32, device=DEVICE)
-    launch_index(call, result, workspace.view(torch.uint8), IndexVariant(fused=config))
-    assert find_index_fault(call, result) is None
-
-    key, tie_key, count = workspace[:, :3].T[..., None]
+    parts = scratch_after(call, result, IndexVariant(fused=config))
+    key, tie_key, count = parts[:, :3].T[..., None]
     column, keys = torch.arange(cols, device=DEVICE), order_keys(scored(call).scores)
     ties_pass = (column & -config.scorer.tile_keys) ^ (2**31 - 1) * (call.ties == "first") >= tie_key
     inside = (column >= call.starts[:, None]) & (column < call.seq_lens[:, None])
@@ -90,11 +144,12 @@ def test_ordinary_rows_take_every_path_of_a_shrunken_variant():
 def test_no_kernel_overwrites_lists_that_are_still_read(back_to_back):
     """Each kernel may start before the one ahead of it has ended, and all of them share one scratch."""
     calls = [IndexCall(**packed(DEVICE, rows=96, cols=20_000), k=K, deterministic=True) for _ in range(2)]
-    workspace = torch.empty(32 * SHIPPED.list_bytes(20_000), dtype=torch.uint8, device=DEVICE)
+    variant = IndexVariant(fused=SHIPPED, longest=13_000)  # which about half of the windows exceed
+    workspace = torch.empty(SPILL_BYTES + 32 * SHIPPED.list_bytes, dtype=torch.uint8, device=DEVICE)
     results = [TopKResult(new_result(workspace, 96, K).indices) for _ in range(6)]
 
     def step(number):
-        return lambda: launch_index(calls[number % 2], results[number], workspace, IndexVariant(fused=SHIPPED))
+        return lambda: launch_index(calls[number % 2], results[number], workspace, variant)
 
     step(0)()
     results[0].indices.zero_()

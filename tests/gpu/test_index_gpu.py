@@ -55,7 +55,7 @@ def test_a_prefill_of_several_chunks_takes_one_scratch_and_no_sync():
     arguments = paged("cuda", batch=2, next_n=800, width=512)
     expected = top_k(score(**arguments), arguments["seq_lens"], K, next_n=800).indices
     out = torch.empty_like(expected)
-    assert describe_index(IndexCall(**arguments, k=K)).startswith("4 x kernel ")
+    assert describe_index(IndexCall(**arguments, k=K)).startswith("2 x kernel ")
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     torch.cuda.set_sync_debug_mode("error")

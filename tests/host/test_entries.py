@@ -20,7 +20,7 @@ from dsa_indexer.ops.calls import IndexCall, ScoreCall, TopKCall
 from dsa_indexer.ops.device import SM_LIMIT
 from dsa_indexer.ops.index import api
 from dsa_indexer.ops.index.launch import IndexVariant, fused_config_for, launch_index
-from dsa_indexer.ops.score.launch import launch_score, score_variants
+from dsa_indexer.ops.score.launch import launch_score, model_of, score_variants
 
 ROWS, K = 12, 7
 
@@ -176,7 +176,11 @@ def test_top_ks_kernel_gets_every_argument(launches):
     params = {
         "scores": scores.data_ptr(),
         "row_stride": 404,
-        "rows": ROWS,
+        "first_row": 0,
+        "end_row": ROWS,
+        "origin_mask": 0,
+        "max_length": 99,
+        "signals": 0,
         "k": K,
         "tie_flip": 2**31 - 1,
         "deterministic": 1,
@@ -229,7 +233,7 @@ def test_the_scorer_gets_every_argument(launches):
         **{"keys.requests.table_rows": 7, "windows.cols": 640, "min_length": 1, "tiling.rows_per_request": 3},
     }
     assert_includes(launches[0], {f"scoring.params.{name}": value for name, value in params.items()})
-    output = {"rows": 12, "width": 640, "masks": 0, "from_start": 0, **table("scores", out, 641, 1)}
+    output = {"rows": 12, "width": 640, "masks": 0, "origin_mask": 0, **table("scores", out, 641, 1)}
     assert_includes(launches[0], {f"output.{name}": value for name, value in output.items()})
 
 
@@ -247,6 +251,56 @@ def test_the_next_kernel_may_start_early_only_after_scores_that_index_keeps_to_i
     score(**scoring(False))
     index(**scoring(False), k=K, return_values=True)
     assert [launch["output.is_scratch"] for launch in launches[:2]] == [0, 1]
+
+
+def test_only_the_last_kernel_of_a_call_in_chunks_holds_the_next_one_back(launches):
+    arguments = scoring(False) | {"k": K}
+    index(**arguments, workspace=ints(4 * 256, dtype=torch.uint8))
+    assert [launch["scoring.params.follows_own"] for launch in launches[::2]] == [0, 1, 1]
+    assert [launch["params.signals"] for launch in launches[1::2]] == [1, 1, 0]
+    launches.clear()
+    config = fused_config_for(IndexCall(**arguments))
+    fused(**arguments, workspace=ints(6 * config.list_bytes, dtype=torch.uint8))
+    assert [launch["params.signals"] for launch in launches[1::3]] == [1, 1]
+    assert [launch["signals"] for launch in launches[2::3]] == [1, 0]
+
+
+def test_each_window_of_a_chunk_has_one_owner_and_lies_in_its_own_part_of_the_scratch(launches):
+    arguments = scoring(False) | {"k": K}
+    part = fused_config_for(IndexCall(**arguments)).list_bytes
+    workspace = ints(6 * part, dtype=torch.uint8)
+    fused(**arguments, workspace=workspace)
+    scorer, selector, lister = launches[3:]
+    assert scorer["scoring.params.tiling.first_row"] == selector["params.first_row"] == lister["lists.first_row"] == 6
+    assert scorer["scoring.params.max_length"] == selector["params.max_length"] == lister["lists.min_length"] - 1 == K
+    assert scorer["output.origin_mask"] == selector["params.origin_mask"] == -32
+    addresses = {scorer["output.scores.address"], selector["params.scores"], lister["lists.table.address"]}
+    assert addresses == {workspace.data_ptr() - 6 * part}
+
+
+@pytest.mark.parametrize(("cols", "folds"), [(32 * 8192, 0), (32 * 8193, 1)])
+def test_a_sample_is_folded_if_it_might_not_fit(launches, cols, folds):
+    fused(
+        queries=torch.zeros(2, 3, 64).half(),
+        keys=torch.zeros(64).half().expand(cols, -1),
+        weights=None,
+        seq_lens=None,
+        k=K,
+    )
+    assert (launches[2]["lists.table.row_stride"], launches[2]["lists.folds"]) == (128 + 4 * 8192, folds)
+
+
+@pytest.mark.parametrize(
+    ("rows", "table_rows", "next_n", "finds"), [(12, 4, 1, 1), (12, 12, 1, 0), (300, 999, 1, 1), (12, 2, 3, 0)]
+)
+def test_runs_are_sought_where_rows_that_name_their_requests_must_or_may_share_them(
+    launches, rows, table_rows, next_n, finds
+):
+    queries, keys = torch.zeros(rows, 32, 64).half(), torch.zeros(5, 64, 64).half()
+    call = ScoreCall(queries, keys, None, None, None, ints(table_rows, 2), next_n=next_n, requests=ints(rows // next_n))
+    score(**call._asdict())
+    assert launches[0]["scoring.params.tiling.finds_runs"] == finds
+    assert (model_of(call)[-1] == rows) == finds
 
 
 @pytest.mark.parametrize(("limit", "blocks"), [(None, 132), (112, 112), (500, 132)])
@@ -329,5 +383,5 @@ def test_any_shape_gets_a_legal_grid(launches, config, per_request, requests, pa
     assert shares == (sms, sms) if sms < 132 else shares in [(132, 132), (128, 160)]
     assert (request_tiles - 1) * tile_rows < per_request <= request_tiles * tile_rows
     assert grid["row_tiles"] == requests * request_tiles <= waves * per_wave and not left_over
-    assert per_wave <= config.max_items
+    assert per_wave <= config.max_items and per_wave << grid["measuring_shift"] <= config.threads
     assert per_wave * (-(-cols // config.tile_keys) + grid["item_cost"]) + sms < 2**31

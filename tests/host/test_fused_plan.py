@@ -1,24 +1,14 @@
-"""The fused kernels without a GPU: their sizes, their chunks, and the arguments that they are passed by position."""
+"""The fused kernels without a GPU: their sizes, and the odds of their threshold."""
 
 import itertools
 import math
 from dataclasses import replace
 
 import pytest
-import torch
 
 from dsa_indexer.kernels.index.config import MAXIMA
 from dsa_indexer.kernels.score.config import DIMS, FP8
-from dsa_indexer.ops.calls import IndexCall
-from dsa_indexer.ops.index.launch import (
-    MAX_INDEX_COLS,
-    SCRATCH_BYTES,
-    IndexVariant,
-    fused_variant,
-    plan_of,
-    sample_rank,
-    shrunken_fused,
-)
+from dsa_indexer.ops.index.variants import fused_variant, sample_rank, shrunken_fused
 from dsa_indexer.ops.score.launch import score_variants
 
 
@@ -49,14 +39,6 @@ def test_a_threshold_is_almost_never_too_high_or_too_low(k):
     assert sampled(k, range(rank, min(k, 150 + rank // 10) + 1)) < config.risk
     with_shared_piles = 1.15 * -MAXIMA * math.log(1 - rank / MAXIMA)
     assert (config.capacity - config.scorer.tile_keys) * chance > with_shared_piles + 5 * math.sqrt(rank)
-
-
-@pytest.mark.parametrize(("cols", "chunk_rows"), [(2**15, 2048), (2**20, 912), (MAX_INDEX_COLS, 32)])
-def test_a_chunk_holds_the_lists_of_many_rows(cols, chunk_rows):
-    queries, keys = torch.empty(8192, 64, 128, device="meta"), torch.empty(cols, 128, device="meta")
-    planned = plan_of(IndexCall(queries, keys, None, None, 2048), variant=IndexVariant(fused=config_of(2048)))
-    assert planned.chunk_rows == chunk_rows
-    assert 4 * planned.pitch * chunk_rows <= planned.allocation_bytes == SCRATCH_BYTES
 
 
 @pytest.mark.parametrize(

@@ -11,11 +11,12 @@ from dsa_indexer.kernels.archs import ARCHS
 from dsa_indexer.ops.calls import IndexCall, scoring_of
 from dsa_indexer.ops.device import Target
 from dsa_indexer.ops.index import api
+from dsa_indexer.ops.index import launch as index_launch
 from dsa_indexer.ops.index import reference as verify
-from dsa_indexer.ops.index.launch import MAX_INDEX_COLS, IndexVariant, _cut, _plan
+from dsa_indexer.ops.index.launch import MAX_INDEX_COLS, IndexVariant, _plan
 from dsa_indexer.ops.index.reference import find_index_fault, index_reference, take_rows
 from dsa_indexer.ops.results import TopKResult
-from dsa_indexer.ops.score.launch import score_variants
+from dsa_indexer.ops.score import launch as score_launch
 from dsa_indexer.ops.score.reference import write_windows
 from dsa_indexer.ops.top_k import launch
 from dsa_indexer.ops.top_k.launch import choose_top_k, top_k_grid
@@ -128,41 +129,57 @@ def test_a_row_may_fill_the_scratch_but_no_more():
 
 @pytest.fixture
 def h100_plan(monkeypatch):
-    monkeypatch.setattr(launch, "target_of", lambda device: Target("sm_90a", 132))
+    for module in launch, score_launch:
+        monkeypatch.setattr(module, "target_of", lambda device: Target("sm_90a", 132))
+    monkeypatch.setattr(launch, "stream_target", lambda *block: Target("sm_90a", 132))
+    monkeypatch.setattr(index_launch, "top_k_planner", launch.top_k_planner.__wrapped__)
 
-    def plan(rows, request_rows, cols, packed=True, available=128 * MIB):
-        model = torch.bfloat16, 128, 64, None if packed else 64, request_rows
-        chunked = IndexVariant(scorer=score_variants("bfloat16", 128, 64, "packed", "sm_90a")[0])
-        return _plan.__wrapped__(
-            rows, rows // request_rows, cols, 2048, model, torch.device("cuda"), available, chunked
-        )
+    def plan(rows, request_rows, cols, available=128 * MIB, dtype=torch.bfloat16, ragged=False):
+        """The keys are packed if all rows share them."""
+        model = dtype, 128, 64, None if request_rows == rows else 64, request_rows
+        return _plan.__wrapped__(rows, cols, 2048, model, ragged, torch.device("cuda"), available, IndexVariant())
 
     return plan
 
 
 @pytest.mark.parametrize(
-    ("rows", "request_rows", "cols", "is_packed", "sizes"),
+    ("rows", "request_rows", "cols", "sizes"),
     [
-        (1024, 1, 2**17, True, [176] * 5 + [144]),
-        (8192, 8192, 2**20, False, [16] * 512),
-        (400, 200, 2**17, False, [112, 88] * 2),
-        (48, 1, 2**20, False, [24, 24]),
-        (256, 4, 160 * 1024, False, [128, 128]),
-        (24, 1, 2**20, True, [24]),
-        (7, 7, 2**23, True, [3, 3, 1]),
+        (1024, 1024, 2**17, [176] * 5 + [144]),
+        (400, 200, 2**17, [112, 88] * 2),
+        (256, 4, 160 * 1024, [128, 128]),
+        (24, 24, 2**20, [24]),
+        (8192, 8192, 2**14, [1648] * 4 + [1600]),
     ],
 )
-def test_chunks_are_even_and_whole_tiles(h100_plan, rows, request_rows, cols, is_packed, sizes):
-    plan = h100_plan(rows, request_rows, cols, is_packed)
-    assert [chunk.stop - chunk.start for chunk in _cut(rows, request_rows, plan.chunk_rows)] == sizes
+def test_chunks_are_even_and_whole_tiles(h100_plan, rows, request_rows, cols, sizes):
+    assert [end - first for first, end in h100_plan(rows, request_rows, cols).chunks] == sizes
 
 
-def test_every_shape_fits_its_allocation(h100_plan):
-    for rows, cols in itertools.product((1, 3, 64, 1000, 8192), (0, 1, 4001, 16384, 70_001, 2**20, MAX_INDEX_COLS)):
-        plan = h100_plan(rows, 1, cols)
-        assert plan.pitch >= cols and plan.pitch % 32 == 0
-        assert plan.spill_bytes + 4 * plan.chunk_rows * plan.pitch <= plan.allocation_bytes <= 128 * MIB
-        assert plan.spill_bytes == 32 * MIB or cols <= 16384
+@pytest.mark.parametrize("dtype", [FP8, torch.bfloat16])
+def test_every_shape_fits_its_allocation(h100_plan, dtype):
+    widths = (0, 1, 4001, 16384, 33_000, 70_001, 2**20, MAX_INDEX_COLS)
+    for rows, cols, room in itertools.product((1, 3, 64, 1000, 8192, 10**5), widths, (128 * MIB, 0)):
+        room = room or 32 * MIB + 4 * (cols // 32 + 1) * 32  # the least that is promised to do
+        plan = h100_plan(rows, 1, cols, room, dtype, ragged=True)
+        assert plan.pitch % 32 == 0
+        if plan.fused:
+            assert 2048 < plan.longest <= plan.pitch - 32 and 4 * plan.pitch >= plan.fused.list_bytes
+        else:
+            assert plan.longest == cols <= plan.pitch
+        assert plan.spill_bytes + 4 * plan.chunk_rows * plan.pitch <= min(plan.allocation_bytes, room)
+        assert plan.selection(0).grid.scratch_bytes <= plan.spill_bytes
+
+
+@pytest.mark.parametrize("dtype", [FP8, torch.bfloat16])
+def test_a_pack_takes_chunks_for_its_rows_and_not_for_its_width(h100_plan, dtype):
+    plans = [h100_plan(*[4096 * documents] * 3, dtype=dtype, ragged=True) for documents in (10, 100, 1000)]
+    assert all(plan.longest >= 14 * 1024 and plan.chunk_rows > 1800 for plan in plans)
+
+
+def test_a_wide_decode_step_is_one_chunk_that_stores_any_usual_window(h100_plan):
+    plan = h100_plan(64, 2, 2**20, dtype=FP8, ragged=True)
+    assert plan.chunks == [(0, 64)] and plan.fused and plan.longest > 390_000
 
 
 @pytest.mark.parametrize("arch", ARCHS)
@@ -188,7 +205,7 @@ def test_small_calls_take_little_and_a_growing_prefill_one_size(h100_plan):
     assert {h100_plan(1, 1, 2**14 * step).allocation_bytes for step in range(2, 65)} == {36 * MIB}
     assert {h100_plan(128, 1, 2**14 * step).allocation_bytes for step in range(2, 65)} == {128 * MIB}
     with pytest.raises(ValueError, match=f"workspace must have at least {33 * MIB} bytes, got {MIB}"):
-        h100_plan(100, 1, 2**18, available=MIB)
+        h100_plan(50, 1, 2**18, available=MIB)
 
 
 def test_the_checker_finds_the_row_in_a_call_that_it_takes_in_parts(monkeypatch):

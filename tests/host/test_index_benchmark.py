@@ -7,13 +7,15 @@ import dsa_indexer
 from scripts.benchmark import clocks
 from scripts.benchmark.command import main
 from scripts.benchmark.index import workload
-from scripts.benchmark.index.suites import INDEX_SUITES
+from scripts.benchmark.index.search import at_random
+from scripts.benchmark.index.suites import INDEX_SUITES, OUR_WAYS
 from scripts.benchmark.index.workload import INDEX_KERNELS, index_configs
 from scripts.benchmark.measure import measure, prepare
 from scripts.benchmark.results import Measurement, Results
+from scripts.benchmark.score.inputs import make_inputs
 from scripts.benchmark.score.suites import ScoreCase
 from scripts.benchmark.score.workload import SCORE_KERNELS
-from scripts.benchmark.table import summarize
+from scripts.benchmark.table import summarize, to_markdown
 from scripts.benchmark.tasks import Task
 
 TINY = ScoreCase("prefill", 1, 3, 70, 32, k=9)
@@ -53,7 +55,39 @@ def test_changing_shapes_are_answered_right(page_size, monkeypatch):
     requests, tokens = (8, 1) if page_size else (1, 8)
     case = ScoreCase("eager", requests, tokens, 200, 4, page_size=page_size, k=9, changing=True)
     *_, row = measure(Task("index-host", case, list(INDEX_KERNELS), "host", rounds=2, device="cpu"))
-    assert all(map(row.time, INDEX_KERNELS)), row.times
+    assert all(map(row.time, INDEX_KERNELS.keys() - {"each_request"})), row.times
+
+
+def test_eager_calls_are_timed_to_their_end():
+    *_, row = measure(Task("index-eager", TINY._replace(requests=2), list(OUR_WAYS), "eager", rounds=2, device="cpu"))
+    assert all(map(row.time, OUR_WAYS)), row.times
+
+
+def test_requests_share_pages_or_have_unequal_rows_as_their_case_says():
+    case = ScoreCase("decode", 16, 4, 1280, 4, page_size=64)
+    table = make_inputs(case._replace(keys="shared"), "cpu").table
+    assert [len(column.unique()) for column in table.T] == [2] * 18 + [16] * 2
+    arguments = make_inputs(case._replace(by_row=True), "cpu").arguments()
+    tokens = arguments["requests"].bincount()
+    assert tokens.sum() == 64 and tokens.min() >= 1 and len(tokens.unique()) > 2
+    assert (arguments["seq_lens"][tokens.cumsum(0) - 1] == 1280).all()
+
+
+@pytest.mark.usefixtures("eager_graphs")
+def test_the_search_follows_its_seed_over_every_kind_of_batch(monkeypatch):
+    monkeypatch.setattr(clocks, "GRAPH_LAUNCHES", 1)
+    cases = at_random(3).cases
+    assert cases == at_random(3).cases != at_random(4).cases
+    assert len({(case.group, case.lengths, case.heads, case.page_size) for case in cases}) == 4 * 3 * 3
+    for case in sorted((case for case in cases if case.requests > 1), key=lambda case: case.rows * case.cols)[:6]:
+        assert times_of(case, *OUR_WAYS) == dict.fromkeys(OUR_WAYS, 32.0), case
+
+
+def test_the_search_prints_how_to_repeat_its_worst_case():
+    times = [{"ours": 10.0, "two_calls": two_calls, "each_request": "-"} for two_calls in (11.0, 8.0)]
+    rows = [Measurement("index-search", TINY._replace(cols=70 + i), each, 100, 0) for i, each in enumerate(times)]
+    markdown = to_markdown(Results("H100", "", "", 100.0, rows))
+    assert "--suite index-search --cases 'prefill 1x3x71 h32 fp8 packed k9$'" in markdown
 
 
 def test_the_main_cases_have_their_k_and_the_binaries_of_all_three_kernels():

@@ -11,11 +11,14 @@ from dsa_indexer.gate.cases.index import suite
 from dsa_indexer.kernels.index.config import IndexConfig
 from dsa_indexer.kernels.score.config import ScoreConfig
 from dsa_indexer.kernels.top_k.config import TopKConfig
-from dsa_indexer.ops.calls import scoring_of, selection_of
+from dsa_indexer.ops.calls import scoring_of, selection_of, shape_of
 from dsa_indexer.ops.index import launch
-from dsa_indexer.ops.index.launch import _run_chunk, _scores_in, _take, plan_of
+from dsa_indexer.ops.index.launch import plan_of
+from dsa_indexer.ops.index.reference import fill_rows, take_rows
+from dsa_indexer.ops.results import rows_of
 from dsa_indexer.ops.score.reference import write_windows
 from dsa_indexer.ops.top_k.reference import fill_reference, top_k_windows
+from dsa_indexer.ops.windows import bounds
 
 FAMILY = suite.SAMPLE[-1]
 CASES = {case.name: case for case in FAMILY.cases()}
@@ -45,47 +48,49 @@ def test_it_adds_only_the_fused_binaries_to_the_other_samples():
 def keeping(*names):
     """A chunk that takes these from the start of the call, and not from its own rows."""
 
-    def take(call, chunk, *sizes, right=_take):
-        first = right(call, slice(0, chunk.stop - chunk.start), *sizes)
-        return right(call, chunk, *sizes)._replace(**{name: getattr(first, name) for name in names})
+    def fill(call, result, rows, scratch):
+        first = take_rows(call, slice(0, rows.stop - rows.start))
+        part = take_rows(call, rows)._replace(**{name: getattr(first, name) for name in names})
+        fill_rows(part, rows_of(result, rows), slice(0, len(part.queries)), scratch)
 
-    return "_take", take
+    return fill
 
 
 def scoring_from(least):
     """A scorer that skips the windows of under `least(k)` columns."""
 
-    def run_chunk(call, result, scratch, plan, *_, **__):
-        scores = _scores_in(scratch, call.queries, len(call.queries), plan)
-        before, selection = scores.clone(), selection_of(call, scores)
+    def fill(call, result, rows, scratch):
+        part = take_rows(call, rows)
+        scores = scratch[: len(part.queries)]
+        before, selection = scores.clone(), selection_of(part, scores)
         start, end = top_k_windows(selection)
         skipped = end - start < least(call.k)
-        write_windows(scoring_of(call), scores)[skipped] = before[skipped]
-        fill_reference(selection, result)
+        write_windows(scoring_of(part), scores)[skipped] = before[skipped]
+        fill_reference(selection, rows_of(result, rows))
 
-    return "_run_chunk", run_chunk
+    return fill
 
 
-def storing_past_the_scores(call, result, scratch, plan, *rest, right=_run_chunk, **options):
-    right(call, result, scratch, plan, *rest, **options)
-    scores = _scores_in(scratch, call.queries, len(call.queries), plan)
-    scores.as_strided((1,), (1,), scores.storage_offset() + len(scores) * scores.stride(0)).zero_()
+def storing_past_the_scores(call, result, rows, scratch):
+    fill_rows(call, result, rows, scratch)
+    scratch.as_strided((1,), (1,), scratch.storage_offset() + len(scratch) * scratch.stride(0)).zero_()
 
 
 PLANTED = {
-    **{name: ("requests_across_chunks", *keeping(name)) for name in ("next_n", "key_table", "page_table", "offsets")},
-    "starts": ("sorted_rows", *keeping("starts")),
-    "skips a window of k + 1": ("windows_around_k", *scoring_from(lambda k: k + 2)),
-    "skips although values are wanted": ("windows_around_k", *scoring_from(lambda k: k + 1)),
-    "requests": ("option_chunks", *keeping("requests")),
-    "skips although masked scores are dropped": ("option_masked", *scoring_from(lambda k: k + 1)),
-    "stores past the scratch": ("ordinary", "_run_chunk", storing_past_the_scores),
+    **{name: ("requests_across_chunks", keeping(name)) for name in ("seq_lens", "key_table", "page_table", "offsets")},
+    "starts": ("sorted_rows", keeping("starts")),
+    "skips a window of k + 1": ("windows_around_k", scoring_from(lambda k: k + 2)),
+    "skips although values are wanted": ("windows_around_k", scoring_from(lambda k: k + 1)),
+    "requests": ("option_chunks", keeping("requests")),
+    "runs of requests": ("runs_across_chunks", keeping("requests")),
+    "skips although masked scores are dropped": ("option_masked", scoring_from(lambda k: k + 1)),
+    "stores past the scratch": ("ordinary", storing_past_the_scores),
 }
 
 
-@pytest.mark.parametrize(("case", "name", "faulty"), PLANTED.values(), ids=PLANTED)
-def test_a_planted_fault_is_caught(case, name, faulty, monkeypatch):
-    monkeypatch.setattr(launch, name, faulty)
+@pytest.mark.parametrize(("case", "faulty"), PLANTED.values(), ids=PLANTED)
+def test_a_planted_fault_is_caught(case, faulty, monkeypatch):
+    monkeypatch.setattr(launch, "fill_rows", faulty)
     assert faults_of(case)
 
 
@@ -103,6 +108,19 @@ def test_reading_only_the_low_half_is_caught_in_chunks_and_fused(name, argument,
     assert any(config.label in fault for config in CONFIGS if type(config) is IndexConfig) == fused
 
 
+def test_one_case_gives_both_top_k_and_the_fused_kernels_rows_at_the_line_between_them(monkeypatch):
+    offsets = []
+
+    def measure(call, result, workspace, variant):
+        if variant.fused:
+            start, end = bounds(call, *shape_of(call), "cpu")
+            offsets.append(set((end - start - plan_of(call, workspace.nbytes, variant).longest).tolist()))
+
+    monkeypatch.setattr(suite, "launch_index", measure)
+    runner.sanitize_case(FAMILY, CASES["stored_beside_fused"], CONFIGS, "cpu", "memcheck")
+    assert offsets and all(each >= {-1, 0, 1} for each in offsets)
+
+
 def test_lengths_that_are_fixed_at_capture_are_caught(monkeypatch):
     def frozen(step, device):
         return functools.partial(step.func, step.args[0]._replace(seq_lens=step.args[0].seq_lens + 0), *step.args[1:])
@@ -116,7 +134,7 @@ def test_memory_that_creeps_is_caught(monkeypatch):
     assert "from (0, 1) to (0, 63)" in faults_of("creeping_memory")[0]
 
 
-@pytest.mark.parametrize(("tool", "launches", "fused"), [("memcheck", 56, 28), ("racecheck", 4, 4)])
+@pytest.mark.parametrize(("tool", "launches", "fused"), [("memcheck", 80, 40), ("racecheck", 6, 6)])
 def test_the_sanitizers_watch_few_launches(tool, launches, fused, monkeypatch):
     plans = []
 

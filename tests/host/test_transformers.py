@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import re
 import warnings
 
 import mutants
@@ -265,7 +266,8 @@ def test_a_patched_model_compiles_to_one_graph_with_the_ops(family, dtype):
     torch.compiler.reset()
     attention.compile(fullgraph=True, backend=lambda graph, _: graphs.append(graph.code) or graph)
     assert_close(model(tokens, use_cache=False).logits, expected)
-    assert "dsa_indexer.top_k" in graphs[0] and ("dsa_indexer.score" in graphs[0]) == (dtype is torch.bfloat16)
+    scoring = ["index"] if indexers.VERSION >= (5, 26) else ["score", "top_k"]
+    assert re.findall(r"ops\.dsa_indexer\.(\w+)", graphs[0]) == (scoring if dtype is torch.bfloat16 else ["top_k"])
 
 
 def test_a_failing_indexer_leaves_torch_topk_alone():
@@ -335,7 +337,7 @@ def sorted_for_itself(q, k, w):
     [
         (gated_after_widening, ["top_k"], "does not multiply its queries and keys as they are"),
         (gated_in_place, ["top_k"], "does not multiply its queries and keys as they are"),
-        (with_inputs_overwritten, ["score", "top_k"], None),
+        (with_inputs_overwritten, ["score", "top_k", "index"], None),
         (sorted_for_itself, [], "keeps its own scoring and selection"),
     ],
 )

@@ -1,12 +1,15 @@
 """The cases on which `index` is measured."""
 
-from ..score.suites import MAIN_ROUNDS, ROUNDS, SCORE_SUITES, ScoreCase, decode, prefill
+from ..score.suites import MAIN_ROUNDS, ROUNDS, SCORE_SUITES, ScoreCase, decode, prefill, train
 from ..tasks import PEERS, K, TimedSuite
+
+OUR_WAYS = ("ours", "two_calls", "each_request")
 
 _OTHER_K = {
     "prefill 1x4096x65536 h64 fp8 packed": 512,
     "train 1x8192x8192 h64 bfloat16 packed": 512,
     "decode 64x1x8192 h64 fp8 page64": 512,
+    "decode 32x6x32768 h64 fp8 page64": 512,
     "decode 256x1x16384 h32 fp8 page64": 1024,
 }
 
@@ -15,7 +18,26 @@ def _selecting(*cases: ScoreCase) -> list[ScoreCase]:
     return [case._replace(k=2048) for case in cases]
 
 
-_MAIN = [case._replace(k=_OTHER_K.get(case.name, 2048)) for case in SCORE_SUITES["score"].cases]
+def _of_score(suite: str) -> list[ScoreCase]:
+    return [case._replace(k=_OTHER_K.get(case.name, 2048)) for case in SCORE_SUITES[suite].cases]
+
+
+_MAIN = _of_score("score")
+_RAGGED = _of_score("score-ragged")
+_UNEQUAL = [
+    ScoreCase("prefill", requests, tokens, cols, heads, page_size=64, k=2048, by_row=by_row)
+    for requests, tokens, cols, heads in ((16, 256, 32 * K, 32), (8, 256, 128 * K, 64), (32, 32, 8 * K, 64))
+    for by_row in (False, True)
+]
+_HELD = [
+    case._replace(held=held)
+    for case in _selecting(prefill(4 * K, 32 * K, 64), prefill(2 * K, 128 * K, 32), prefill(8 * K, 8 * K, 64))
+    for held in (False, True)
+]
+_PACKS = [
+    *_selecting(train(4 * K, 4 * K, 64, documents=6), train(4 * K, 4 * K, 64, documents=63)),
+    *(ScoreCase("prefill", documents, 2 * K, 2 * K, 32, k=512) for documents in (5, 50, 500)),
+]
 _SCORES = [
     case._replace(keys=keys)
     for case in _selecting(prefill(K, 128 * K, 64), decode(16, 1, 128 * K, 64))
@@ -31,7 +53,7 @@ _LARGE = _selecting(
     ScoreCase("prefill", 16, 256, 32 * K, 32),
     decode(64, 2, K * K, 64, "short"),
 )
-# The cases of `score-host` are one chunk. These take the fused kernels on Hopper, in all of their changing shapes too.
+# On Hopper these launch the fused kernels as well, in all of their changing shapes. Those of `score-host` do not.
 _FUSED_EAGER = [
     case._replace(group="fused", changing=changing)
     for changing in (False, True)
@@ -41,6 +63,9 @@ _EAGER = _selecting(*SCORE_SUITES["score-host"].cases, *_FUSED_EAGER)
 
 INDEX_SUITES = {
     "index": TimedSuite(_MAIN, ("ours", "ordered", "two_calls", PEERS), rounds=MAIN_ROUNDS),
+    "index-ragged": TimedSuite(_RAGGED, (*OUR_WAYS, PEERS), rounds=MAIN_ROUNDS),
+    "index-eager": TimedSuite(_RAGGED + _PACKS, OUR_WAYS, clock="eager", rounds=ROUNDS),
+    "index-disturbed": TimedSuite(_UNEQUAL + _HELD, rounds=ROUNDS),
     "index-scores": TimedSuite(list(dict.fromkeys(_SCORES)), rounds=ROUNDS),
     "index-scaling": TimedSuite(_selecting(*SCORE_SUITES["score-scaling"].cases) + _LARGE, rounds=ROUNDS),
     "index-fused": TimedSuite(_MAIN + _LARGE[1:], ("ours", "fused", "two_calls"), rounds=ROUNDS),

@@ -28,6 +28,7 @@ from ..workload import Launch, Way
 IndexAdapter = Callable[[ScoreInputs, Tensor], list[Launch]]
 
 _FP32_SELECTORS = ("gvr2", "sglang", "deepselect")  # without cuDNN's, whose scratch is a multiple of the scores
+_MOST_SCORES = 2**32  # of a pack's matrix, which grows with the square of its documents
 
 
 def ours(inputs: ScoreInputs, out: Tensor) -> list[Launch]:
@@ -46,7 +47,7 @@ def allocating(inputs: ScoreInputs, out: Tensor) -> list[Launch]:
 
 
 def fused(inputs: ScoreInputs, out: Tensor) -> list[Launch]:
-    """Launch the fused kernels, also where `index` would not choose them. The CPU has only the reference."""
+    """Give the fused kernels every row, also those that `index` would store. The CPU has only the reference."""
     call = IndexCall(**_arguments(inputs), deterministic=False)
     config = fused_config_for(call) if out.is_cuda else None
     if out.is_cuda and config is None:
@@ -55,13 +56,41 @@ def fused(inputs: ScoreInputs, out: Tensor) -> list[Launch]:
 
 
 def two_calls(inputs: ScoreInputs, out: Tensor) -> list[Launch]:
-    """Call `score` and then `top_k`, with the whole matrix of scores between them."""
+    """Call `score` and then `top_k`, with the whole matrix of scores between them, if there is room for it."""
+    if not _has_room(inputs):
+        return []
     scores = inputs.empty_scores()
     score = functools.partial(dsa_indexer.score, **inputs.arguments(), out=scores)
     shared = ("seq_lens", "k", "starts", "next_n", "offsets")
     options = {name: value for name, value in _arguments(inputs).items() if name in shared}
     select = functools.partial(dsa_indexer.top_k, scores, **options, deterministic=False, out=out)
     return [_in_turn(score, select)]
+
+
+def each_request(inputs: ScoreInputs, out: Tensor) -> list[Launch]:
+    """Call `index` once for each request, with no more keys or pages than it has. The host must know the lengths."""
+    case = inputs.case
+    if case.requests == 1 or case.changing:
+        return []
+    whole = inputs.arguments()
+    calls = []
+    first_row = 0
+    first_key = 0
+    lengths = inputs.lengths.tolist()
+    for request, tokens in enumerate(inputs.requests.bincount().tolist()):
+        length = lengths[request]
+        rows = slice(first_row, first_row + tokens)
+        own: dict[str, Any] = {"queries": inputs.queries[rows], "weights": inputs.weights[rows], "next_n": tokens}
+        own["seq_lens"] = inputs.lengths[request : request + 1]
+        stored = {name: whole[name] for name in ("keys", "key_scales") if name in whole}
+        if case.page_size and inputs.table is not None:
+            own |= stored | {"key_table": inputs.table[request : request + 1, : -(-length // case.page_size)]}
+        else:
+            own |= {name: tensor[first_key : first_key + length] for name, tensor in stored.items()}
+        calls.append(functools.partial(dsa_indexer.index, **own, k=out.shape[1], deterministic=False, out=out[rows]))
+        first_row += tokens
+        first_key += length
+    return [lambda: [call() for call in calls]]
 
 
 def today(inputs: ScoreInputs, out: Tensor) -> list[Launch]:
@@ -79,6 +108,7 @@ INDEX_KERNELS: dict[str, IndexAdapter] = {
     "ordered": ordered,
     "allocating": allocating,
     "two_calls": two_calls,
+    "each_request": each_request,
     "fused": fused,
 }
 
@@ -86,6 +116,10 @@ INDEX_KERNELS: dict[str, IndexAdapter] = {
 def find_index_peers() -> dict[str, IndexAdapter]:
     """Return `today`, if a scorer and a top-k of the peers are on the path."""
     return {"today": today} if find_score_peers() and _selectors() else {}
+
+
+def _has_room(inputs: ScoreInputs) -> bool:
+    return inputs.is_paged or inputs.case.rows * len(inputs.keys) <= _MOST_SCORES
 
 
 def _selectors() -> list[Adapter]:
@@ -105,12 +139,15 @@ def _in_turn(first: Launch, second: Launch) -> Launch:
 
 
 class IndexWorkload(ScoreWorkload):
-    """The layers of `score`, which are all selected into the same buffer."""
+    """The layers of `score`, which all use the same buffers for their scores and their indices."""
 
     def __init__(self, task: Task) -> None:
         super().__init__(task)
         self._out = torch.empty(task.case.rows, task.case.k, dtype=torch.int32, device=task.device)
         self.moved_bytes = self.read_bytes + self._out.nbytes
+        if "two_calls" in task.kernels and _has_room(self.layers[0]):
+            room = self.layers[0].empty_scores().flatten()
+            self.layers = [layer._replace(room=room) for layer in self.layers]
 
     def ways(self, kernel: str, inputs: ScoreInputs) -> list[Way]:
         adapter = INDEX_KERNELS.get(kernel) or find_index_peers()[kernel]

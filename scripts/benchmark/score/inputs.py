@@ -17,6 +17,8 @@ from .suites import FP8, ScoreCase
 _ON_DISTINCT_KEYS = {"recency": "widening", "periodic": "stripes", "masked": "wide-mask"}
 _ON_EQUAL_KEYS = {"rising": "ramp", "equal": "constant"}
 _AGAINST_THE_SAMPLE = {"high-sample": 100.0, "low-sample": 0.01}  # of the fused kernels, which score such rows again
+_SHARERS = 8  # with `shared` keys, so many neighbouring requests have a prefix in common
+_SHARED_PART = 0.9
 
 
 class ScoreInputs(NamedTuple):
@@ -28,6 +30,7 @@ class ScoreInputs(NamedTuple):
     lengths: Tensor  # of each request
     starts: Tensor  # of each row, among `keys`
     windows: Tensor  # each row's length
+    requests: Tensor  # of each row
     cache: Tensor | None = None  # bytes: a page holds its keys, then their scales
     table: Tensor | None = None
     room: Tensor | None = None  # for the scores, if so many inputs are alive that they must share it
@@ -45,6 +48,8 @@ class ScoreInputs(NamedTuple):
         else:
             keys, scales = _split_pages(self.case, self.cache, self.keys)
             arguments |= {"keys": keys, "seq_lens": self.lengths, "key_table": self.table, "next_n": self.case.tokens}
+            if self.case.by_row:
+                arguments |= {"seq_lens": self.windows, "requests": self.requests, "next_n": 1}
         if self.case.dtype == FP8:
             arguments["key_scales"] = scales
         return arguments
@@ -92,14 +97,34 @@ def make_inputs(case: ScoreCase, device: str) -> ScoreInputs:
     keys = torch.randn(total, case.dim, device=device, dtype=torch.bfloat16 if case.dtype == FP8 else dtype).to(dtype)
     spread = 0.4 if case.dtype == FP8 else 0
     scales = 1 + spread * torch.rand(total, device=device)
-    if case.keys != "bell":
+    if case.keys == "shared":
+        for packed in keys.view(torch.uint8), scales:
+            _share_prefixes(case, packed[: case.requests * case.cols].unflatten(0, (case.requests, case.cols)), 1)
+    elif case.keys != "bell":
         weights = weights.abs()  # so that a larger scale gives a larger score
         keys, scales = _shape_scores(case, keys, scales)
     lengths = lengths.to(device, torch.int32)
-    starts = (lengths.cumsum(0) - lengths).int().repeat_interleave(case.tokens)
-    windows = (lengths[:, None] + torch.arange(1 - case.tokens, 1, device=device)).int().flatten()
-    inputs = ScoreInputs(case, queries, weights, keys, scales, lengths, starts, windows)
+    tokens = _count_tokens(case).to(device)
+    requests = torch.repeat_interleave(tokens).int()
+    starts = (lengths.cumsum(0) - lengths).int()[requests]
+    later_rows = tokens.cumsum(0)[requests] - 1 - torch.arange(case.rows, device=device)
+    windows = (lengths[requests] - later_rows).int()
+    inputs = ScoreInputs(case, queries, weights, keys, scales, lengths, starts, windows, requests)
     return _scatter_into_pages(inputs, case.page_size) if case.page_size else inputs
+
+
+def _count_tokens(case: ScoreCase) -> Tensor:
+    """Count each request's rows. Those of a case `by_row` are cut at random places."""
+    if not case.by_row:
+        return torch.full((case.requests,), case.tokens)
+    cuts = 1 + torch.randperm(case.rows - 1)[: case.requests - 1].sort().values
+    return cuts.diff(prepend=torch.tensor([0]), append=torch.tensor([case.rows]))
+
+
+def _share_prefixes(case: ScoreCase, by_request: Tensor, item_keys: int) -> None:
+    """Give a few neighbouring requests the first one's prefix of whole pages. Each item stands for so many keys."""
+    prefix = round_up(int(_SHARED_PART * case.cols), case.page_size or 1) // item_keys
+    by_request[:, :prefix] = by_request[torch.arange(case.requests) // _SHARERS * _SHARERS, :prefix]
 
 
 def changing_inputs(inputs: ScoreInputs) -> Iterator[ScoreInputs]:
@@ -120,8 +145,8 @@ def changing_inputs(inputs: ScoreInputs) -> Iterator[ScoreInputs]:
 
 
 def _first_rows(inputs: ScoreInputs, case: ScoreCase) -> ScoreInputs:
-    by_row = {name: getattr(inputs, name)[: case.rows] for name in ("queries", "weights", "starts", "windows")}
-    return inputs._replace(case=case, **by_row)
+    by_row = "queries", "weights", "starts", "windows", "requests"
+    return inputs._replace(case=case, **{name: getattr(inputs, name)[: case.rows] for name in by_row})
 
 
 def make_answers(inputs: ScoreInputs, spread: int) -> list[Answer]:
@@ -175,6 +200,8 @@ def _scatter_into_pages(inputs: ScoreInputs, page_size: int) -> ScoreInputs:
     page_keys, page_scales = _split_pages(case, cache, keys)
     page_keys.view(torch.int32)[slots] = keys[: len(request)].view(torch.int32)
     page_scales[slots] = inputs.scales[: len(request)]
+    if case.keys == "shared":
+        _share_prefixes(case, table, page_size)
     return inputs._replace(cache=cache, table=table.int())
 
 

@@ -39,6 +39,8 @@ def deepgemm(inputs: ScoreInputs, out: Tensor | None = None) -> Scoring | None:
     case = inputs.case
     if (case.dtype, case.dim) != (FP8, 128) or case.heads not in (32, 64) or case.page_size not in (None, 64):
         return None
+    if case.by_row:
+        return None
     if out is None:
         out = inputs.weights.new_empty(round_up(case.rows, 4), round_up(case.cols, 256))
     if inputs.cache is None or inputs.table is None:
@@ -60,7 +62,10 @@ def deepgemm(inputs: ScoreInputs, out: Tensor | None = None) -> Scoring | None:
 
 
 def cudnn(inputs: ScoreInputs) -> Scoring | None:
-    """Run cuDNN's Hopper kernel, spared its fill of the matrix, on the training cases alone: DeepGEMM leads in FP8."""
+    """Run cuDNN's Hopper kernel, spared its fill of the matrix, once for each document of a training case.
+
+    In FP8 DeepGEMM leads.
+    """
     case = inputs.case
     if case.group != "train":
         return None
@@ -69,11 +74,16 @@ def cudnn(inputs: ScoreInputs) -> Scoring | None:
     from cudnn.deepseek_sparse_attention.indexer_forward._interface_sm90 import indexer_fwd
 
     out = inputs.weights.new_empty(case.rows, case.cols)
-    unfilled = out[None]
-    unfilled.fill_ = lambda value: None  # type: ignore[assignment, method-assign]
-    tensors = inputs.queries[None], inputs.keys[None, : case.cols, None], inputs.weights[None]
-    offsets = inputs.lengths - case.rows
-    return Scoring(_returning(out, lambda: indexer_fwd(*tensors, ratio=1, out=unfilled, q_causal_offsets=offsets)))
+    offsets = inputs.lengths[:1] - case.tokens
+    calls = []
+    for document in range(case.requests):
+        rows = slice(document * case.tokens, (document + 1) * case.tokens)
+        cols = slice(document * case.cols, (document + 1) * case.cols)
+        unfilled = out[None, rows]
+        unfilled.fill_ = lambda value: None  # type: ignore[assignment, method-assign]
+        tensors = inputs.queries[None, rows], inputs.keys[None, cols, None], inputs.weights[None, rows]
+        calls.append(functools.partial(indexer_fwd, *tensors, ratio=1, out=unfilled, q_causal_offsets=offsets))
+    return Scoring(_returning(out, lambda: [call() for call in calls]))
 
 
 def find_score_peers() -> dict[str, Adapter]:

@@ -24,6 +24,8 @@ class ScoreCase(NamedTuple):
     page_size: int | None = None
     k: int | None = None  # for `index`
     changing: bool = False  # for the host's clock: every call has a new shape, up to this one
+    by_row: bool = False  # the paged requests' rows are `tokens` only on average, and each row names its request
+    held: bool = False  # another kernel holds one SM
 
     @property
     def rows(self) -> int:
@@ -36,8 +38,7 @@ class ScoreCase(NamedTuple):
         if self.k:
             words.append(f"k{self.k}")
         words += [self.lengths, self.keys]
-        if self.changing:
-            words.append("changing")
+        words += [flag.replace("_", "-") for flag in ("changing", "by_row", "held") if getattr(self, flag)]
         return " ".join(word for word in words if word not in ("d128", "full", "bell"))
 
 
@@ -45,8 +46,8 @@ def prefill(tokens: int, cols: int, heads: int) -> ScoreCase:
     return ScoreCase("prefill", 1, tokens, cols, heads)
 
 
-def _train(tokens: int, cols: int, heads: int) -> ScoreCase:
-    return ScoreCase("train", 1, tokens, cols, heads, dtype=BF16)
+def train(tokens: int, cols: int, heads: int, documents: int = 1) -> ScoreCase:
+    return ScoreCase("train", documents, tokens, cols, heads, dtype=BF16)
 
 
 def decode(requests: int, tokens: int, cols: int, heads: int, lengths: str = "full") -> ScoreCase:
@@ -64,9 +65,9 @@ _MAIN = [
     ScoreCase("prefill", 8, 512, 32 * K, 32, "mixed"),
     prefill(64, 128 * K, 64),
     prefill(2 * K, 128 * K, 32)._replace(keys="recency"),
-    _train(8 * K, 8 * K, 64),
-    _train(4 * K, 32 * K, 32),
-    _train(K, 128 * K, 64),
+    train(8 * K, 8 * K, 64),
+    train(4 * K, 32 * K, 32),
+    train(K, 128 * K, 64),
     decode(1, 1, 8 * K, 64),
     decode(1, 1, 128 * K, 64),
     decode(1, 2, K * K, 32),
@@ -77,6 +78,21 @@ _MAIN = [
     decode(64, 1, 160 * K, 32, "mixed"),
     decode(64, 2, 160 * K, 64, "short"),
     decode(256, 1, 16 * K, 32),
+]
+
+_RAGGED = [
+    ScoreCase("prefill", 4, 4 * K, 4 * K, 32),
+    prefill(16 * K, 16 * K, 32),
+    ScoreCase("prefill", 16, 256, 32 * K, 32),
+    ScoreCase("prefill", 32, 16, 4 * K, 32),
+    ScoreCase("prefill", 32, 256, 8 * K, 64, "short"),
+    train(16 * K, 16 * K, 32, documents=3),
+    train(4 * K, 4 * K, 64, documents=15),
+    decode(32, 2, K * K, 32, "short"),
+    decode(256, 1, 160 * K, 64, "short"),
+    decode(32, 6, 32 * K, 64),
+    decode(64, 1, 128 * K, 32)._replace(keys="shared"),
+    decode(64, 2, 64 * K, 64)._replace(keys="shared"),
 ]
 
 _PREFILL = prefill(4 * K, 32 * K, 64)
@@ -108,11 +124,12 @@ _EAGER = [
     prefill(16, 8 * K, 64)._replace(changing=True),
     decode(256, 1, 32 * K, 64, "short")._replace(changing=True),
 ]
-_OTHER_ARCHS = [_PREFILL, _train(8 * K, 8 * K, 64), _DECODE, decode(64, 2, 64 * K, 64)]
+_OTHER_ARCHS = [_PREFILL, train(8 * K, 8 * K, 64), _DECODE, decode(64, 2, 64 * K, 64)]
 _EVERY_KEY = [ScoreCase("error", 1, 64, 16 * K, 64, dtype=dtype, dim=dim) for dtype in KEY_ITEM_BYTES for dim in DIMS]
 
 SCORE_SUITES = {
     "score": TimedSuite(_MAIN, ("ours", PEERS), rounds=MAIN_ROUNDS),
+    "score-ragged": TimedSuite(_RAGGED, ("ours", PEERS), rounds=MAIN_ROUNDS),
     "score-models": TimedSuite(_FEW_HEADS + _PAGES, rounds=ROUNDS),
     "score-shapes": TimedSuite(_SWEEP, ("ours", PEERS), rounds=ROUNDS),
     "score-scaling": TimedSuite(_TEN_TIMES, ("ours", PEERS), rounds=ROUNDS),

@@ -13,7 +13,7 @@ from dsa_indexer.ops.device import target_of
 from dsa_indexer.ops.score.launch import launch_score, layout_of, score_variants
 
 from .. import clocks
-from ..tasks import LIKES, Task
+from ..tasks import GPU_CLOCKS, LIKES, Task
 from ..workload import INPUT_BYTES, Way, Workload
 from .inputs import Answer, ScoreInputs, changing_inputs, make_answers, make_inputs
 from .peers import Adapter, Scoring, find_score_peers
@@ -68,7 +68,7 @@ class ScoreWorkload(Workload):
         self.moved_bytes = self.read_bytes + written_bytes
 
         affordable = int(_GRAPH_FLOPS // (self.flops + _FLOPS_PER_BYTE * self.read_bytes))
-        launches = max(1, min(affordable, clocks.GRAPH_LAUNCHES)) if task.clock == "graph" else 1
+        launches = max(1, min(affordable, clocks.GRAPH_LAUNCHES)) if task.clock in GPU_CLOCKS else 1
         more = min(launches - 1, INPUT_BYTES // self.read_bytes)
         self.layers = [inputs, *(inputs.next_layer() for _ in range(more))]
         self.passes = launches // len(self.layers)

@@ -2,7 +2,7 @@
 
 from ..results import Measurement, Results
 from ..summary import Comparison, growths, leads, over_floor, over_ours, over_plain
-from .search import SEARCH
+from ..tasks import SEARCH
 
 _LARGE_BYTES = 120e6  # well beyond L2
 

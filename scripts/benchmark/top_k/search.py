@@ -12,8 +12,6 @@ from ..tasks import K, TimedSuite
 from .inputs import gate_rows
 from .suites import TopKCase
 
-SEARCH = "search"
-
 _KERNELS = ("ours", "torch")
 _SHAPES = 2000
 _MOST_COLS = 16 * K * K
