@@ -3,8 +3,6 @@
 The attention is plain torch on random data, standing in for a server's fused kernel.
 """
 
-import itertools
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -40,11 +38,17 @@ def split_pages(index_pages: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def select(
-    index_pages: Tensor, page_table: Tensor, queries: Tensor, weights: Tensor, seq_lens: Tensor, k: int
+    index_pages: Tensor,
+    page_table: Tensor,
+    queries: Tensor,
+    weights: Tensor,
+    seq_lens: Tensor,
+    k: int,
+    requests: Tensor | None = None,
 ) -> Tensor:
-    """Return the cache slots of each token's k best keys, for requests that have equally many new tokens.
+    """Return the cache slots of each token's k best keys. One table serves for both the keys and the slots.
 
-    One table says both where the keys are read and which slots are written.
+    Either each token has a length and names its request, or the requests have a length each and equally many tokens.
     """
     keys, scales = split_pages(index_pages)
     return dsa_indexer.index(
@@ -55,7 +59,8 @@ def select(
         k,
         key_scales=scales,
         key_table=page_table,
-        next_n=len(queries) // len(page_table),
+        next_n=len(queries) // len(seq_lens),
+        requests=requests,
         page_table=page_table,
         page_size=PAGE_SIZE,
     ).indices
@@ -68,14 +73,13 @@ def attend(cache: Cache, queries: Queries, slots: Tensor) -> Tensor:
 
 
 def prefill(cache: Cache, queries: Queries, lengths: list[int], new_tokens: list[int], k: int) -> Tensor:
-    """Select for each request apart, with only the pages that it has: the narrower the rows, the more fit a chunk."""
-    seq_lens = cache.page_table.new_tensor(lengths)
-    slots = []
-    for request, (first, end) in enumerate(itertools.pairwise([0, *itertools.accumulate(new_tokens)])):
-        table = cache.page_table[request, None, : math.ceil(lengths[request] / PAGE_SIZE)]
-        weights = queries.head_weights[first:end]
-        slots.append(select(cache.index_pages, table, queries.indexer[first:end], weights, seq_lens[request, None], k))
-    return attend(cache, queries, torch.cat(slots))
+    """Select for all requests at once, however many new tokens each has."""
+    table = cache.page_table
+    requests = [request for request, count in enumerate(new_tokens) for _ in range(count)]
+    ends = [length - later for length, count in zip(lengths, new_tokens, strict=True) for later in range(count)[::-1]]
+    seq_lens, named = table.new_tensor([ends, requests])
+    slots = select(cache.index_pages, table, queries.indexer, queries.head_weights, seq_lens, k, named)
+    return attend(cache, queries, slots)
 
 
 def decode(cache: Cache, queries: Queries, seq_lens: Tensor, k: int) -> Tensor:

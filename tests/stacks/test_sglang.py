@@ -340,7 +340,7 @@ def test_building_an_indexer_loads_its_binaries(enable_flashindexer, prefill_hea
     build_indexer(enable_flashindexer=enable_flashindexer)
     packed = ScoredKeys("float8_e4m3fn", DIM, prefill_heads, "packed")
     paged = ScoredKeys("float8_e4m3fn", DIM, HEADS, "paged")
-    assert loaded == {*binaries_for("sm_90a", [K], ["float32"], [packed]), *binaries_for("sm_90a", [], [], [paged])}
+    assert loaded == set(binaries_for("sm_90a", [K], ["float32"], [packed, paged]))
 
 
 def test_fp4_keys_load_only_the_selection(loaded, monkeypatch):

@@ -403,7 +403,7 @@ def test_the_profiling_run_loads_the_models_binaries(loaded, monkeypatch):
     pretend_arch(monkeypatch, "sm_90a")
     Step(DECODE).profile()
     packed, paged = (ScoredKeys("float8_e4m3fn", DIM, HEADS, layout) for layout in ("packed", "paged"))
-    assert loaded == {*binaries_for("sm_90a", [K], ["float32"], [packed]), *binaries_for("sm_90a", [], [], [paged])}
+    assert loaded == set(binaries_for("sm_90a", [K], ["float32"], [packed, paged]))
 
 
 @pytest.mark.parametrize(

@@ -50,10 +50,11 @@ def load_model(device: torch.device, k: int, dtypes: Collection[torch.dtype], sc
     if arch is None:
         return
     names = [str(dtype).removeprefix("torch.") for dtype in dtypes]
-    packed = [ScoredKeys(FP8, scoring.dim, scoring.prefill_heads, "packed")] if scoring else []
-    paged = [ScoredKeys(FP8, scoring.dim, scoring.decode_heads, "paged")] if scoring else []
-    # A paged call goes to `index` only if it fits one chunk, so it needs no fused kernels for any k.
-    load_configs([*binaries_for(arch, [k], names, packed), *binaries_for(arch, [], [], paged)])
+    scored = []
+    if scoring:
+        scored.append(ScoredKeys(FP8, scoring.dim, scoring.prefill_heads, "packed"))
+        scored.append(ScoredKeys(FP8, scoring.dim, scoring.decode_heads, "paged"))
+    load_configs(binaries_for(arch, [k], names, scored))
 
 
 def start_selection(
