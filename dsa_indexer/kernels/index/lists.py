@@ -14,7 +14,7 @@ from cutlass import Boolean, Int32
 
 from dsa_indexer.kernels.index.config import HEADER_BYTES
 from dsa_indexer.kernels.primitives import ptx, tables, warp
-from dsa_indexer.kernels.primitives.dependent_launch import wait_unless_idle
+from dsa_indexer.kernels.primitives.dependent_launch import let_next_kernel_start, wait_unless_idle
 from dsa_indexer.kernels.primitives.formats import Format
 from dsa_indexer.kernels.primitives.group import Group
 from dsa_indexer.kernels.primitives.memory import VECTOR_BYTES, Array
@@ -46,12 +46,11 @@ def own_long_rows(lists: Lists, windows: Windows, signals: Boolean | bool = True
     The grid has a block for every 32 rows at least. Each of a block's warps checks all of its rows. If it `signals`,
     the next kernel may start from here on.
     """
+    let_next_kernel_start(signals)
     row = row_of_lane(lists, Int32(cute.arch.lane_idx()))
     start, end = window(windows, cutlass.min(row, lists.end_row - 1))
     long_rows = warp.uniform(warp.ballot((row < lists.end_row) & (end - start >= lists.min_length)))
-    wait_unless_idle(long_rows != 0, signals)
-    if signals:
-        cute.arch.griddepcontrol_launch_dependents()
+    wait_unless_idle(long_rows != 0)
     return long_rows
 
 

@@ -65,6 +65,7 @@ class ScoreParams(NamedTuple):
     min_length: Int32  # at least 1. A shorter window needs no scores, and may get some or none.
     max_length: Int32  # likewise for a longer one
     follows_own: Int32  # 1 if the kernel before is one of the same call's: see primitives/dependent_launch.py
+    owns_gpu: Int32  # 0 if some SMs are to be left free
     tiling: Tiling
 
 

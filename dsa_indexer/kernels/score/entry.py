@@ -207,6 +207,7 @@ def read_scoring(
         min_length,
         max_length=Int32(cols),
         follows_own=Int32(0),
+        owns_gpu=Int32(owns_gpu),
         tiling=tiling,
     )
     return ScoreSetup(params, batch, Int32(page_size), blocks)

@@ -9,7 +9,7 @@ from cutlass import Boolean
 from cutlass.cute.nvgpu import cpasync
 
 from dsa_indexer.kernels.primitives import warp
-from dsa_indexer.kernels.primitives.dependent_launch import wait_unless_idle
+from dsa_indexer.kernels.primitives.dependent_launch import let_next_kernel_start, wait_unless_idle
 from dsa_indexer.kernels.score import math_warps, pipeline, producer, schedule
 from dsa_indexer.kernels.score.block import ScoreBlock, ScoreParams
 from dsa_indexer.kernels.score.config import WARPGROUP_WARPS, ScoreConfig
@@ -35,14 +35,17 @@ def score(
 @cute.jit
 def begin(block: ScoreBlock, params: ScoreParams, key_map: KeyMap | None) -> None:
     """Set the block up, list its work items, and wait for the kernel before, as late as can be."""
-    set_up(block, params, key_map)
     if cutlass.const_expr(block.config.limits.has_sm90_instructions):
+        # On a part of the GPU, the next kernel's blocks would spend their wait on the SMs that are to stay free.
+        let_next_kernel_start((params.follows_own & params.owns_gpu) != 0)
+        set_up(block, params, key_map)
         if params.follows_own == 0:
             cute.arch.griddepcontrol_wait()
         schedule.take_share(block, params)
         if params.follows_own != 0:
             wait_unless_idle(warp.uniform(block.shared.item_count.load()) > 0)
     else:
+        set_up(block, params, key_map)
         schedule.take_share(block, params)
 
 
@@ -80,9 +83,8 @@ def score_share(
         if cutlass.const_expr(moves_registers):
             cute.arch.setmaxregister_decrease(_PRODUCER_REGISTERS)
         producer.run(block, params, key_map, work)
-        if cutlass.const_expr(config.limits.has_sm90_instructions):  # noqa: SIM102 - one test is static and one is not
-            if signals:
-                cute.arch.griddepcontrol_launch_dependents()
+        if cutlass.const_expr(config.limits.has_sm90_instructions):
+            let_next_kernel_start(signals)
     else:
         if cutlass.const_expr(moves_registers):
             cute.arch.setmaxregister_increase(_MATH_REGISTERS)

@@ -124,11 +124,6 @@ class TopKBlock:
         return replace(self, cluster_rank=rank, cluster_size=size)
 
     @cute.jit
-    def let_next_kernel_start(self, params: TopKParams) -> None:
-        """Signal to the next kernel if it is ours. Some others read their indices before their own wait."""
-        if params.signals != 0:
-            cute.arch.griddepcontrol_launch_dependents()
-
     def with_pinned_thread(self) -> "TopKBlock":
         """Return this block with a thread index from which nothing can be computed ahead of this call."""
         group = replace(self.group, thread=warp.pinned(self.group.thread), lane=warp.pinned(self.group.lane))

@@ -7,6 +7,7 @@ from cutlass import Int32
 from dsa_indexer.kernels.output import write
 from dsa_indexer.kernels.output.params import OutputParams
 from dsa_indexer.kernels.output.write import Winners
+from dsa_indexer.kernels.primitives.dependent_launch import let_next_kernel_start
 from dsa_indexer.kernels.select import radix, selector, sort
 from dsa_indexer.kernels.select.pool import Candidates
 from dsa_indexer.kernels.top_k import cluster, prologue, resident
@@ -25,10 +26,10 @@ def top_k(
     """Select from every row, with only the code that rows of `max_cols` can reach: see `TopKConfig.widths`."""
     block = TopKBlock.current(config)
     radix.clear_histogram(block.selector)  # every path syncs before it counts
-    if cutlass.const_expr(config.limits.has_sm90_instructions):  # noqa: SIM102 - one test is static and one is not
+    if cutlass.const_expr(config.limits.has_sm90_instructions):
+        let_next_kernel_start(params.signals != 0)
         if not prologue.is_early(block, max_cols, params):
             cute.arch.griddepcontrol_wait()  # up to here the kernel may overlap the one before it
-            block.let_next_kernel_start(params)
     rows_at_a_time = params.rows_per_cluster if cutlass.const_expr(config.clustered) else 1
     last = params.end_row - 1 - block.cluster_index  # last rows first: under a causal mask they are the longest
     while last >= params.first_row:

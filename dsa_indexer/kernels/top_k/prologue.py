@@ -72,7 +72,7 @@ def _open_early(
     word, exists = stated_word(params.windows, index, block.group.lane)
     seen = word.load(when=exists) >> int(block.config.misreads)
     start, end = window(params.windows, index, words=seen)
-    look_again = partial(_wait_and_load, block, params, word, exists)
+    look_again = partial(_wait_and_load, params, word, exists)
     current = _fetch(block, max_cols, Row.of(block, params, index, start, end), params.k, look_again)
     holds = block.group.count(current != seen) == 0
     if not holds:
@@ -83,9 +83,7 @@ def _open_early(
 
 
 @cute.jit
-def _wait_and_load(
-    block: TopKBlock, params: TopKParams, word: Array, exists: Boolean, *prepared: Int32 | Int64
-) -> Int32:
+def _wait_and_load(params: TopKParams, word: Array, exists: Boolean, *prepared: Int32 | Int64) -> Int32:
     """Wait for the kernel before, and load the window's word again. Loads return in order, so it precedes the copies.
 
     The `prepared` values are operands of the wait, so that the compiler computes them ahead of it.
@@ -94,7 +92,6 @@ def _wait_and_load(
     if params.k > 0:  # always, but without a branch ptxas (13.4) moves the wait up and the load down
         ptx.do("griddepcontrol.wait;", *prepared)
         current = word.load(when=exists)
-        block.let_next_kernel_start(params)
     return current
 
 
