@@ -15,7 +15,7 @@ from dsa_indexer.kernels.top_k.config import ITEM_BYTES
 from dsa_indexer.ops.device import target_of
 from dsa_indexer.ops.index.variants import fused_variants
 from dsa_indexer.ops.score.api import PAGE_SIZES
-from dsa_indexer.ops.score.launch import layout_of, score_variants
+from dsa_indexer.ops.score.launch import gathering_variant, layout_of, score_variants
 from dsa_indexer.ops.top_k.launch import MAX_K, top_k_variants
 
 Dtypes = torch.dtype | str | Iterable[torch.dtype | str]
@@ -35,7 +35,8 @@ def binaries_for(
 ) -> list[Config]:
     """Return every config that some shape can choose, for `top_k` on scores of these dtypes and `score` on these keys.
 
-    `index` needs both, with float32 scores. Given those, its fused kernels are included.
+    `index` needs both, with float32 scores. Given those, its fused kernels are included. The variants
+    for `columns`, which no server uses, are not.
     """
     selectors = [config for dtype in dtypes for k in ks for config in top_k_variants(dtype, k, arch)]
     scorers = [config for keys in scored for config in score_variants(*keys, arch)]
@@ -81,6 +82,7 @@ def warm(
     dtypes = [_dtype_name("dtype", each, ITEM_BYTES) for each in _several(dtype)]
     archs = [arch_name(each) for each in _several(_current_arch() if arch is None else arch)]
     configs = [config for each in archs for config in binaries_for(each, ks, dtypes, scored)]
+    configs += [gathering_variant(*keys, each) for each in archs for keys in scored]
     return warm_configs(configs, jobs, progress)
 
 

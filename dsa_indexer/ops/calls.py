@@ -40,6 +40,7 @@ class ScoreCall(NamedTuple):
     compress_ratio: int = 1
     requests: Tensor | None = None
     relative: str | None = None
+    columns: Tensor | None = None
 
 
 class ScoreResult(NamedTuple):
@@ -77,9 +78,14 @@ def count_key_sets(call: ScoreCall | IndexCall) -> int:
 
 
 def shape_of(call: ScoreCall | IndexCall) -> tuple[int, int]:
-    """Return the rows and columns of a call's scores."""
+    """Return a call's rows, and the columns that its keys have."""
     table = call.key_table
     return call.queries.shape[0], call.keys.shape[0] if table is None else table.shape[1] * call.keys.shape[1]
+
+
+def result_shape(call: ScoreCall) -> tuple[int, int]:
+    """Return the shape of what `score` writes."""
+    return shape_of(call) if call.columns is None else (call.queries.shape[0], call.columns.shape[1])
 
 
 def scoring_of(call: IndexCall) -> ScoreCall:

@@ -33,6 +33,8 @@ class Dispatcher:
     The functional op returns new tensors, and the other fills buffers. Not every watcher can follow the second: a
     selective checkpoint that saved it would skip it in the second run, and leave the buffers unwritten.
 
+    The schemas are stable, so an input that came after them stands last in both, with a default.
+
     Args:
         functional_schema: That of `(*call, *wanted)`, where `wanted` are flags that ask for values and counts.
         into_schema: That of `(*call, *buffers)`.
@@ -59,6 +61,8 @@ class Dispatcher:
         written = [parameter.name for parameter in parameters if parameter.is_write]
         self._no_buffers = (None,) * len(written)
         self._returns_list = functional_schema.endswith("[]")
+        self._first_inputs = len(call_type._fields) - sum(parameter.has_default_value() for parameter in parameters)
+        self._flags = len(torch._C.parse_schema(functional_schema).arguments) - len(call_type._fields)
         self._into = _define(into_schema, written, self._run_into, fake=lambda *arguments: None)
         self._functional = _define(functional_schema, [], self._run_functional, fake=self._fake_functional)
         torch.library.register_vmap(self._functional, self._vmap_functional)
@@ -92,17 +96,19 @@ class Dispatcher:
         inputs = call
         if wanted and not wanted[0]:
             inputs = [each.detach() if isinstance(each, Tensor) and each.is_floating_point() else each for each in call]
+        first = inputs[: self._first_inputs]
+        later = inputs[self._first_inputs :]
         if any(buffer is not None for buffer in buffers):
             filled = self._allocate(call, buffers, *wanted)
-            self._into(*inputs, *filled)
+            self._into(*first, *filled, *later)
             return filled
-        made = self._functional(*inputs, *wanted)
+        made = self._functional(*first, *wanted, *later)
         outputs = iter(made if self._returns_list else [made])
         return tuple(next(outputs) if is_wanted else None for is_wanted in (True, *wanted))
 
     def _run_into(self, *arguments: Any) -> None:
         """Both ops validate again, since an exported program checks its inputs' shapes, but not their strides."""
-        call, buffers = self._split(arguments)
+        call, buffers = self._split(arguments, len(self._no_buffers))
         self._validate(call, buffers)
         self._run(call, buffers)
 
@@ -113,7 +119,7 @@ class Dispatcher:
         return self._make_outputs(self._allocate, arguments)
 
     def _make_outputs(self, make: Callable[..., Buffers], arguments: tuple[Any, ...]) -> Any:
-        call, wanted = self._split(arguments)
+        call, wanted = self._split(arguments, self._flags)
         self._validate(call, self._no_buffers)
         outputs = [output for output in make(call, self._no_buffers, *wanted) if output is not None]
         return outputs if self._returns_list else outputs[0]
@@ -128,9 +134,10 @@ class Dispatcher:
             return torch.stack(results), 0
         return [torch.stack(outputs) for outputs in zip(*results, strict=True)], [0] * len(results[0])
 
-    def _split(self, arguments: tuple[Any, ...]) -> tuple[AnyCall, tuple[Any, ...]]:
-        inputs = len(self._call_type._fields)
-        return self._call_type(*arguments[:inputs]), arguments[inputs:]
+    def _split(self, arguments: tuple[Any, ...], others: int) -> tuple[AnyCall, tuple[Any, ...]]:
+        """Part an op's arguments into the call, and so many buffers or flags. torch drops trailing defaults."""
+        first = self._first_inputs
+        return self._call_type(*arguments[:first], *arguments[first + others :]), arguments[first : first + others]
 
 
 def is_watched(arguments: tuple[Any, ...]) -> bool:

@@ -48,8 +48,8 @@ def table_rows(table: Tensor, requests: Tensor | None, rows: int) -> Tensor:
 
 
 def entries(table: Tensor, row: Tensor, column: Tensor) -> Tensor:
-    """`table[row, column]` as int64, and -1 where `row` is -1. Every column must exist."""
-    if not table.shape[0]:
+    """`table[row, column]` as int64, and -1 where `row` is -1 or the table is empty. Else every column must exist."""
+    if not table.numel():
         return torch.full_like(row + column, -1)
     return table[row, column].long().where(row >= 0, -1)
 

@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 
 from dsa_indexer.capture import pages
 from dsa_indexer.harness.guarded import POISON
-from dsa_indexer.ops.calls import ScoreCall, count_key_sets, shape_of
+from dsa_indexer.ops.calls import ScoreCall, count_key_sets, result_shape, shape_of
 from dsa_indexer.ops.operator import AnyCall
 from dsa_indexer.ops.paging import table_rows
 from dsa_indexer.ops.score.api import SCORE, run_score_variant
@@ -37,7 +37,7 @@ SCORE_INTO = SCORE._replace(
 
 def working_bytes(call: ScoreCall) -> int:
     """Estimate the memory for the check, which holds whole matrices, and for listing the pages."""
-    rows, cols = shape_of(call)
+    rows, cols = result_shape(call)
     return max(rows, 1) * cols * _CHECKER_BYTES_PER_SCORE + page_list_bytes(call)
 
 
@@ -85,6 +85,9 @@ def explain(call: ScoreCall) -> list[Finding]:
         rows_with("bad_query", bad_queries, "NaN or an infinity in a query or weight"),
         most("bad_keys", count(bad_keys), "keys or scales that hold NaN or an infinity"),
     ]
+    if call.columns is not None:
+        outside = (call.columns < start[:, None]) | (call.columns >= end[:, None])
+        findings.append(most("outside", outside.sum(1), "given columns that lie outside the window"))
     return [finding for finding in findings if finding]
 
 

@@ -14,11 +14,11 @@ from dsa_indexer.jit import cache, key, store
 from dsa_indexer.jit.ahead import warm_configs
 from dsa_indexer.kernels.archs import ARCHS
 from dsa_indexer.kernels.score.config import FP8
-from dsa_indexer.ops.score.launch import score_variants
+from dsa_indexer.ops.score.launch import gathering_variant, score_variants
 from scripts import machine_code
 
 WGMMA_STEP_BYTES = 32
-STRIDE = 5  # shares no factor with a family's three variants, so each arch gets every layout
+STRIDE = 7  # shares no factor with a family's five variants, so each arch gets every layout
 
 
 def variants_of(families, arch):
@@ -34,6 +34,7 @@ SAMPLE = [
     score_variants(FP8, 128, 64, "packed", "sm_90a")[-1],  # the shortest of registers
     score_variants(FP8, 128, 32, "small_pages", "sm_80")[0],
     score_variants("bfloat16", 128, 4, "paged", "sm_120a")[0],
+    gathering_variant("bfloat16", 128, 64, "paged", "sm_90a"),
 ]
 SPREAD = [config for arch in archs_in("COMPILE_ARCHS") for config in spread_on(arch)]
 EVERYTHING = [config for arch in archs_in("COMPILE_ALL") for config in variants_of(EVERY_FAMILY, arch)]

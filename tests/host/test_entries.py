@@ -93,6 +93,8 @@ CALLS = {
     "score": (score, scoring(False) | {"out": torch.zeros(ROWS, 40)}),
     "paged score": (score, scoring(True) | {"out": None, "next_n": 1}),
     "paged score by request": (score, scoring(True) | {"seq_lens": None, "requests": ints(4)}),
+    "score at columns": (score, scoring(False) | {"columns": ints(ROWS, 5), "out": torch.zeros(ROWS, 5)}),
+    "paged score at columns": (score, scoring(True) | {"columns": ints(ROWS, 5), "requests": ints(4)}),
     "index": (index, scoring(False) | selecting()),
     "index by request": (index, scoring(False) | selecting() | {"requests": ints(4)}),
     "bare index": (index, scoring(False) | {"k": K}),

@@ -17,7 +17,7 @@ from dsa_indexer.ops.index.launch import MAX_INDEX_COLS, IndexVariant, _plan
 from dsa_indexer.ops.index.reference import find_index_fault, index_reference, take_rows
 from dsa_indexer.ops.results import TopKResult
 from dsa_indexer.ops.score import launch as score_launch
-from dsa_indexer.ops.score.reference import write_windows
+from dsa_indexer.ops.score.reference import write_scores
 from dsa_indexer.ops.top_k import launch
 from dsa_indexer.ops.top_k.launch import choose_top_k, top_k_grid
 
@@ -196,7 +196,7 @@ def test_a_rows_scores_on_the_cpu_do_not_depend_on_its_chunk():
     for dtype in FP8, torch.bfloat16, torch.float16:
         call = IndexCall(**packed("cpu", 20, 1001, dtype, heads=48), k=K)
         parts = [call, *(take_rows(call, slice(row, row + 1)) for row in range(20))]
-        whole, *rows = (write_windows(scoring_of(x), torch.zeros(len(x.queries), 1001).double()) for x in parts)
+        whole, *rows = (write_scores(scoring_of(x), torch.zeros(len(x.queries), 1001).double()) for x in parts)
         assert torch.equal(whole, torch.cat(rows))
 
 

@@ -16,7 +16,7 @@ from dsa_indexer.ops.index import launch
 from dsa_indexer.ops.index.launch import plan_of
 from dsa_indexer.ops.index.reference import fill_rows, take_rows
 from dsa_indexer.ops.results import rows_of
-from dsa_indexer.ops.score.reference import write_windows
+from dsa_indexer.ops.score.reference import write_scores
 from dsa_indexer.ops.top_k.reference import fill_reference, top_k_windows
 from dsa_indexer.ops.windows import bounds
 
@@ -65,7 +65,7 @@ def scoring_from(least):
         before, selection = scores.clone(), selection_of(part, scores)
         start, end = top_k_windows(selection)
         skipped = end - start < least(call.k)
-        write_windows(scoring_of(part), scores)[skipped] = before[skipped]
+        write_scores(scoring_of(part), scores)[skipped] = before[skipped]
         fill_reference(selection, rows_of(result, rows))
 
     return fill

@@ -24,8 +24,10 @@ class Scorer(torch.nn.Module):
 
 def test_opcheck(device):
     call = ScoreCall(**packed(device, dtype=torch.bfloat16))  # it cannot compare FP8
-    torch.library.opcheck(torch.ops.dsa_indexer.score.default, tuple(call))
-    torch.library.opcheck(torch.ops.dsa_indexer.score.into, (*call, torch.zeros(6, 70, device=device)))
+    for columns in None, torch.randint(-1, 70, (6, 70), device=device):
+        out = torch.zeros(6, 70, device=device)
+        torch.library.opcheck(torch.ops.dsa_indexer.score.default, (*call[:-1], columns))
+        torch.library.opcheck(torch.ops.dsa_indexer.score.into, (*call[:-1], out, columns))
 
 
 @pytest.mark.parametrize("with_out", [False, True])

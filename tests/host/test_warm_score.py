@@ -7,7 +7,7 @@ from dsa_indexer import cli, warm, warming
 from dsa_indexer.jit import ahead, cache, key, store
 from dsa_indexer.kernels.archs import ARCHS
 from dsa_indexer.ops.index.variants import fused_variant
-from dsa_indexer.ops.score.launch import choose_score, score_variants
+from dsa_indexer.ops.score.launch import choose_score, gathering_variant, score_variants
 from dsa_indexer.ops.top_k.launch import top_k_variants
 
 MODEL = "--heads 64 --dim 128 --key-dtype float8_e4m3fn"
@@ -23,17 +23,20 @@ def built(monkeypatch):
 @pytest.mark.parametrize("arch", ARCHS)
 def test_it_builds_all_that_a_model_can_choose_and_no_more(arch, built):
     warm(arch=arch, heads=[5, 32], dim=128, key_dtype=torch.bfloat16, page_size=[64, 256])
-    assert built == {
+    gathering = {gathering_variant("bfloat16", 128, n, layout, arch) for n in (5, 32) for layout in ("packed", "paged")}
+    assert built - gathering == {
         choose_score("bfloat16", 128, heads, layout, rows, arch)
         for heads in (5, 32)
         for layout in ("packed", "paged")
         for rows in range(1, 40)
     }
+    assert gathering <= built
 
 
 @pytest.mark.parametrize("layout", ["packed", "paged", "small_pages"])
 def test_the_command_in_a_cache_miss_fills_it(layout, built):
-    for config in score_variants("float8_e4m3fn", 64, 24, layout, "sm_90a"):
+    model = ("float8_e4m3fn", 64, 24, layout, "sm_90a")
+    for config in *score_variants(*model), gathering_variant(*model):
         assert cli.main(["warm", "--arch", config.arch, *config.warm_flags.split()]) == 0
         assert config in built
 
@@ -43,7 +46,7 @@ def test_both_operators_at_once_as_index_needs(built):
     scorers = score_variants("float8_e4m3fn", 128, 64, "packed", "sm_90a")
     configs = *scorers, *top_k_variants("float32", 2048, "sm_90a")
     fused = fused_variant(scorers[0], 2048)
-    assert built == {fused, *configs}
+    assert built == {fused, *configs, gathering_variant("float8_e4m3fn", 128, 64, "packed", "sm_90a")}
 
 
 def test_the_command_in_a_miss_of_the_fused_kernels_fills_it(built):

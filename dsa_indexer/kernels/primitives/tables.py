@@ -69,11 +69,11 @@ def entry(table: Table, row: Int32, column: Int32 | int = 0) -> Array:
     return Array(table.address + Int64(row) * table.row_stride + Int64(column) * table.column_stride, 4, "global")
 
 
-def look_up(table: Table, row: Int32, column: Int32 | int = 0) -> Int64:
-    """Load a whole entry, or give 0 if the table is absent."""
+def look_up(table: Table, row: Int32, column: Int32 | int = 0, when: Boolean | None = None) -> Int64:
+    """Load a whole entry, or give 0 if the table is absent or `when` is false."""
     words = entry(table, row, column)
-    wide = table.item_bytes == 8
-    return Int64(words.load(when=table.item_bytes == 4)) | words.viewed(8).load(when=Boolean(wide))
+    size = table.item_bytes if when is None else ptx.choose(when, table.item_bytes, 0)
+    return Int64(words.load(when=size == 4)) | words.viewed(8).load(when=Boolean(size == 8))
 
 
 def table_row(requests: Requests, request: Int32) -> Int32:

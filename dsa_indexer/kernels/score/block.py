@@ -14,6 +14,7 @@ from dsa_indexer.kernels.primitives.tables import Divisor, Requests, Table
 from dsa_indexer.kernels.primitives.warp import LANES
 from dsa_indexer.kernels.primitives.windows import Windows
 from dsa_indexer.kernels.score.config import ScoreConfig
+from dsa_indexer.kernels.score.gather import ColumnLists
 from dsa_indexer.kernels.score.tiles import PATTERN_BYTES, SwizzledTile
 
 
@@ -36,6 +37,7 @@ class KeyParams(NamedTuple):
     bulk_scales: Int32  # 1 if a paged tile's scales are contiguous and aligned, so that TMA can copy them too
     requests: Requests
     rows_per_request: Divisor  # in the whole call
+    columns: ColumnLists | None  # if the variant gathers
 
 
 class Tiling(NamedTuple):
@@ -94,7 +96,7 @@ class ScoreShared:
 
     arena: Array
     scales: Array  # of each key in the pipeline
-    existing: Array  # whether its page exists. A tile that TMA reads lies in one page, and has only its first word.
+    existing: Array  # whether each key exists. A tile that TMA reads lies in one page, and has only its first word.
     weights: Array  # those of each query tile, on their way to registers
     items: Array  # this block's share of the work
     full: Array  # an mbarrier for each stage, which says that its keys have arrived

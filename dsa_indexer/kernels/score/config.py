@@ -50,6 +50,7 @@ class ScoreConfig:
     arena_bytes: int  # shared memory for key tiles and query tiles
     like: str | None = None  # another arch, whose limits and instructions it keeps to, so that `arch` can test them
     sparsity: int = 1  # it scores one key in so many: see `schedule.sampled_column`
+    gathers: bool = False  # it scores each row at columns of its own: see gather.py
 
     def __post_init__(self) -> None:
         width = self.width
@@ -64,6 +65,7 @@ class ScoreConfig:
         )
         require(self.tile_keys in (64, 128), f"tiles of {self.tile_keys} keys: columns are divided by a shift")
         require(self.tile_keys == MMA_KEYS or not self.paged, "a paged tile of over 64 keys: it might cross a page")
+        require(self.layout != "paged" or not self.gathers, "gathering whole pages: any key may lie on another")
         require(self.warpgroups in (2, 4), f"{self.warpgroups} warpgroups: query tiles must divide them")
         require(stages % self.warpgroups == 0, f"{stages} stages: each must always meet the same warps")
         require(stages <= self.warps, f"{stages} stages: each has a warp that sets its barriers up")
@@ -81,7 +83,8 @@ class ScoreConfig:
     @property
     def label(self) -> str:
         arch = f"{self.arch}-like-{self.like}" if self.like else self.arch
-        return f"score-{self.dtype}-h{self.heads}-d{self.dim}-{arch}-{self.layout}{self.width}"
+        gathers = "-columns" if self.gathers else ""
+        return f"score-{self.dtype}-h{self.heads}-d{self.dim}-{arch}-{self.layout}{self.width}{gathers}"
 
     @property
     def warm_flags(self) -> str:
@@ -98,7 +101,12 @@ class ScoreConfig:
 
     @property
     def uses_tma(self) -> bool:
-        return self.mma == "wgmma" and self.layout != "small_pages" and self.sparsity == 1
+        return self.mma == "wgmma" and self.layout != "small_pages" and self.sparsity == 1 and not self.gathers
+
+    @property
+    def may_lack_keys(self) -> bool:
+        """Whether a column that is scored may have no key, and so get -inf."""
+        return self.paged or self.gathers
 
     @property
     def warps(self) -> int:

@@ -13,7 +13,7 @@ from dsa_indexer.kernels.primitives.memory import VECTOR_BYTES
 from dsa_indexer.kernels.primitives.tables import Table
 from dsa_indexer.kernels.primitives.warp import LANES
 from dsa_indexer.kernels.primitives.windows import read_windows
-from dsa_indexer.kernels.score import kernel, tiles
+from dsa_indexer.kernels.score import gather, kernel, tiles
 from dsa_indexer.kernels.score.block import KeyParams, QueryParams, ScoreParams, Tiling
 from dsa_indexer.kernels.score.config import (
     KEY_ITEM_BYTES,
@@ -72,6 +72,7 @@ def launch(
     compress_ratio: Argument,
     requests: Argument,
     relative: Argument,
+    columns: Argument,
     # Its output, as `EpilogueParams` describes it
     out: Argument,
     masks: Boolean,
@@ -96,6 +97,8 @@ def launch(
     reader = Reader(device)
     named = reader.tensor(requests, INDEX_DTYPES)
     reader.require(~named.present, when=not config.paged)
+    listed = reader.tensor(columns, INDEX_DTYPES)
+    reader.require(listed.present == config.gathers)
     scoring = read_scoring(
         reader,
         config,
@@ -110,6 +113,7 @@ def launch(
         compress_ratio=compress_ratio,
         requests=named,
         relative=reader.choice(relative, None, "lengths")["lengths"],
+        columns=listed if config.gathers else None,
         sms=sms,
         owns_gpu=owns_gpu,
         min_length=min_length,
@@ -148,6 +152,7 @@ def read_scoring(
     compress_ratio: Argument,
     requests: TensorView,
     relative: Boolean,
+    columns: TensorView | None = None,
     sms: Int32,
     owns_gpu: Boolean,
     min_length: Int32,
@@ -180,13 +185,20 @@ def read_scoring(
     )
     named, rows_per_request = tables.read_requests(reader, table, requests, rows, batch)
     reader.require((first_row >= 0) & (first_row < end_row) & (end_row <= rows))
+    if columns:
+        reader.require(columns.has_shape(rows, columns.shape[1]) & (columns.shape[1] <= MAX_KEYS))
     reader.refuse_unless_valid()
 
     names_each_row = requests.present & (rows_per_request == 1) & config.paged
     finds_runs = names_each_row & (rows > cutlass.min(table.shape[0], Int64(LARGEST_DECODE)))
     own_rows = Int32(end_row - first_row)
     launched = _Rows(Int32(first_row), own_rows, cutlass.min(rows_per_request, own_rows), finds_runs)
-    tiling, blocks = _tile_rows(config, launched, Int32(cols), sms, owns_gpu)
+    lists = None
+    if columns:  # no two rows share their keys
+        lists = gather.ColumnLists(tables.table_of(columns), windows)
+        windows = gather.slot_windows(windows, Int32(columns.shape[1]))
+        launched = launched._replace(rows_per_request=Int32(1), finds_runs=Boolean(False))
+    tiling, blocks = _tile_rows(config, launched, windows.cols, sms, owns_gpu)
     scales_aligned = (scales.address | scales.row_stride) % VECTOR_BYTES == 0
     # If the keys are read once, L2 had better keep the scores, which are read next.
     read_once = (tiling.row_tiles_per_request.divisor == 1) & ~finds_runs
@@ -202,10 +214,11 @@ def read_scoring(
             bulk_scales=Int32(scales_aligned & (scales.column_stride == 4)),
             requests=named,
             rows_per_request=tables.make_divisor(rows_per_request),
+            columns=lists,
         ),
         windows,
         min_length,
-        max_length=Int32(cols),
+        max_length=windows.cols,
         follows_own=Int32(0),
         owns_gpu=Int32(owns_gpu),
         tiling=tiling,

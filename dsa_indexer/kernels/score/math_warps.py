@@ -91,7 +91,7 @@ def _begin(
             stage_keys = state.stage * config.tile_keys
             offsets = [first + key for key in heads.key_offsets]
             scales = [own_scales.at(stage_keys).load(offset) for offset in offsets]
-            existing = _pages_exist(block, own_scales, stage_keys, offsets)
+            existing = _keys_exist(block, own_scales, stage_keys, offsets)
             if first + MMA_KEYS == config.tile_keys:
                 pipeline.consumer_release(block, state)
             for offset, scale, exists, per_row in zip(offsets, scales, existing, sums, strict=True):
@@ -103,7 +103,8 @@ def _begin(
 
 def _has_spare_tiles(config: ScoreConfig) -> bool:
     """Say whether row tiles are often far from full. The narrow variant of decode has just one query tile."""
-    return config.paged and not (config.mma == "wgmma" and config.heads >= MAX_CHAIN and config.width < 128)
+    is_narrow = config.mma == "wgmma" and config.heads >= MAX_CHAIN and config.width < 128
+    return config.paged and not is_narrow and not config.gathers
 
 
 def _take_turns(config: ScoreConfig, tiling: Tiling, sharers: _Sharers, item: WorkItem) -> _Turns:
@@ -129,10 +130,10 @@ def _score_in_turn(block: ScoreBlock, turns: _Turns, score: pipeline.TileVisitor
         pipeline.consumer_release(block, state)
 
 
-def _pages_exist(block: ScoreBlock, own_scales: Array, stage_keys: Int32, offsets: list[int]) -> list[Int32 | None]:
-    """Load whether the page of each of this lane's keys exists. Packed keys give None."""
+def _keys_exist(block: ScoreBlock, own_scales: Array, stage_keys: Int32, offsets: list[int]) -> list[Int32 | None]:
+    """Load whether each of this lane's keys exists, or give None if all must."""
     config = block.config
-    if not config.paged:
+    if not config.may_lack_keys:
         return [None] * len(offsets)
     if config.uses_tma:
         return [block.shared.existing.load(stage_keys)] * len(offsets)
@@ -140,10 +141,10 @@ def _pages_exist(block: ScoreBlock, own_scales: Array, stage_keys: Int32, offset
     return [own_flags.load(offset) for offset in offsets]
 
 
-def _scaled(total: Float32, scale: Int32, page_exists: Int32 | None) -> Float32:
-    """Multiply a sum by its key's scale, or give -inf if the key's page does not exist."""
+def _scaled(total: Float32, scale: Int32, key_exists: Int32 | None) -> Float32:
+    """Multiply a sum by its key's scale, or give -inf if the key does not exist."""
     score = ptx.op("mul.rn.f32", total, scale.bitcast(Float32), result=Float32)
-    return score if page_exists is None else ptx.choose(page_exists != 0, score, Float32(-math.inf))
+    return score if key_exists is None else ptx.choose(key_exists != 0, score, Float32(-math.inf))
 
 
 # A query tile is brought into shared memory, and its weights into registers.

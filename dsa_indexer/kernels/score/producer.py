@@ -17,6 +17,7 @@ from dsa_indexer.kernels.primitives.warp import LANES
 from dsa_indexer.kernels.score import pipeline, tiles
 from dsa_indexer.kernels.score.block import KeyParams, ScoreBlock, ScoreParams
 from dsa_indexer.kernels.score.config import WARPGROUP_WARPS
+from dsa_indexer.kernels.score.gather import ListedRow
 from dsa_indexer.kernels.score.pipeline import PipelineState
 from dsa_indexer.kernels.score.schedule import Schedule, WorkItem, sampled_column
 from dsa_indexer.kernels.score.tiles import KeyMap, SwizzledTile
@@ -27,6 +28,7 @@ class _WantedKeys(NamedTuple):
 
     table_row: Int32
     end_column: Int32
+    listed: ListedRow | None  # if the variant gathers
 
 
 class _KeyLocation(NamedTuple):
@@ -54,11 +56,12 @@ def run(block: ScoreBlock, params: ScoreParams, key_map: KeyMap | None, schedule
 
 def _begin(block: ScoreBlock, keys: KeyParams, key_map: KeyMap | None, item: WorkItem) -> pipeline.TileVisitor:
     """Begin a work item, and return the function that loads one of its key tiles."""
-    wanted = _WantedKeys(Int32(0), item.end_column)
+    listed = ListedRow.of(keys.columns, item.first_row) if keys.columns else None
+    wanted = _WantedKeys(Int32(0), item.end_column, listed)
     if block.config.paged:  # a request that names no row of the table has no keys to load
         request, _ = tables.divide(item.first_row, keys.rows_per_request)
         named = warp.uniform(tables.table_row(keys.requests, request))
-        wanted = _WantedKeys(named, ptx.choose(named >= 0, item.end_column, 0))
+        wanted = _WantedKeys(named, ptx.choose(named >= 0, item.end_column, 0), listed)
         if key_map:
             is_shared = _is_shared(block, keys, named, item.first_column)
             keys = keys._replace(cache_policy=ptx.choose(is_shared, Int64(tiles.EVICT_NORMAL), keys.cache_policy))
@@ -101,7 +104,7 @@ def _load(
         if not key_map:
             _gather(block, keys, place, tile, first)
         _fetch_scale(keys, place, block.shared.scales.at(position))
-        if config.paged:
+        if config.may_lack_keys:
             block.shared.existing.store(position, Int32(place.exists))
     pipeline.producer_commit(block, state)
 
@@ -137,6 +140,8 @@ def _locate(block: ScoreBlock, keys: KeyParams, wanted: _WantedKeys, column: Int
     """Find the page and the place of a column's key. It exists only within the work item and on a valid page."""
     is_wanted = column < wanted.end_column
     column = sampled_column(block.config, column)
+    if wanted.listed:
+        column, is_wanted = wanted.listed.column_at(column, is_wanted)
     if not block.config.paged:
         return _KeyLocation(Int32(0), column, is_wanted)
     entry = tables.entry(keys.table, wanted.table_row, column >> keys.page_shift)

@@ -10,7 +10,7 @@ from dsa_indexer.ops.calls import IndexCall, TopKCall, scoring_of, selection_of,
 from dsa_indexer.ops.operator import Fault
 from dsa_indexer.ops.results import AnyResult, TopKOutputs, new_result, rows_of
 from dsa_indexer.ops.score.launch import launch_score
-from dsa_indexer.ops.score.reference import write_windows
+from dsa_indexer.ops.score.reference import write_scores
 from dsa_indexer.ops.top_k.reference import fill_reference, find_top_k_fault
 from dsa_indexer.ops.windows import bounds, with_bounds
 
@@ -28,7 +28,7 @@ def index_reference(call: IndexCall) -> TopKOutputs:
 def fill_rows(call: IndexCall, result: AnyResult, rows: slice, scratch: Tensor) -> None:
     """Fill some rows of `result` for CPU tensors, with their scores in the first rows of `scratch`."""
     part = call if rows.stop - rows.start == len(call.queries) else take_rows(call, rows)
-    scores = write_windows(scoring_of(part), scratch[: len(part.queries)])
+    scores = write_scores(scoring_of(part), scratch[: len(part.queries)])
     fill_reference(selection_of(part, scores), rows_of(result, rows))
 
 
@@ -57,7 +57,7 @@ def scored(call: IndexCall, config: ScoreConfig | None = None) -> TopKCall:
     if scores.is_cuda:
         launch_score(scoring, scores, config=config)
     else:
-        write_windows(scoring, scores)
+        write_scores(scoring, scores)
     return selection_of(call, scores)
 
 

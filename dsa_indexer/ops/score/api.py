@@ -12,8 +12,8 @@ from dsa_indexer.kernels.score.config import (
     MAX_QUERY_ROWS,
     ScoreConfig,
 )
-from dsa_indexer.ops.arguments import INT32_MAX, ArgumentValueError, require_tensor, validate_buffer
-from dsa_indexer.ops.calls import ScoreCall, ScoreResult, shape_of
+from dsa_indexer.ops.arguments import INDEX_DTYPES, INT32_MAX, ArgumentValueError, require_tensor, validate_buffer
+from dsa_indexer.ops.calls import ScoreCall, ScoreResult, result_shape
 from dsa_indexer.ops.dispatch import (
     Buffers,
     Dispatcher,
@@ -32,7 +32,7 @@ from dsa_indexer.ops.score.launch import (
     launch_score,
     require_aligned_keys,
 )
-from dsa_indexer.ops.score.reference import expected_scores, find_score_fault, write_windows
+from dsa_indexer.ops.score.reference import expected_scores, find_score_fault, write_scores
 from dsa_indexer.ops.windows import bounds, validate_windows
 
 VECTOR_DTYPES = tuple(getattr(torch, name) for name in KEY_ITEM_BYTES)
@@ -53,6 +53,7 @@ def score(
     compress_ratio: int = 1,
     requests: Tensor | None = None,
     relative: str | None = None,
+    columns: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """The indexer's scores, as fp32 `[rows, cols]` with -inf outside each row's window.
@@ -77,14 +78,17 @@ def score(
         requests: `[batch]` or `[rows]`, the row of `key_table` that each uses. The table may then have any number of
             rows, and an entry that names none scores -inf.
         relative: "lengths" if they count from the window's start.
-        out: An fp32 `[rows, cols]` buffer. Only its windows are written.
+        columns: int32 or int64 `[rows, n]`. Only these are scored, and the result has their shape. They may repeat and
+            come in any order. One outside its row's window, such as -1, scores -inf.
+        out: An fp32 buffer of the result's shape. Without `columns`, only its windows are written.
 
     Raises:
         TypeError, ValueError: An argument is outside the contract, or requires gradients. Nothing was launched.
     """
     call = ScoreCall(
-        queries, keys, weights, seq_lens, key_scales, key_table, starts, next_n, compress_ratio, requests, relative
-    )
+        queries, keys, weights, seq_lens, key_scales, key_table, starts, next_n, compress_ratio, requests, relative,
+        columns,
+    )  # fmt: skip
     refuse_gradients("score", queries=queries, keys=keys, weights=weights, key_scales=key_scales)
     (scores,) = _DISPATCHER.call(call, (out,))
     assert scores is not None
@@ -158,7 +162,17 @@ def validate_score(call: ScoreCall) -> tuple[int, int]:
             raise ArgumentValueError(
                 f"key_scales must have shape {list(shape[:-1])}, one for each key, got {list(key_scales.shape)}"
             )
-    return rows, cols
+    if call.columns is not None:
+        _require_columns(call.columns, rows, device)
+    return result_shape(call)
+
+
+def _require_columns(columns: Tensor, rows: int, device: torch.device) -> None:
+    require_tensor("columns", columns, INDEX_DTYPES, device)
+    if columns.dim() != 2 or columns.shape[0] != rows or columns.shape[1] > MAX_KEYS:
+        raise ArgumentValueError(
+            f"columns must have shape [rows={rows}, n] with n up to {MAX_KEYS}, got {list(columns.shape)}"
+        )
 
 
 def _require_pages(keys_shape: torch.Size, dim: int) -> None:
@@ -188,7 +202,7 @@ def _validate(call: ScoreCall, buffers: Buffers) -> None:
 
 def _allocate(call: ScoreCall, buffers: Buffers) -> tuple[Tensor]:
     (out,) = buffers
-    return (call.queries.new_empty(*shape_of(call), dtype=torch.float32) if out is None else out,)
+    return (call.queries.new_empty(*result_shape(call), dtype=torch.float32) if out is None else out,)
 
 
 def _run(call: ScoreCall, buffers: Buffers) -> Buffers:
@@ -207,7 +221,7 @@ def run_score_variant(call: ScoreCall, out: Tensor, masks: bool, config: ScoreCo
         launch_score(call, out, masks, config)
     elif queries.is_cpu:
         require_aligned_keys(call.keys)  # so that a test on the CPU finds what a GPU would refuse
-        write_windows(call, out.fill_(-torch.inf) if masks else out)
+        write_scores(call, out.fill_(-torch.inf) if masks else out)
     elif not queries.is_meta:
         raise ArgumentValueError(f"queries must be on a CUDA device or the CPU, got {queries.device}")
 
@@ -217,8 +231,8 @@ _INPUTS = (
     "Tensor? starts, SymInt next_n, SymInt compress_ratio, Tensor? requests, str? relative"
 )
 _DISPATCHER = Dispatcher(
-    functional_schema=f"score({_INPUTS}) -> Tensor",
-    into_schema=f"score.into({_INPUTS}, Tensor(a!) out) -> ()",
+    functional_schema=f"score({_INPUTS}, Tensor? columns=None) -> Tensor",
+    into_schema=f"score.into({_INPUTS}, Tensor(a!) out, Tensor? columns=None) -> ()",
     call_type=ScoreCall,
     validate=_validate,
     allocate=_allocate,
@@ -228,8 +242,8 @@ _DISPATCHER = Dispatcher(
 SCORE = Operator(
     call_type=ScoreCall,
     result_type=ScoreResult,
-    outputs=lambda call: {"out": Output(shape_of(call), torch.float32)},
-    row_inputs=("queries", "weights", "seq_lens", "key_table", "starts", "requests"),
+    outputs=lambda call: {"out": Output(result_shape(call), torch.float32)},
+    row_inputs=("queries", "weights", "seq_lens", "key_table", "starts", "requests", "columns"),
     validate=validate_score,
     run=lambda call, result, config: run_score_variant(call, result.scores, True, config),
     describe=describe_score,

@@ -1,6 +1,7 @@
 """From a CUDA call of `score` to a kernel variant and its launch."""
 
 import functools
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -29,6 +30,7 @@ KEY_ALIGNMENT = 16  # of every key and query, in bytes
 Model = tuple[torch.dtype, int, int, int | None, int]  # see `model_of`
 
 _NATIVE_FP8_MMA_SYNC = ("sm_89", "sm_120a", "sm_121a")  # elsewhere ptxas would widen both operands at every use
+_LEAST_WIDTH = 16  # of a query tile
 _PIPELINE_BYTES = 64 * 1024  # keeps memory busy. With more in flight, every other load of the SM waits for longer.
 _DTYPE_NAMES = {getattr(torch, name): name for name in KEY_ITEM_BYTES}
 
@@ -55,7 +57,8 @@ def launch_score(
     if not rows:
         return
     device = call.queries.get_device()
-    binary = _binary_for(*model_of(call), device) if config is None else cache.load(config)
+    gathers = call.columns is not None
+    binary = _binary_for(*model_of(call), device, gathers) if config is None else cache.load(config)
     origin_mask = -1 if from_start else 0
     binary(*call, out, masks, origin_mask, False, device, *usable_sms(device, sms), 1, 0, rows)
 
@@ -97,23 +100,32 @@ def model_of(call: ScoreCall | IndexCall) -> Model:
 
 
 def score_config(
-    dtype: torch.dtype, dim: int, heads: int, page_size: int | None, rows_per_request: int, device: int | torch.device
+    dtype: torch.dtype,
+    dim: int,
+    heads: int,
+    page_size: int | None,
+    rows_per_request: int,
+    device: int | torch.device,
+    gathers: bool = False,
 ) -> ScoreConfig:
     """Return the variant for what `model_of` gives, on a GPU."""
-    return choose_score(_DTYPE_NAMES[dtype], dim, heads, layout_of(page_size), rows_per_request, target_of(device).arch)
+    keys = (_DTYPE_NAMES[dtype], dim, heads, layout_of(page_size))
+    arch = target_of(device).arch
+    return gathering_variant(*keys, arch) if gathers else choose_score(*keys, rows_per_request, arch)
 
 
 @functools.lru_cache(maxsize=4096)
 def _binary_for(
-    dtype: torch.dtype, dim: int, heads: int, page_size: int | None, rows_per_request: int, device: int
+    dtype: torch.dtype, dim: int, heads: int, page_size: int | None, rows_per_request: int, device: int, gathers: bool
 ) -> cache.Kernel:
-    return cache.load(score_config(dtype, dim, heads, page_size, rows_per_request, device))
+    return cache.load(score_config(dtype, dim, heads, page_size, rows_per_request, device, gathers))
 
 
 def describe_score(call: ScoreCall) -> str:
     """Say which kernel runs `call`, and on which GPU."""
     device = call.queries.device
-    return f"kernel {score_config(*model_of(call), device).label} on {torch.cuda.get_device_name(device)}"
+    config = score_config(*model_of(call), device, call.columns is not None)
+    return f"kernel {config.label} on {torch.cuda.get_device_name(device)}"
 
 
 def layout_of(page_size: int | None) -> KeyLayout:
@@ -140,6 +152,16 @@ def score_variants(
     else:  # a decode step of one or two rows is quicker with half the products
         widths = (128,) if layout == "packed" else (64, 128)
     return tuple(_size(dtype, dim, heads, layout, mma, width, arch, like) for width in widths)
+
+
+@functools.cache
+def gathering_variant(
+    dtype: str, dim: int, heads: int, layout: KeyLayout, arch: str, like: str | None = None
+) -> ScoreConfig:
+    """Return the config for `columns`. It finds each key by itself, as on small pages, and multiplies it by one row."""
+    narrowest = score_variants(dtype, dim, heads, "small_pages", arch, like)[0]
+    width = max(_LEAST_WIDTH, 2 * min(narrowest.heads, MAX_CHAIN))
+    return replace(narrowest, layout="packed" if layout == "packed" else "small_pages", width=width, gathers=True)
 
 
 def choose_score(dtype: str, dim: int, heads: int, layout: KeyLayout, rows_per_request: int, arch: str) -> ScoreConfig:

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from dsa_indexer.ops.calls import ScoreCall, ScoreResult, count_key_sets, shape_of
+from dsa_indexer.ops.calls import ScoreCall, ScoreResult, count_key_sets, result_shape, shape_of
 from dsa_indexer.ops.operator import Fault
 from dsa_indexer.ops.paging import entries, table_rows
 from dsa_indexer.ops.windows import bounds
@@ -20,13 +20,28 @@ _CHUNK_ITEMS = 2**22
 _CHUNK_COLS = 4096
 _BITS = {1: torch.uint8, 2: torch.int16}
 
+_Convert = Callable[[Tensor], Tensor]
+
+
+class _Keys(NamedTuple):
+    """The keys at some columns, for each of some requests."""
+
+    vectors: Tensor
+    scales: Tensor | None
+    exists: Tensor
+
 
 @torch.no_grad()
-def write_windows(call: ScoreCall, out: Tensor, convert: Callable[[Tensor], Tensor] = Tensor.double) -> Tensor:
-    """Write the windows of `out`, in its own dtype, and return it. Every input passes through `convert`."""
-    (rows, cols), (_, heads, dim) = out.shape, call.queries.shape
-    if not rows or not cols:
+def write_scores(call: ScoreCall, out: Tensor, convert: _Convert = Tensor.double) -> Tensor:
+    """Write the windows of `out` or its `columns`, in its dtype, and return it. Every input goes through `convert`."""
+    if not out.numel():
         return out
+    return _write_windows(call, out, convert) if call.columns is None else _write_columns(call, out, convert)
+
+
+def _write_windows(call: ScoreCall, out: Tensor, convert: _Convert) -> Tensor:
+    rows, cols = out.shape
+    _, heads, dim = call.queries.shape
     requests = count_key_sets(call)
     by_request = (requests, rows // requests)
     start, end = (bound.view(*by_request, 1) for bound in bounds(call, rows, cols, out.device))
@@ -38,15 +53,33 @@ def write_windows(call: ScoreCall, out: Tensor, convert: Callable[[Tensor], Tens
     request_step = _CHUNK_ITEMS // (width * max(row_step * heads, dim))
     for chunk in itertools.product(_slices(0, requests, request_step), _slices(0, by_request[1], row_step)):
         own_queries = convert(queries[chunk])
+        own_weights = None if weights is None else weights[chunk]
         for columns in _slices(int(start[chunk].min()), int(end[chunk].max()), _CHUNK_COLS):
             column = torch.arange(columns.start, columns.stop, device=out.device)
-            keys, scales, exists = _keys_at(call, chunk[0], column)
-            terms = (own_queries.flatten(1, 2) @ convert(keys).mT).unflatten(1, (-1, heads)).relu_()
-            sums = _sum_heads(terms if weights is None else terms.mul_(convert(weights[chunk])[..., None]))
-            values = (sums if scales is None else sums * convert(scales)[:, None]).where(exists[:, None], -torch.inf)
+            values = _scores_of(own_queries, own_weights, _keys_at(call, chunk[0], column[None]), convert)
             target = scores[(*chunk, columns)]
             target.copy_(values.to(out.dtype).where((column >= start[chunk]) & (column < end[chunk]), target))
     return out
+
+
+def _write_columns(call: ScoreCall, out: Tensor, convert: _Convert) -> Tensor:
+    rows, slots = out.shape
+    _, heads, dim = call.queries.shape
+    row_step = _CHUNK_ITEMS // (min(slots, _CHUNK_COLS) * max(heads, dim))
+    windows = bounds(call, *shape_of(call), out.device)
+    for own_rows, own_slots in itertools.product(_slices(0, rows, row_step), _slices(0, slots, _CHUNK_COLS)):
+        weights = None if call.weights is None else call.weights[own_rows, None]
+        keys = _listed_keys(call, windows, own_rows, own_slots)
+        out[own_rows, own_slots] = _scores_of(convert(call.queries[own_rows, None]), weights, keys, convert)[:, 0]
+    return out
+
+
+def _scores_of(queries: Tensor, weights: Tensor | None, keys: _Keys, convert: _Convert) -> Tensor:
+    """Score converted queries of `[requests, rows, heads, dim]` on each request's keys."""
+    terms = (queries.flatten(1, 2) @ convert(keys.vectors).mT).unflatten(1, queries.shape[1:3]).relu_()
+    sums = _sum_heads(terms if weights is None else terms.mul_(convert(weights)[..., None]))
+    scaled = sums if keys.scales is None else sums * convert(keys.scales)[:, None]
+    return scaled.where(keys.exists[:, None], -torch.inf)
 
 
 def _sum_heads(terms: Tensor) -> Tensor:
@@ -57,22 +90,33 @@ def _sum_heads(terms: Tensor) -> Tensor:
     return terms[:, :, 0] + 0  # a sum of zeros is +0
 
 
-def _keys_at(call: ScoreCall, requests: slice, column: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
-    """For each request and column: its key, its scale, and whether its page exists."""
+def _keys_at(call: ScoreCall, requests: slice | Tensor, columns: Tensor) -> _Keys:
+    """Fetch some requests' keys at `columns`, which has a row for each of them or one for all."""
     keys, scales = call.keys, call.key_scales
     if call.key_table is None:
-        place: tuple[Tensor, ...] = (column[None],)
-        exists = torch.ones_like(place[0], dtype=torch.bool)
+        place: tuple[Tensor, ...] = (columns,)
+        exists = torch.ones_like(columns, dtype=torch.bool)
     else:
-        pages, page_size, dim = keys.shape
+        pages, page_size, _ = keys.shape
         table_row = table_rows(call.key_table, call.requests, count_key_sets(call))[requests]
-        page = entries(call.key_table, table_row[:, None], column // page_size)
+        page = entries(call.key_table, table_row[:, None], columns // page_size)
         exists = (page >= 0) & (page < pages)
-        place = (page.where(exists, 0), column % page_size)
-        if not pages:
-            keys, scales = keys.new_zeros(1, page_size, dim), None
+        place = (page.where(exists, 0), columns % page_size)
+    if not len(keys):
+        keys, scales = keys.new_zeros(1, *keys.shape[1:]), None
     gathered = keys.view(_BITS[keys.itemsize])[place].view(keys.dtype)  # torch cannot index FP8 everywhere
-    return gathered, None if scales is None else scales[place], exists
+    return _Keys(gathered, None if scales is None else scales[place], exists)
+
+
+def _listed_keys(call: ScoreCall, windows: tuple[Tensor, Tensor], rows: slice, slots: slice | Tensor) -> _Keys:
+    """Fetch the keys that some rows' `columns` name in some slots. Those outside the windows do not exist."""
+    assert call.columns is not None
+    columns = call.columns[rows, slots].long()
+    start, end = (bound[rows, None] for bound in windows)
+    inside = (columns >= start) & (columns < end)
+    requests = torch.arange(rows.start, rows.stop, device=columns.device) // (len(call.queries) // count_key_sets(call))
+    keys = _keys_at(call, requests, columns.where(inside, 0))
+    return keys._replace(exists=keys.exists & inside)
 
 
 def _slices(start: int, end: int, step: int) -> list[slice]:
@@ -97,21 +141,23 @@ _PRODUCTS_PER_ROUNDING = 8  # tensor cores round a running sum to fp32 at most t
 class ExpectedScores(NamedTuple):
     scores: Tensor  # fp64
     tolerance: Tensor | None  # for each score or each row, or None if the scores must be exact
-    inside: Tensor  # whether a score lies in its row's window
+    inside: Tensor  # whether a score lies in its row's window. At given `columns`, all count as inside.
 
 
 def expected_scores(call: ScoreCall, accuracy: Accuracy = "magnitudes") -> ExpectedScores:
     """Compute what `find_score_fault` compares with, once for any number of results."""
-    rows, cols = shape_of(call)
+    rows, cols = result_shape(call)
     device = call.queries.device
-    scores = write_windows(call, torch.zeros(rows, cols, dtype=torch.float64, device=device))
+    scores = write_scores(call, torch.zeros(rows, cols, dtype=torch.float64, device=device))
     tolerance = None
     if accuracy == "contract" and cols:
         largest = scores.nan_to_num(0, 0, 0).abs().amax(1, keepdim=True)
         tolerance = _SHARE_OF_LARGEST[call.queries.itemsize] * largest
     elif accuracy == "magnitudes":
-        magnitudes = write_windows(call, torch.zeros_like(scores), lambda inputs: inputs.double().abs())
+        magnitudes = write_scores(call, torch.zeros_like(scores), lambda inputs: inputs.double().abs())
         tolerance = magnitudes.mul_(_SHARE_OF_MAGNITUDE[call.queries.itemsize])
+    if call.columns is not None:
+        return ExpectedScores(scores, tolerance, torch.ones_like(scores, dtype=torch.bool))
     start, end = bounds(call, rows, cols, device)
     column = torch.arange(cols, device=device)
     return ExpectedScores(scores, tolerance, (column >= start[:, None]) & (column < end[:, None]))
@@ -134,7 +180,8 @@ def find_score_fault(
                 columns = columns[~(explained & expected.inside[row, columns])]
             if len(columns):
                 column = int(columns[0])
-                found = f"column {column} is {float(result.scores[row, column]):.9g}"
+                place = "column" if call.columns is None else "slot"
+                found = f"{place} {column} is {float(result.scores[row, column]):.9g}"
                 others = f"({int(differs.sum())} differ in all)"
                 if not expected.inside[row, column]:
                     return Fault(row, f"{found}, though it is outside the window {others}")
@@ -164,8 +211,12 @@ def _fp32_can_give(call: ScoreCall, row: int, columns: Tensor, got: Tensor, tole
     A kernel holds each dot product, and then their weighted sum, in fp32. Where neither comes near the ends of its
     range, this allows nothing beyond `tolerance`.
     """
-    request = row // (len(call.queries) // count_key_sets(call))
-    keys, scales, exists = _keys_at(call, slice(request, request + 1), columns)
+    if call.columns is None:
+        request = row // (len(call.queries) // count_key_sets(call))
+        keys, scales, exists = _keys_at(call, slice(request, request + 1), columns[None])
+    else:
+        windows = bounds(call, *shape_of(call), got.device)
+        keys, scales, exists = _listed_keys(call, windows, slice(row, row + 1), columns)
     products = keys[0, :, None].double() * call.queries[row].double()  # [columns, heads, dim]
     heads = products.shape[1]
     weights = products.new_ones(heads) if call.weights is None else call.weights[row].double()

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dsa_indexer.gate.cases import slots
 from dsa_indexer.gate.cases.hostile import scattered
-from dsa_indexer.gate.cases.index.draw import IndexDraw, sampled
+from dsa_indexer.gate.cases.index.draw import IndexDraw, index_call, sampled
 from dsa_indexer.gate.cases.score import large, layouts, values
 from dsa_indexer.gate.cases.score.draw import in_each_layout, packed, paged
 from dsa_indexer.gate.cases.top_k.distributions import Distribution
@@ -89,7 +89,7 @@ def requests_across_chunks(draw: IndexDraw) -> Iterator[IndexCall]:
 def runs_across_chunks(draw: IndexDraw) -> Iterator[IndexCall]:
     """Make a paged prefill of unequal requests, in which each row names its own."""
     for trial in layouts.runs_of_requests(draw):
-        yield IndexCall(**trial.forms[0].call._asdict(), k=_SMALL_K, deterministic=True)
+        yield index_call(trial.forms[0].call, k=_SMALL_K, deterministic=True)
 
 
 def option_chunks(draw: IndexDraw) -> Iterator[IndexCall]:
@@ -153,7 +153,7 @@ def creeping_memory(draw: IndexDraw) -> Iterator[IndexCall]:
     scales = (1 + draw.numbers(len(keys), normal=True).abs()).to(draw.device)
     for cols in range(step, len(keys) + 1, step):
         grown = call._replace(keys=keys[:cols], key_scales=scales[:cols], seq_lens=draw.indices([cols]))
-        yield IndexCall(**grown._asdict(), k=draw.scores.max_k)
+        yield index_call(grown, k=draw.scores.max_k)
 
 
 def _of_lengths(draw: IndexDraw, lengths: list[int], k: int) -> IndexCall:
@@ -161,7 +161,7 @@ def _of_lengths(draw: IndexDraw, lengths: list[int], k: int) -> IndexCall:
     starts = draw.integers(0, 41, len(lengths))
     ends = starts + torch.tensor(lengths)
     scoring = draw.call(ends, int(ends.max()), normal=True, starts=starts)
-    return IndexCall(**scoring._asdict(), k=k, deterministic=True)
+    return index_call(scoring, k=k, deterministic=True)
 
 
 def _giving(draw: IndexDraw, rows: list[Tensor]) -> ScoreCall:

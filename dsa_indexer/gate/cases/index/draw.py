@@ -29,11 +29,18 @@ class IndexDraw(ScoreDraw):
 
     def selecting(self, scoring: ScoreCall, k: int, style: Style | None = None) -> IndexCall:
         """Make a call that selects from `scoring`, with the output options of `style`, or of one by chance."""
-        call = IndexCall(**scoring._asdict(), k=k)
+        call = index_call(scoring, k=k)
         shape_alone = selection_of(call, torch.empty(shape_of(scoring), device="meta"))
         styled = with_outputs(self.scores, shape_alone, style or self.random.choice(tour(self.scores))[0])._asdict()
         del styled["scores"]
         return call._replace(**styled)
+
+
+def index_call(scoring: ScoreCall, **selecting: Any) -> IndexCall:
+    """Make the call of `index` that selects from a call of `score`."""
+    inputs = scoring._asdict()
+    del inputs["columns"]
+    return IndexCall(**inputs, **selecting)
 
 
 def sampled(cols: int, device: torch.device | str = "cpu") -> Tensor:

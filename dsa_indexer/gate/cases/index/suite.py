@@ -175,7 +175,8 @@ class IndexFamily(NamedTuple):
         return bucket(k) == self.max_k
 
     def configs(self, arch: str, like: str | None = None) -> list[Any]:
-        scorers = ScoreFamily(self.dtype, self.dim, self.heads).configs(arch, like)
+        model = ScoreFamily(self.dtype, self.dim, self.heads)
+        scorers = [config for config in model.configs(arch, like) if not config.gathers]
         selectors = TopKFamily("float32", self.max_k).configs(arch, like)
         fused = fused_variants(scorers, self.max_k)
         return [*fused, *map(shrunken_fused, fused), *selectors, *scorers]  # from the slowest to compile

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from dsa_indexer.capture.layout import Layout
-from dsa_indexer.gate.cases.score import geometry, large, layouts, values
+from dsa_indexer.gate.cases.score import columns, geometry, large, layouts, values
 from dsa_indexer.gate.cases.score.draw import ScoreDraw
 from dsa_indexer.gate.suite import Case, Driver, Form, Launch, Suite, Trial
 from dsa_indexer.harness.guarded import poison_value
 from dsa_indexer.kernels.score.config import DIMS, FP8, KEY_ITEM_BYTES, MAX_HEADS, ScoreConfig
-from dsa_indexer.ops.calls import ScoreCall, ScoreResult, shape_of
+from dsa_indexer.ops.calls import ScoreCall, ScoreResult, result_shape
 from dsa_indexer.ops.score.api import PAGE_SIZES, SCORE
-from dsa_indexer.ops.score.launch import launch_score, layout_of, score_variants
+from dsa_indexer.ops.score.launch import gathering_variant, launch_score, layout_of, score_variants
 from dsa_indexer.ops.score.reference import ExpectedScores, expected_scores, find_score_fault
 
 _case = partial(Case, racechecked=1)
@@ -52,6 +52,10 @@ CASES = (
     _case(layouts.option_requests, sanitized=6),
     _case(layouts.runs_of_requests, sanitized=3),
     _case(layouts.option_relative),
+    _case(columns.columns_keep_their_bits, sanitized=1),
+    _case(columns.wild_columns),
+    _case(columns.columns_on_missing_pages, sanitized=5),
+    _case(columns.column_counts, sanitized=5),
     _case(large.small_shares, large=True),
     _case(large.stale_schedule, method="graphs", large=True, sanitized=4),
     _case(large.creeping_memory, method="memory", large=True),
@@ -83,25 +87,25 @@ class ScoreDriver(Driver):
         """Launch every form on each of its configs.
 
         Racecheck's time grows with every block and tile, so it gets two blocks, and one launch of a trial. It sees
-        every config only in the first trial of the case that reuses the pipeline's stages.
+        every config only in the first trial of the cases that reuse the pipeline's stages.
         """
         pairs = [(form, config) for form in trial.forms for config in scorers_for(form.call, self.draw.configs)]
-        if sparingly and (number > 0 or self.case.build is not geometry.ring_laps):
+        if sparingly and (number > 0 or self.case.build not in (geometry.ring_laps, columns.column_counts)):
             pairs = [self.random.choice(pairs)]
         for form, config in pairs:
-            rows, cols = shape_of(form.call)
+            rows, cols = result_shape(form.call)
             outputs = {"out": Layout((rows, cols), (form.out_stride or cols, 1))}
             sms = trial.few_sms or (2 if sparingly else self.random.choice((None, 3)))
             yield form, Launch(config, outputs, sms=sms, masks=not sparingly and self.random.random() < 0.5)
 
     def some_outputs(self, form: Form) -> dict[str, Layout]:
         """Lay out the scores, by chance with gaps between the rows and at an odd address."""
-        rows, cols = shape_of(form.call)
+        rows, cols = result_shape(form.call)
         stride = form.out_stride or cols + self.random.choice((0, 0, 1, 7))
         return {"out": Layout((rows, cols), (stride, 1), self.random.choice((0, 4, 8)))}
 
     def run(self, call: ScoreCall, result: ScoreResult, workspace: Tensor | None, launch: Launch) -> None:
-        out = result.scores[:, : shape_of(call)[1]]  # calls that grow share the outputs of the last
+        out = result.scores[:, : result_shape(call)[1]]  # calls that grow share the outputs of the last
         launch_score(call, out, masks=launch.masks, config=launch.variant, sms=launch.sms)
 
     def expect(self, trial: Trial, form: Form) -> ExpectedScores:
@@ -113,7 +117,8 @@ class ScoreDriver(Driver):
 
     def shared_bits(self, form: Form, result: ScoreResult, expected: ExpectedScores) -> Tensor:
         scores = result.scores[form.shared]
-        ignored = ~expected.inside[form.shared] | scores.isnan()  # a NaN may have any payload
+        # A NaN may have any payload, and -inf is also what a given column outside its window gets.
+        ignored = ~expected.inside[form.shared] | scores.isnan() | scores.isneginf()
         return scores.view(torch.int32).masked_fill(ignored, 0)
 
     def label(self, launch: Launch) -> str:
@@ -136,11 +141,9 @@ class ScoreFamily(NamedTuple):
     def configs(self, arch: str, like: str | None = None) -> list[ScoreConfig]:
         like = None if like == arch else like
         key_layouts = dict.fromkeys(layout_of(page_size) for page_size in (None, *reversed(PAGE_SIZES)))
-        return [
-            config
-            for layout in key_layouts
-            for config in score_variants(self.dtype, self.dim, self.heads, layout, arch, like)
-        ]
+        model = (self.dtype, self.dim, self.heads)
+        configs = [config for layout in key_layouts for config in score_variants(*model, layout, arch, like)]
+        return configs + list(dict.fromkeys(gathering_variant(*model, layout, arch, like) for layout in key_layouts))
 
     def cases(self) -> list[Case]:
         return [case for case in CASES if case.suits(self.dtype) and (self in _WITH_LARGE_CASES or not case.large)]
@@ -150,9 +153,11 @@ class ScoreFamily(NamedTuple):
 
 
 def scorers_for(call: ScoreCall, configs: Sequence[ScoreConfig]) -> list[ScoreConfig]:
-    """Pick the configs that read the layout of the call's keys."""
+    """Pick the configs that read the layout of the call's keys, at given columns if it has any."""
+    if call.columns is not None:
+        return [config for config in configs if config.gathers and config.paged == (call.key_table is not None)]
     layout = layout_of(None if call.key_table is None else call.keys.shape[1])
-    return [config for config in configs if config.layout == layout]
+    return [config for config in configs if config.layout == layout and not config.gathers]
 
 
 # The two most served models, the block of two math warpgroups with padded heads, and several rows in a lane.
