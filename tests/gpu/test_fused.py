@@ -12,6 +12,7 @@ from dsa_indexer.gate.cases.index.draw import sampled
 from dsa_indexer.gate.cases.top_k.patterns import PATTERNS
 from dsa_indexer.kernels.score.config import FP8
 from dsa_indexer.ops.calls import IndexCall
+from dsa_indexer.ops.device import SM_LIMIT
 from dsa_indexer.ops.index.launch import IndexVariant, describe_index, launch_index, plan_of
 from dsa_indexer.ops.index.reference import find_index_fault, scored
 from dsa_indexer.ops.index.variants import fused_variant, shrunken_fused
@@ -134,6 +135,15 @@ def test_scores_built_against_the_sample_are_scored_again():
     """The first row is high in just the sampled columns, and the second low."""
     bias = 20 * sampled(3 * COLS).view(3, COLS) * torch.tensor([[1], [-1], [0]])
     assert paths_taken(giving(torch.randn(3, COLS) + bias), SHIPPED) == {"too_few": 1, "too_many": 1, "listed": 1}
+
+
+def test_a_share_that_wraps_around_lists_each_score_once():
+    call = IndexCall(**packed(DEVICE, rows=8, cols=2 * COLS), k=K, deterministic=True)
+    token = SM_LIMIT.set(3)
+    try:
+        assert paths_taken(call, SHIPPED) == {"listed": 8}
+    finally:
+        SM_LIMIT.reset(token)
 
 
 def test_ordinary_rows_take_every_path_of_a_shrunken_variant():

@@ -69,9 +69,10 @@ def score_sample(config: cutlass.Constexpr[IndexConfig], params: ScoreParams, li
 
 def _begin_sample(config: IndexConfig, windows: Windows, lists: Lists, row: OwnRow) -> ScoreVisitor:
     """Begin a row's epilogue. A sampled score's position counts from the first one in the window."""
-    first, last = sampled_window(config.sampler, *window(windows, row.index))
+    start, end = window(windows, row.index)
+    first, last = sampled_window(config.sampler, start, end)
     target = Array(warp.pinned(sample(lists, row.index).address), 4, "global")
-    size = ptx.choose(row.live, last - first, 0)
+    size = ptx.choose(row.live & (end - start >= lists.min_length), last - first, 0)
     origin = warp.pinned(first - row.first_key)
 
     def visit_score(column: Int32, offset: int, score: Float32) -> None:

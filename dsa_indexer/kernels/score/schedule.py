@@ -6,6 +6,9 @@ its own request, the row tiles too are found here, since only the device knows w
 
 Another kernel may hold a few SMs, as NCCL's do, and a whole share that waited for one would double the time. So in a
 long launch the last few SMs' shares are cut up among many small blocks, which run wherever there is room.
+
+Several row tiles may read the same keys: those of one prefill, or requests with a common prefix. L2 serves them only if
+they do so at about the same time. So a block orders a long share to reach key tile `t` after `t % share` steps.
 """
 
 from collections.abc import Callable
@@ -24,6 +27,7 @@ from dsa_indexer.kernels.score.config import ScoreConfig
 SPARE_SMS = 4  # whose shares are cut up
 SMALL_SHARES = 8 * SPARE_SMS  # so an SM that another kernel holds delays the end by an eighth at most
 _ITEMS_PER_START = 2  # starting a block takes about as long as beginning so many work items
+_LEAST_SHARE_TO_ALIGN = 256  # in key tiles. A smaller one would not pay for a second work item.
 
 
 class WorkItem(NamedTuple):
@@ -67,8 +71,17 @@ def take_share(block: ScoreBlock, params: ScoreParams) -> None:
     if first < last:
         end_column = cutlass.min((first_tile + last) * config.tile_keys, end)
         item = WorkItem(first_row, end_row, (first_tile + first) * config.tile_keys, end_column)
-        block.shared.items.store_words(len(item) * block.shared.item_count.fetch_increment(), list(item))
+        if (last - first == share) & (share >= _LEAST_SHARE_TO_ALIGN):
+            aligned = ptx.divide(first_tile + last - 1, share) * share * config.tile_keys
+            if aligned > item.first_column:
+                _list_item(block, item._replace(end_column=aligned))
+            item = item._replace(first_column=aligned)
+        _list_item(block, item)
     cute.arch.sync_threads()
+
+
+def _list_item(block: ScoreBlock, item: WorkItem) -> None:
+    block.shared.items.store_words(len(item) * block.shared.item_count.fetch_increment(), list(item))
 
 
 def _rows_of(config: ScoreConfig, tiling: Tiling, row_tile: Int32, exists: Boolean) -> tuple[Int32, Int32]:
@@ -125,10 +138,15 @@ def _share_of(tiling: Tiling, place: Int32, total: Int32) -> tuple[Int32, Int32]
 
 @cute.jit
 def own_share(block: ScoreBlock, visit: Callable[[WorkItem, State], State], state: State) -> None:
-    """Visit the work items that `take_share` has listed. This is the usual `Schedule`."""
+    """Visit the work items that `take_share` has listed. This is the usual `Schedule`.
+
+    The last goes first, since that is the one which begins at its row tile's first key tile or at an aligned one.
+    """
     words = len(WorkItem._fields)
-    for index in cutlass.range(warp.uniform(block.shared.item_count.load()), unroll=1):
-        state = visit(WorkItem(*map(warp.uniform, block.shared.items.load_words(words * index, words))), state)
+    left = warp.uniform(block.shared.item_count.load())
+    while left > 0:
+        left -= 1
+        state = visit(WorkItem(*map(warp.uniform, block.shared.items.load_words(words * left, words))), state)
 
 
 def _scan(block: ScoreBlock, value: Int32) -> tuple[Int32, Int32]:

@@ -37,7 +37,7 @@ MAX_INDEX_COLS = (SCRATCH_BYTES - SPILL_BYTES) // 4
 _ALLOCATION_BYTES = (2**20, 8 * 2**20, SPILL_BYTES + 4 * 2**20, SCRATCH_BYTES)
 _TILE_ROWS = 16  # the scorer multiplies a tile of keys by so many rows at once, if they have 32 heads
 
-# In chunks of many rows `top_k` makes do with the spill of one wave of blocks, which leaves room for more rows.
+# Beside the fused kernels, `top_k` makes do with the spill of one wave of blocks if that spares chunks of many rows.
 _MANY_ROWS = 512
 _ONE_WAVE_SPILL_BYTES = 9 * 2**20
 
@@ -225,7 +225,7 @@ def _plan(
     needs_spill = fused or variant.selector or workspace_bytes(rows, cols, torch.float32, k, device)
     spill_bytes = SPILL_BYTES if on_gpu and needs_spill else 0
     max_rows = (room - spill_bytes) // (4 * pitch)
-    if spill_bytes and variant == _PLANNED and rows > max_rows >= _MANY_ROWS:
+    if fused and variant == _PLANNED and rows > max_rows >= _MANY_ROWS:
         spill_bytes = _ONE_WAVE_SPILL_BYTES
         max_rows = (room - spill_bytes) // (4 * pitch)
     if rows and max_rows < 1:

@@ -47,6 +47,13 @@ def small_shares(draw: ScoreDraw) -> Iterator[Trial]:
         yield in_each_layout(draw, draw.call(lengths[None], cols), page_sizes=(64,))
 
 
+def aligned_shares(draw: ScoreDraw) -> Iterator[Trial]:
+    """Share one long row tile among three SMs, so that a block begins in the middle of its share and wraps around."""
+    cols = 300 if draw.small else 120_001
+    call = draw.call([[cols, cols - 70]], cols, starts=[cols // 20, cols // 21])
+    yield in_each_layout(draw, call)._replace(few_sms=2 if draw.small else 3)
+
+
 def stale_schedule(draw: ScoreDraw) -> Iterator[Trial]:
     """Repeat the same shapes with other lengths and a new table, as the replays of a graph do."""
     cols = 700 if draw.small else 70_000

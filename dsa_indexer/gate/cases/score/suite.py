@@ -57,6 +57,7 @@ CASES = (
     _case(columns.columns_on_missing_pages, sanitized=5),
     _case(columns.column_counts, sanitized=5),
     _case(large.small_shares, large=True),
+    _case(large.aligned_shares, large=True),
     _case(large.stale_schedule, method="graphs", large=True, sanitized=4),
     _case(large.creeping_memory, method="memory", large=True),
     _case(large.far_keys, large=True),
