@@ -90,8 +90,9 @@ def test_the_binary_is_marked_for_its_own_arch(config, binary):
 
 
 @pytest.mark.parametrize("config", CONFIGS, ids=str)
-def test_it_lets_no_dependent_kernel_start_early(config, binary):
-    assert "PREEXIT" not in {each.name for each in machine_code.disassemble(binary)}
+def test_it_lets_a_dependent_kernel_start_early_only_if_asked(config, binary):
+    """tests/host/test_entries.py shows that only `index` asks, and not for its last kernel."""
+    assert all(each.guard for each in machine_code.disassemble(binary) if each.name == "PREEXIT")
 
 
 def test_the_spread_reaches_every_dtype_and_bucket():

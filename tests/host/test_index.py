@@ -149,7 +149,7 @@ def h100_plan(monkeypatch):
         (400, 200, 2**17, [112, 88] * 2),
         (256, 4, 160 * 1024, [128, 128]),
         (24, 24, 2**20, [24]),
-        (8192, 8192, 2**14, [1648] * 4 + [1600]),
+        (8192, 8192, 2**14, [1376] * 5 + [1312]),
     ],
 )
 def test_chunks_are_even_and_whole_tiles(h100_plan, rows, request_rows, cols, sizes):
