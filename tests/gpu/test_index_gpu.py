@@ -52,8 +52,8 @@ def test_what_no_binary_can_see_is_refused_too():
 
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 def test_a_prefill_of_several_chunks_takes_one_scratch_and_no_sync():
-    arguments = paged("cuda", batch=2, next_n=800, width=512)
-    expected = top_k(score(**arguments), arguments["seq_lens"], K, next_n=800).indices
+    arguments = paged("cuda", batch=2, next_n=700, width=512)
+    expected = top_k(score(**arguments), arguments["seq_lens"], K, next_n=700).indices
     out = torch.empty_like(expected)
     assert describe_index(IndexCall(**arguments, k=K)).startswith("2 x kernel ")
     torch.cuda.reset_peak_memory_stats()

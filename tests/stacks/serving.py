@@ -1,5 +1,6 @@
 """What the two servers' tests share: a step's tensors, and a record of what ran."""
 
+import importlib.metadata
 import os
 import subprocess
 import sys
@@ -14,6 +15,8 @@ from dsa_indexer.compat import deep_gemm
 from dsa_indexer.integrations.servers import calls, plugin
 from dsa_indexer.ops.arguments import Refusal
 from dsa_indexer.ops.device import SM_LIMIT
+
+importlib.metadata.distribution("dsa-indexer")  # unless it is installed, no server finds the plugin's entry point
 
 HEADS, DIM, PAGE_SIZE, MAX_LENGTH, K = 32, 128, 64, 1024, 128
 FP8 = torch.float8_e4m3fn

@@ -32,6 +32,7 @@ import dsa_indexer.compat.cudnn
 from dsa_indexer.integrations import megatron
 from dsa_indexer.integrations.fallback import say_once
 from dsa_indexer.integrations.megatron import serving
+from dsa_indexer.jit import cache
 
 K, SEQ, HEADS, DIM = 16, 96, 4, 64
 LATENT, ROPE = 512, 64  # the only widths that FlashMLA takes
@@ -123,6 +124,12 @@ def kernels(monkeypatch):
     yield stand_ins
     with contextlib.suppress(ValueError):
         megatron.unpatch()
+
+
+@pytest.fixture(autouse=True)
+def _without_compile_warnings(monkeypatch):
+    """On a GPU with a cold cache they would join the messages that the tests expect."""
+    monkeypatch.setattr(cache, "log", logging.Logger("unheard"))
 
 
 @pytest.fixture
