@@ -4,7 +4,7 @@
 from dsa_indexer.jit import sources
 
 # isort: split
-from dsa_indexer import capture
+from dsa_indexer import capture, training
 from dsa_indexer.ops.index.api import index
 from dsa_indexer.ops.results import TopKResult
 from dsa_indexer.ops.score.api import score
@@ -12,6 +12,6 @@ from dsa_indexer.ops.top_k.api import top_k
 from dsa_indexer.version import __version__
 from dsa_indexer.warming import warm
 
-__all__ = ["TopKResult", "__version__", "capture", "index", "score", "top_k", "warm"]
+__all__ = ["TopKResult", "__version__", "capture", "index", "score", "top_k", "training", "warm"]
 
 sources.require_whole_import()

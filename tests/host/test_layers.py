@@ -18,7 +18,7 @@ LAYERS = [
     ("gate", "replay"),
     ("harness",),
     ("__init__", "warming"),
-    ("capture",),
+    ("capture", "training"),
     ("ops.index",),
     ("ops.top_k", "ops.score"),
     ("ops",),
