@@ -212,10 +212,7 @@ def _start_indexer(device: torch.device, *_: Any, indexer: Any) -> Iterable[Chec
     scoring = startup.Scoring(prefill_heads, indexer.n_heads, indexer.head_dim)
     is_scored = _scores_plain_fp8(indexer) and startup.is_scored(device, scoring)
     dtypes = [torch.float32, torch.bfloat16] if layer.use_bf16_indexer_logits() else [torch.float32]
-    dtypes = [dtype for dtype in dtypes if startup.is_selected(k, dtype)]
-    startup.load_model(device, k, dtypes, scoring if is_scored else None)
-    for dtype in dtypes:
-        PLUGIN.prepare(startup.start_selection, k, dtype, _selection_checks)
+    startup.start_model(PLUGIN, device, k, dtypes, scoring if is_scored else None, _selection_checks)
     return _scoring_checks(device, indexer, scoring) if is_scored else []
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dsa_indexer.integrations.servers import calls
 from dsa_indexer.integrations.servers.calls import FAST_PAGE_SIZE
-from dsa_indexer.integrations.servers.plugin import Check
+from dsa_indexer.integrations.servers.plugin import Check, Plugin
 from dsa_indexer.jit.ahead import load_configs
 from dsa_indexer.kernels.score.config import FP8
 from dsa_indexer.kernels.top_k.config import ITEM_BYTES
@@ -30,11 +30,6 @@ class Scoring(NamedTuple):
     dim: int
 
 
-def is_selected(k: int, dtype: torch.dtype) -> bool:
-    """Say whether `top_k` takes such a selection. The first call of any other logs why not."""
-    return 1 <= k <= MAX_K and str(dtype).removeprefix("torch.") in ITEM_BYTES
-
-
 def is_scored(device: torch.device, scoring: Scoring) -> bool:
     """Say whether the plugins score such a model. The first call of any other logs why not."""
     try:
@@ -44,7 +39,27 @@ def is_scored(device: torch.device, scoring: Scoring) -> bool:
     return True
 
 
-def load_model(device: torch.device, k: int, dtypes: Collection[torch.dtype], scoring: Scoring | None = None) -> None:
+def start_model(
+    plugin: Plugin,
+    device: torch.device,
+    k: int,
+    dtypes: Collection[torch.dtype],
+    scoring: Scoring | None,
+    checks_on: Callable[["TrialScores"], Iterable[Check]],
+) -> None:
+    """Load all of a model's binaries together, and then prepare its selection from scores of each dtype."""
+    selected = [dtype for dtype in dtypes if _is_selected(k, dtype)]
+    _load_model(device, k, selected, scoring)
+    for dtype in selected:
+        plugin.prepare(start_selection, k, dtype, checks_on)
+
+
+def _is_selected(k: int, dtype: torch.dtype) -> bool:
+    """Say whether `top_k` takes such a selection. The first call of any other logs why not."""
+    return 1 <= k <= MAX_K and str(dtype).removeprefix("torch.") in ITEM_BYTES
+
+
+def _load_model(device: torch.device, k: int, dtypes: Collection[torch.dtype], scoring: Scoring | None = None) -> None:
     """Load the binaries that select from scores of these dtypes and that score, so that no request waits for one."""
     arch = calls.arch_of(device)
     if arch is None:
@@ -61,9 +76,9 @@ def start_selection(
     device: torch.device, k: int, dtype: torch.dtype, checks_on: Callable[["TrialScores"], Iterable[Check]]
 ) -> Iterable[Check]:
     """Load the binaries that select from such scores, and return a server's checks on a trial of each shape."""
-    if not is_selected(k, dtype):
+    if not _is_selected(k, dtype):
         return []
-    load_model(device, k, [dtype])
+    _load_model(device, k, [dtype])
     return (check for shape in _SELECTION_SHAPES for check in checks_on(TrialScores(device, *shape, k, dtype)))
 
 

@@ -151,10 +151,8 @@ def _start_op(device: torch.device, k: int, query_shape: tuple[int, int], has_fp
     heads, dim = query_shape
     scoring = startup.Scoring(heads, heads, dim)
     is_scored = not has_fp4_keys and startup.is_scored(device, scoring)
-    dtypes = [dtype for dtype in _selected_dtypes(device, k) if startup.is_selected(k, dtype)]
-    startup.load_model(device, k, dtypes, scoring if is_scored else None)
-    for dtype in dtypes:
-        PLUGIN.prepare(startup.start_selection, k, dtype, _selection_checks)
+    dtypes = _selected_dtypes(device, k)
+    startup.start_model(PLUGIN, device, k, dtypes, scoring if is_scored else None, _selection_checks)
     return _scoring_checks(device, heads, dim) if is_scored else []
 
 
