@@ -34,7 +34,7 @@ def warm_configs(configs: Iterable[Config], jobs: int | None = None, progress: b
 def load_configs(configs: Sequence[Config]) -> None:
     """Load these configs' kernels into this process, after compiling in parallel those that the cache lacks."""
     missing = [config for config in configs if not store.read(key.entry_name(config))]
-    if missing and os.environ.get("DSA_INDEXER_NO_COMPILE", "") in ("", "0"):
+    if missing and cache.may_compile():
         log.warning(
             "dsa_indexer: compiling %d binaries, once for %s. `dsa-indexer warm` does this ahead.",
             len(missing),

@@ -31,6 +31,11 @@ def load(config: Config) -> Kernel:
     return kernel
 
 
+def may_compile() -> bool:
+    """Say whether a miss is compiled, which DSA_INDEXER_NO_COMPILE forbids."""
+    return os.environ.get("DSA_INDEXER_NO_COMPILE", "") in ("", "0")
+
+
 def build_entry(config: Config, name: str) -> None:
     """Compile and store the entry that another process wants, unless this one would give it another name."""
     if key.entry_name(config) != name:  # this process started later, and may have imported another release
@@ -57,7 +62,7 @@ def _fetch(config: Config) -> bytes:
     if binary := store.read(name):
         return binary
     key.require_unchanged(config)  # first, since after an upgrade `warm` cannot build this entry either
-    if os.environ.get("DSA_INDEXER_NO_COMPILE", "") not in ("", "0"):
+    if not may_compile():
         raise RuntimeError(
             f"DSA_INDEXER_NO_COMPILE is set, and {store.path_of(name)} is missing or damaged: run `dsa-indexer warm "
             f"--arch {config.arch} {config.warm_flags}` with {key.toolchain()}"
