@@ -98,7 +98,7 @@ def _largest_cluster(threads: int, shared_bytes: int) -> int:
 
 @functools.cache
 def _empty_kernel(shared_bytes: int) -> Any:
-    """A copy for each size of shared memory, since threads may set that attribute at the same time."""
+    """Load a kernel that does nothing, once for each size of shared memory, since threads may set that at once."""
     library = _call(_driver().cuLibraryLoadData, _EMPTY_KERNEL, None, None, 0, None, None, 0)
     return _call(_driver().cuLibraryGetKernel, library, b"empty")
 

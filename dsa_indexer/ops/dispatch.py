@@ -107,7 +107,7 @@ class Dispatcher:
         return tuple(next(outputs) if is_wanted else None for is_wanted in (True, *wanted))
 
     def _run_into(self, *arguments: Any) -> None:
-        """Both ops validate again, since an exported program checks its inputs' shapes, but not their strides."""
+        """Validate a call and fill its buffers. An exported program checks its inputs' shapes, but not strides."""
         call, buffers = self._split(arguments, len(self._no_buffers))
         self._validate(call, buffers)
         self._run(call, buffers)
@@ -148,7 +148,7 @@ def is_watched(arguments: tuple[Any, ...]) -> bool:
 
 
 def explain_failure(validate: Callable[..., object], *arguments: Any) -> None:
-    """While an exception is handled: if an argument is to blame, raise the error that names it in its place."""
+    """Replace the exception that is being handled with the error that names a bad argument, if there is one."""
     try:
         validate(*arguments)
     except Refusal as refusal:
@@ -162,7 +162,7 @@ def record(call: AnyCall, outputs: Buffers) -> None:
 
 
 def with_order_settled(call: AnyCall) -> AnyCall:
-    """For a call that is not plainly deterministic: only False frees the order, and only while torch allows that."""
+    """Return `call` made deterministic, unless it asks for free order with False and torch allows that."""
     is_free = call.deterministic is False and not torch.are_deterministic_algorithms_enabled()
     return call if is_free else call._replace(deterministic=True)
 

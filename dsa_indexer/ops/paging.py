@@ -38,7 +38,7 @@ def validate_table(
 
 
 def table_rows(table: Tensor, requests: Tensor | None, rows: int) -> Tensor:
-    """For each of `rows` rows, which row of `table` it uses, as int64, or -1 if `requests` names none."""
+    """Return the row of `table` that each of `rows` rows uses, as int64, or -1 if `requests` names none."""
     owners = table.shape[0] if requests is None else requests.shape[0]
     owner = torch.arange(rows, device=table.device) // (rows // owners if rows else 1)
     if requests is None:
@@ -48,7 +48,7 @@ def table_rows(table: Tensor, requests: Tensor | None, rows: int) -> Tensor:
 
 
 def entries(table: Tensor, row: Tensor, column: Tensor) -> Tensor:
-    """`table[row, column]` as int64, and -1 where `row` is -1 or the table is empty. Else every column must exist."""
+    """Look up `table[row, column]` as int64, with -1 for a `row` of -1 or an empty table. Other columns must exist."""
     if not table.numel():
         return torch.full_like(row + column, -1)
     return table[row, column].long().where(row >= 0, -1)
@@ -90,20 +90,20 @@ def validate_placement(call: Placed, rows: int, batch: int, device: torch.device
 
 
 def origins(call: Placed) -> Tensor | None:
-    """The column from which each row's indices count, as int64 `[rows, 1]`, or None if all count from 0."""
+    """Return the column from which each row's indices count, as int64 `[rows, 1]`, or None if all count from 0."""
     if call.starts is None or call.relative not in RELATIVE_INDICES:
         return None
     return call.starts.long().clamp(min=0)[:, None]
 
 
 def from_origins(call: Placed, columns: Tensor) -> Tensor:
-    """The chosen `columns` as `out_columns` gets them. Padding stays -1."""
+    """Return the chosen `columns` as `out_columns` gets them. Padding stays -1."""
     origin = origins(call)
     return (columns if origin is None else (columns - origin).masked_fill(columns < 0, -1)).int()
 
 
 def locate(call: Placed, columns: Tensor) -> Tensor:
-    """What is written for the chosen `columns`, after offsets and the page table. Padding stays -1."""
+    """Return what is written for the chosen `columns`, after offsets and the page table. Padding stays -1."""
     valid, position = columns >= 0, from_origins(call, columns).long()
     if call.offsets is not None:
         position = position + call.offsets[:, None]

@@ -48,7 +48,7 @@ def validate_windows(call: Windowed, rows: int, device: torch.device) -> int:
 
 
 def bounds(call: Windowed, rows: int, cols: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Each row's `[start, end)` as int64, with `0 <= start <= end <= cols`."""
+    """Return each row's `[start, end)` as int64, with `0 <= start <= end <= cols`."""
     end = torch.full((rows,), cols, device=device) if call.seq_lens is None else stated_ends(call).clamp(0, cols)
     start = torch.zeros_like(end) if call.starts is None else call.starts.long().clamp(0, cols)
     if call.relative in RELATIVE_LENGTHS:
@@ -57,7 +57,7 @@ def bounds(call: Windowed, rows: int, cols: int, device: torch.device) -> tuple[
 
 
 def with_bounds(call: AnyCall, start: Tensor, end: Tensor) -> AnyCall:
-    """`call` with the windows that `bounds` gave, or some of them, in place of its own lengths and starts."""
+    """Return `call` with windows that `bounds` gave in place of its own lengths and starts."""
     relative = "indices" if call.relative in RELATIVE_INDICES else None
     return call._replace(seq_lens=end, starts=start, next_n=1, compress_ratio=1, relative=relative)
 

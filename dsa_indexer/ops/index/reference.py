@@ -18,7 +18,7 @@ _PART_SCORES = 2**26
 
 
 def index_reference(call: IndexCall) -> TopKOutputs:
-    """The one answer that `deterministic=True` allows, with all its outputs."""
+    """Compute the one answer that `deterministic=True` allows, with all its outputs."""
     result = new_result(call.queries, len(call.queries), call.k)
     for rows, selection in selections(call):
         fill_reference(selection, rows_of(result, rows))
@@ -33,7 +33,7 @@ def fill_rows(call: IndexCall, result: AnyResult, rows: slice, scratch: Tensor) 
 
 
 def find_index_fault(call: IndexCall, result: AnyResult, expected: AnyResult | None = None) -> Fault | None:
-    """The first wrong row of `result`, or None. `expected` is `reference(call)`, if already at hand."""
+    """Return the first wrong row of `result`, or None. `expected` is `index_reference(call)`, if already at hand."""
     for rows, selection in selections(call):
         if fault := find_top_k_fault(selection, rows_of(result, rows), expected and rows_of(expected, rows)):
             return fault._replace(row=rows.start + fault.row)
@@ -41,7 +41,7 @@ def find_index_fault(call: IndexCall, result: AnyResult, expected: AnyResult | N
 
 
 def selections(call: IndexCall) -> Iterator[tuple[slice, TopKCall]]:
-    """The calls of `top_k` that `call` stands for, with the place of their rows: one, unless its scores are many."""
+    """Score `call` a bounded number of rows at a time, and yield those rows with the `top_k` call on their scores."""
     rows, cols = shape_of(scoring_of(call))
     tables = (table.shape[1] for table in (call.key_table, call.page_table) if table is not None)
     step = max(1, _PART_SCORES // max(1, cols, *tables))
@@ -51,7 +51,7 @@ def selections(call: IndexCall) -> Iterator[tuple[slice, TopKCall]]:
 
 
 def scored(call: IndexCall, config: ScoreConfig | None = None) -> TopKCall:
-    """With all its scores, from that variant of the scorer or the planned one, and -inf around the windows."""
+    """Score all of `call` by `config` or the planned variant, and return the `top_k` call on those scores."""
     scoring = scoring_of(call)
     scores = call.queries.new_full(shape_of(scoring), -torch.inf, dtype=torch.float32)
     if scores.is_cuda:
@@ -62,7 +62,7 @@ def scored(call: IndexCall, config: ScoreConfig | None = None) -> TopKCall:
 
 
 def take_rows(call: IndexCall, part: slice) -> IndexCall:
-    """Some rows as a call of their own, in which each has its own window and tables."""
+    """Return some rows as a call of their own, in which each has its own window and tables."""
     (rows, cols), device = shape_of(scoring_of(call)), call.queries.device
     start, end = bounds(call, rows, cols, device)
     row = torch.arange(part.start, part.stop, device=device)

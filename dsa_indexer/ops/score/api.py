@@ -56,7 +56,7 @@ def score(
     columns: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """The indexer's scores, as fp32 `[rows, cols]` with -inf outside each row's window.
+    """Compute the indexer's scores, as fp32 `[rows, cols]` with -inf outside each row's window.
 
         score[r, c] = key_scales[c] * sum over h of weights[r, h] * relu(queries[r, h] . keys[c])
 

@@ -83,7 +83,7 @@ def _scores_of(queries: Tensor, weights: Tensor | None, keys: _Keys, convert: _C
 
 
 def _sum_heads(terms: Tensor) -> Tensor:
-    """Over dimension 2, overwriting `terms`. `sum` would add in an order that depends on a column's place."""
+    """Sum `terms` over dimension 2, overwriting them. `sum` would add in an order that depends on a column's place."""
     while (heads := terms.shape[2]) > 1:
         terms[:, :, : heads // 2].add_(terms[:, :, heads - heads // 2 :])
         terms = terms[:, :, : heads - heads // 2]

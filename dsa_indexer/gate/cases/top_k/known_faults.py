@@ -10,14 +10,14 @@ from dsa_indexer.ops.calls import TopKCall
 
 
 def padding_lanes(draw: TopKDraw) -> Iterator[TopKCall]:
-    """Lanes past a row's end, filled with -inf, became candidates in rows with fewer than k finite scores."""
+    """Make rows with fewer than k finite scores, where lanes past the end, filled with -inf, became candidates."""
     masked = torch.ones(633, 768, dtype=torch.bool, device=draw.device).triu(1)
     scores = draw.bell(633, 768).masked_fill(masked, -torch.inf)
     yield surround(draw, TopKCall(scores, draw.indices([633] * 633), min(512, draw.max_k)))
 
 
 def fp16_overflow(draw: TopKDraw) -> Iterator[TopKCall]:
-    """Padding became a candidate too where the key was fp16, which turns every score below -65504 into -inf."""
+    """Make scores below -65504, which an fp16 key turns into -inf, so that padding became a candidate."""
     sunk = draw.integers(0, 4310, 862, 4310) < 2240
     scores = draw.bell(862, 4310, mean=-1e6, scale=1e5).where(sunk, draw.bell(862, 4310))
     yield surround(draw, TopKCall(scores, draw.integers(4300, 4311, 862), min(2048, draw.max_k)))
@@ -25,7 +25,7 @@ def fp16_overflow(draw: TopKDraw) -> Iterator[TopKCall]:
 
 
 def nothing_found(draw: TopKDraw) -> Iterator[TopKCall]:
-    """A search that ran out of scores, or met only NaN, stored through its "not found" index."""
+    """Make rows that run out of scores or hold only NaN, where a search stored through its "not found" index."""
     k = draw.max_k
     short, *_, long = draw.row_lengths(k)
     exhausted = [draw.bell(0), draw.bell(k - 1), draw.bell(1)]
@@ -37,7 +37,7 @@ def nothing_found(draw: TopKDraw) -> Iterator[TopKCall]:
 
 
 def packed_batch(draw: TopKDraw) -> Iterator[TopKCall]:
-    """A reference sized its per-request array by the packed batch of 1, and failed at random."""
+    """Pack several requests, for which a reference sized its per-request array as for a batch of 1."""
     k = min(128, draw.max_k)
     for repeat in range(30):
         lengths = draw.random.sample(range(1, 2 * k), 2 + repeat % 3)
@@ -49,7 +49,7 @@ def packed_batch(draw: TopKDraw) -> Iterator[TopKCall]:
 
 
 def wrapped_grid(draw: TopKDraw) -> Iterator[TopKCall]:
-    """A grid's size wrapped, so the last rows were never written."""
+    """Make so many rows that a grid's size wrapped, and the last ones were never written."""
     rows = 2**16 + 9
     cols = 24
     k = 5
