@@ -12,14 +12,14 @@ from dsa_indexer.jit.config import Config
 from dsa_indexer.kernels.archs import ARCHS, arch_name
 from dsa_indexer.kernels.index.candidate_blocks.config import blocks_configs
 from dsa_indexer.kernels.score.backward.config import GRADIENT_DTYPES
-from dsa_indexer.kernels.score.config import DIMS, KEY_DTYPES, MAX_HEADS, KeyLayout
+from dsa_indexer.kernels.score.config import DIMS, KEY_DTYPES, MAX_HEADS, MXFP4, KeyLayout, WideningConfig
 from dsa_indexer.kernels.top_k.config import ITEM_BYTES
 from dsa_indexer.ops.device import target_of
 from dsa_indexer.ops.index.variants import fused_variants
 from dsa_indexer.ops.score.backward.launch import backward_variants
 from dsa_indexer.ops.score.launch import gathering_variant, layout_of, score_variants
 from dsa_indexer.ops.score.validation import PAGE_SIZES
-from dsa_indexer.ops.top_k.launch import MAX_K, top_k_variants
+from dsa_indexer.ops.top_k.launch import MAX_K, bucket, top_k_variants
 
 Dtypes = torch.dtype | str | Iterable[torch.dtype | str]
 
@@ -44,7 +44,17 @@ def binaries_for(
     selectors = [config for dtype in dtypes for k in ks for config in top_k_variants(dtype, k, arch)]
     scorers = [config for keys in scored for config in score_variants(*keys, arch)]
     fused = [config for k in ks for config in fused_variants(scorers, k)] if "float32" in dtypes else []
-    return [*fused, *selectors, *scorers]  # the slowest to compile go first
+    widening = [WideningConfig(dim, arch) for dim in sorted({keys.dim for keys in scored if keys.dtype == MXFP4})]
+    return [*fused, *selectors, *scorers, *widening]  # the slowest to compile go first
+
+
+def binaries_for_blocks(arch: str, scored: Collection[ScoredKeys], slots: int = 0) -> list[Config]:
+    """Return what candidate blocks need beside those. With the `slots` of a row's list, that includes their top-k."""
+    scorers = [config for keys in scored for config in score_variants(*keys, arch)]
+    # A short prefill lists fewer blocks, and the last block is not chosen but pinned.
+    ks = {bucket(min(k, slots - 1)) for k in (512, 1024, 2048, MAX_K)} if slots > 1 else set()
+    selectors = [config for k in sorted(ks) for config in top_k_variants("float32", k, arch)]
+    return [*selectors, *(gathering_variant(*keys, arch) for keys in scored), *blocks_configs(arch, scorers)]
 
 
 def warm(
@@ -87,7 +97,7 @@ def warm(
     archs = [arch_name(each) for each in _several(_current_arch() if arch is None else arch)]
     configs = [config for each in archs for config in binaries_for(each, ks, dtypes, scored)]
     configs += [gathering_variant(*keys, each) for each in archs for keys in scored]
-    configs += [config for each in archs for config in blocks_configs(each) if ks and scored]
+    configs += [config for each in archs if ks and scored for config in binaries_for_blocks(each, scored)]
     trained = [keys for keys in scored if keys.dtype in GRADIENT_DTYPES]
     configs += [
         config for each in archs for keys in trained for config in backward_variants(keys.dtype, keys.dim, each)

@@ -22,8 +22,9 @@ from dsa_indexer.ops.arguments import (
 )
 from dsa_indexer.ops.calls import ScoreCall
 from dsa_indexer.ops.device import target_of
+from dsa_indexer.ops.dispatch import is_watched
 from dsa_indexer.ops.score.api import score_from_starts
-from dsa_indexer.ops.score.launch import MXFP4_DTYPE
+from dsa_indexer.ops.score.launch import MXFP4_DTYPE, launch_widening
 from dsa_indexer.ops.score.mxfp4 import widen
 
 __all__ = [
@@ -62,7 +63,7 @@ def fp8_mqa_logits(
     require_tensor("kv[0]", keys, _FP4_BYTES if is_fp4 else (_FP8,), queries.device)
     require_tensor("kv[1]", scales, (torch.int32 if is_fp4 else torch.float32,), queries.device)
     if is_fp4:
-        keys, scales = _as_mxfp4(keys, scales.flatten())
+        keys, scales = as_mxfp4(keys, scales.flatten())
     if keys.dim() != 2:
         raise ArgumentValueError(f"kv[0] must have shape [keys, dim], got {list(keys.shape)}")
     require_int("max_seqlen_k", max_seqlen_k, MAX_COLS, minimum=0)
@@ -93,7 +94,7 @@ def fp8_paged_mqa_logits(
     batch, next_n, _, dim = queries.shape
     keys, scales = split_cache(kv_cache, dim // 2 if is_fp4 else dim, queries.device)
     if is_fp4:
-        keys, scales = _as_mxfp4(keys, scales)
+        keys, scales = as_mxfp4(keys, scales)
     require_int("max_context_len", max_context_len, MAX_COLS, minimum=0)
     require_tensor("context_lens", context_lens, INDEX_DTYPES, queries.device)
     require_tensor("block_table", block_table, INDEX_DTYPES, queries.device)
@@ -194,11 +195,22 @@ def _in_fp8(q: Queries, weights: Tensor, axes: tuple[str, ...]) -> tuple[Tensor,
             f"FP4 needs {_FP4_DIM // 2} bytes in q[0], one int32 in q[1] and one of the weights for each row and head, "
             f"got shapes {list(queries.shape)}, {list(exponents.shape)} and {list(weights.shape)}"
         )
-    widened, scales = widen(*_as_mxfp4(queries, exponents))
-    return widened, weights * scales.view(rows_and_heads), True
+    return *widen_queries(queries, exponents, weights), True
 
 
-def _as_mxfp4(vectors: Tensor, exponents: Tensor) -> tuple[Tensor, Tensor]:
+def widen_queries(codes: Tensor, exponents: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Turn FP4 queries into FP8 ones, and weights that hold their scales."""
+    if not codes.is_cuda or not codes.numel() or is_watched((codes, exponents, weights)) or weights.requires_grad:
+        widened, scales = widen(*as_mxfp4(codes, exponents))
+        return widened, weights * scales.view(weights.shape)
+    widened = codes.new_empty(*codes.shape[:-1], _FP4_DIM, dtype=_FP8)
+    scaled = weights.new_empty(weights.shape, dtype=torch.float32)
+    flat = as_mxfp4(codes.flatten(0, -2).contiguous(), exponents.flatten())
+    launch_widening(*flat, widened.flatten(0, -2), scaled.flatten(), weights.float().flatten())
+    return widened, scaled
+
+
+def as_mxfp4(vectors: Tensor, exponents: Tensor) -> tuple[Tensor, Tensor]:
     """View bytes, and one word of exponents for each vector, in MXFP4's dtypes."""
     return vectors.view(MXFP4_DTYPE), exponents[..., None].view(torch.float8_e8m0fnu)
 

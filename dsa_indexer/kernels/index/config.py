@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from dsa_indexer.kernels.archs import DRIVER_SHARED_BYTES
-from dsa_indexer.kernels.score.config import FP8, WARPGROUP_THREADS, ScoreConfig
+from dsa_indexer.kernels.score.config import FP8, WARPGROUP_THREADS, WARPGROUP_WARPS, ScoreConfig
 from dsa_indexer.kernels.select import sizes
 from dsa_indexer.kernels.select.sizes import CANDIDATE_BYTES, ITEMS_PER_BATCH, require
 
@@ -97,7 +97,8 @@ class IndexConfig:
         own = self.scorer
         stages = 4 if own.key_tile_bytes <= 16 * 1024 else 2
         arena_bytes = own.query_tile_bytes + stages * own.key_tile_bytes
-        return replace(own, warpgroups=2, max_stages=stages, max_items=1, arena_bytes=arena_bytes)
+        threads = replace(own, warpgroups=2, producers=WARPGROUP_WARPS, max_stages=stages, max_items=1)
+        return replace(threads, arena_bytes=arena_bytes)
 
     @property
     def rescore_capacity(self) -> int:

@@ -163,7 +163,7 @@ def _launch_kernels(
     tiling = params.tiling
     sms = tiling.sms.divisor
     keys = params.keys
-    key_map = tiles.map_keys(scorer, keys.vectors, keys.pages, scoring.page_size) if scorer.uses_tma else None
+    key_map = tiles.map_keys(scorer, keys.vectors, keys.pages, scoring.page_size)
 
     run = partial(launch_dependent, stream)
 

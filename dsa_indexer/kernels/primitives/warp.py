@@ -54,6 +54,11 @@ def read_in_segment(value: Any, lane: Int32 | int, width: int) -> Any:
     return cute.arch.shuffle_sync(value, lane, mask_and_clamp=((LANES - width) << 8) | (LANES - 1))
 
 
+def read_later_lane(value: Float32, distance: int, last_lane: Int32) -> Float32:
+    """Read the value of the lane so much higher, or this one's past its `last_lane`. Its bits from 13 on are free."""
+    return ptx.asm("shfl.sync.down.b32 $0, $1, $2, $3, -1;", [Float32], value, distance, last_lane, volatile=True)[0]
+
+
 def inclusive_scan(value: Int32) -> Int32:
     """Sum the values of this lane and the lower ones, using the shuffle's own predicate, which `cute.arch` drops."""
     text = "{ .reg .pred p; shfl.sync.up.b32 $0|p, $1, $2, 0, -1; @p add.s32 $0, $0, $1; }"

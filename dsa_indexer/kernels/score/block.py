@@ -14,7 +14,7 @@ from dsa_indexer.kernels.primitives.memory import Array, checked_size, vector_al
 from dsa_indexer.kernels.primitives.tables import Divisor, Requests, Table
 from dsa_indexer.kernels.primitives.warp import LANES
 from dsa_indexer.kernels.primitives.windows import Windows
-from dsa_indexer.kernels.score.config import ScoreConfig
+from dsa_indexer.kernels.score.config import MX_ENTRIES, MX_ENTRY_BYTES, ScoreConfig
 from dsa_indexer.kernels.score.gather import ColumnBitmaps, ColumnLists
 from dsa_indexer.kernels.score.tiles import PATTERN_BYTES, SwizzledTile
 
@@ -97,7 +97,8 @@ def _storage(config: ScoreConfig) -> Any:
     @cute.struct
     class ScoreStorage:
         arena: vector_aligned(Uint8, config.arena_bytes)
-        scales: vector_aligned(Int32, config.max_stages * config.tile_keys)
+        widening: vector_aligned(Uint8, MX_ENTRIES * MX_ENTRY_BYTES if config.mxfp4 else 0)
+        scales: vector_aligned(Int32, config.max_stages * config.tile_keys * config.scale_bytes // 4)
         existing: vector_aligned(Int32, config.max_stages * config.tile_keys)
         weights: vector_aligned(Int32, config.warpgroups * config.width)
         items: vector_aligned(Int32, 4 * config.max_items)
@@ -117,7 +118,8 @@ class ScoreShared:
     """
 
     arena: Array
-    scales: Array  # of each key in the pipeline
+    widening: Array  # the table of mxfp4.py, if the keys need it
+    scales: Array  # of each key in the pipeline, or its exponents
     # Whether each key exists, and above that bit a marked key's column. A tile that TMA reads has only its first word.
     existing: Array
     weights: Array  # those of each query tile, on their way to registers
@@ -153,9 +155,12 @@ class ScoreBlock:
 
     def key_tile(self, stage: Int32) -> SwizzledTile:
         config = self.config
-        return SwizzledTile(
-            self.shared.arena.at(stage * config.key_tile_bytes).address, config.tile_keys, config.key_bytes
-        )
+        address = self.shared.arena.at(stage * config.key_tile_bytes).address
+        return SwizzledTile(address, config.tile_keys, config.stored_key_bytes)
+
+    def scales_of(self, stage: Int32) -> Array:
+        """Locate a stage's scales or exponents, with one item for each key."""
+        return self.shared.scales.viewed(self.config.scale_bytes).at(stage * self.config.tile_keys)
 
     def query_tile(self, index: Int32) -> SwizzledTile:
         config = self.config

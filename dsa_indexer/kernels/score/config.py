@@ -13,6 +13,8 @@ KEY_DTYPES = (*KEY_ITEM_BYTES, MXFP4)
 MX_GROUP_ITEMS = 32  # that share an exponent
 MX_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # by the low three bits of a code
 MX_HEADROOM = 6  # the largest of them fits FP8 even times 2 to this
+MX_ENTRIES = 256  # of the table by which keys are widened: see mxfp4.py
+MX_ENTRY_BYTES = 16
 DIMS = (64, 128, 256)
 MAX_HEADS = 64
 MAX_QUERY_ROWS = 2**28
@@ -51,14 +53,15 @@ class ScoreConfig:
     mma: Mma
     width: int  # vectors in a query tile, which is the N of a warpgroup's product
     tile_keys: int
-    warpgroups: int  # of math warps. One more holds the producers.
+    warpgroups: int  # of math warps. The producers follow them.
     max_stages: int
     max_items: int  # row tiles that one grid of blocks shares out
     arena_bytes: int  # shared memory for key tiles and query tiles
     like: str | None = None  # another arch, whose limits and instructions it keeps to, so that `arch` can test them
     sparsity: int = 1  # it scores one key in so many: see `schedule.sampled_column`
     gathers: Gathering | None = None  # it scores only some columns: see gather.py
-    mxfp4: bool = False  # the keys are, and the producers widen them to the `dtype`: see mxfp4.py
+    mxfp4: bool = False  # the keys are, and the math warps widen them to the `dtype`: see mxfp4.py
+    producers: int = WARPGROUP_WARPS  # warps. Copying key by key takes many instructions, which more of them share.
 
     def __post_init__(self) -> None:
         width = self.width
@@ -75,7 +78,8 @@ class ScoreConfig:
         require(self.tile_keys == MMA_KEYS or self.layout != "paged", "a tile of over 64 keys: it might cross a page")
         require(self.layout != "paged" or not self.gathers, "gathering whole pages: any key may lie on another")
         require(not self.mxfp4 or self.dtype == FP8, f"MXFP4 keys with {self.dtype} queries: they become FP8")
-        require(not self.mxfp4 or self.gathers != "marked", "marked MXFP4 keys: only those that are copied are widened")
+        require(self.producers in (4, 8), f"{self.producers} producers: they are whole warpgroups")
+        require(self.producers == 4 or width < 128, f"{self.producers} producers: wide products need their registers")
         require(self.gathers != "marked" or self.stages(2) == 8, "marks in other than 8 stages: each producer has two")
         require(self.warpgroups in (2, 4), f"{self.warpgroups} warpgroups: query tiles must divide them")
         require(stages % self.warpgroups == 0, f"{stages} stages: each must always meet the same warps")
@@ -116,8 +120,7 @@ class ScoreConfig:
 
     @property
     def uses_tma(self) -> bool:
-        takes_tiles_as_they_lie = self.layout != "small_pages" and self.sparsity == 1 and not self.gathers
-        return self.mma == "wgmma" and takes_tiles_as_they_lie and not self.mxfp4
+        return self.mma == "wgmma" and self.layout != "small_pages" and self.sparsity == 1 and not self.gathers
 
     @property
     def may_lack_keys(self) -> bool:
@@ -126,20 +129,34 @@ class ScoreConfig:
 
     @property
     def warps(self) -> int:
-        return (self.warpgroups + 1) * WARPGROUP_WARPS
+        return self.warpgroups * WARPGROUP_WARPS + self.producers
 
     @property
     def threads(self) -> int:
-        return (self.warpgroups + 1) * WARPGROUP_THREADS
+        return self.warps * WARPGROUP_THREADS // WARPGROUP_WARPS
 
     @property
     def key_bytes(self) -> int:
-        """Return the bytes of a key in shared memory."""
+        """Return the bytes of a key or a query, as the tensor cores take it."""
         return self.dim * KEY_ITEM_BYTES[self.dtype]
 
     @property
+    def stored_key_bytes(self) -> int:
+        """Return the bytes of a key in memory and in its stage."""
+        return self.key_bytes // 2 if self.mxfp4 else self.key_bytes
+
+    @property
+    def scale_bytes(self) -> int:
+        return scale_bytes(self.dim, self.mxfp4)
+
+    @property
+    def fills_scales(self) -> bool:
+        """Whether a key's scale or exponents are whole words, which can be copied without a register."""
+        return not self.mxfp4 or self.dim >= 4 * MX_GROUP_ITEMS
+
+    @property
     def key_tile_bytes(self) -> int:
-        return self.tile_keys * self.key_bytes
+        return self.tile_keys * self.stored_key_bytes
 
     @property
     def query_tile_bytes(self) -> int:
@@ -161,9 +178,9 @@ class ScoreConfig:
 
     @property
     def shared_bytes(self) -> int:
-        return self.arena_bytes + fixed_bytes(
-            self.max_stages, self.tile_keys, self.warpgroups * self.width, self.max_items
-        )
+        weights = self.warpgroups * self.width
+        sizes = (self.max_stages, self.tile_keys, weights, self.max_items)
+        return self.arena_bytes + fixed_bytes(*sizes, self.dim, self.mxfp4)
 
     def stages(self, query_tiles: int) -> int:
         """Count the key tiles that the arena holds beside so many query tiles, as many for each warpgroup."""
@@ -171,14 +188,42 @@ class ScoreConfig:
         return min(self.max_stages, fitting // self.warpgroups * self.warpgroups)
 
 
+@dataclass(frozen=True)
+class WideningConfig:
+    """The binary of widening.py."""
+
+    entry: ClassVar[str] = "dsa_indexer.kernels.score.widening"
+    sources: ClassVar[tuple[str, ...]] = ScoreConfig.sources
+
+    dim: int
+    arch: str
+
+    def __str__(self) -> str:
+        return self.label
+
+    @property
+    def label(self) -> str:
+        return f"widening-d{self.dim}-{self.arch}"
+
+    @property
+    def warm_flags(self) -> str:
+        return f"--heads 1 --dim {self.dim} --key-dtype {MXFP4}"
+
+
 def query_tile_bytes(key_bytes: int, width: int, mma: Mma) -> int:
     return width * key_bytes * (2 if mma == "mma_sync_widened" else 1)
 
 
-def fixed_bytes(stages: int, tile_keys: int, weights: int, items: int) -> int:
+def scale_bytes(dim: int, mxfp4: bool) -> int:
+    """Return the bytes that a stage has for a key's scale, or for its exponents."""
+    return max(4, dim // MX_GROUP_ITEMS) if mxfp4 else 4
+
+
+def fixed_bytes(stages: int, tile_keys: int, weights: int, items: int, dim: int, mxfp4: bool) -> int:
     """Return the bytes of shared memory beside the arena. block.py checks them against its struct."""
-    scales_and_flags = 8 * tile_keys * stages
+    scales_and_flags = (scale_bytes(dim, mxfp4) + 4) * tile_keys * stages
+    widening = MX_ENTRIES * MX_ENTRY_BYTES if mxfp4 else 0
     barriers = 2 * 8 * stages
     warp_sums = 4 * 32
     item_count = 16
-    return scales_and_flags + barriers + 4 * weights + 16 * items + warp_sums + item_count
+    return scales_and_flags + barriers + 4 * weights + 16 * items + warp_sums + item_count + widening

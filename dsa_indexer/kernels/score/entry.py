@@ -1,6 +1,6 @@
 """The host function of a `score` binary: it checks the arguments and launches the kernel."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
@@ -205,7 +205,7 @@ def read_scoring(
             pages=Int32(pages),
             page_shift=tables.make_divisor(Int32(page_size)).shift,
             cache_policy=ptx.choose(read_once, Int64(tiles.EVICT_FIRST), Int64(tiles.EVICT_NORMAL)),
-            bulk_scales=Int32(scales_aligned & (scales.column_stride == 4)),
+            bulk_scales=Int32(scales_aligned & (scales.column_stride == config.scale_bytes) & config.fills_scales),
             requests=named,
             rows_per_request=tables.make_divisor(rows_per_request),
             columns=lists,
@@ -276,9 +276,14 @@ def read_keys(
 
 def _launch_kernel(config: ScoreConfig, stream: CUstream, scoring: ScoreSetup, output: EpilogueParams) -> None:
     keys = scoring.params.keys
-    key_map = tiles.map_keys(config, keys.vectors, keys.pages, scoring.page_size) if config.uses_tma else None
-    kernel.score(config, scoring.params, key_map, output).launch(
-        grid=[scoring.blocks, 1, 1],
+    key_map = tiles.map_keys(config, keys.vectors, keys.pages, scoring.page_size)
+    launch_scorer(config, stream, kernel.score(config, scoring.params, key_map, output), scoring.blocks)
+
+
+def launch_scorer(config: ScoreConfig, stream: CUstream, scorer: Any, blocks: Int32) -> None:
+    """Launch a kernel that is the scorer with some epilogue."""
+    scorer.launch(
+        grid=[blocks, 1, 1],
         block=[config.threads, 1, 1],
         smem=config.shared_bytes,
         min_blocks_per_mp=1,  # ptxas ignores setmaxnreg without it

@@ -15,6 +15,7 @@ import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32
 
 from dsa_indexer.kernels.primitives import ptx
+from dsa_indexer.kernels.primitives.memory import Array
 from dsa_indexer.kernels.primitives.ptx import f32
 from dsa_indexer.kernels.primitives.warp import LANES
 from dsa_indexer.kernels.score.block import ScoreBlock
@@ -52,6 +53,16 @@ class Heads:
         slot = (position >> 3) * 2 + (position & 1)
         return quad_lane * self.slots + slot
 
+    def weight_place(self, index: Int32) -> Int32:
+        """Return where an index's weight lies. The lanes of a quad take turns, so that their loads meet no conflict."""
+        slot = index & (self.slots - 1)
+        return (slot >> 2) * (4 * QUAD) + ptx.divide(index, self.slots) * 4 + (slot & 3)
+
+    def load_weights(self, weights: Array) -> list[Float32]:
+        """Load the weights of this lane's slots."""
+        own = weights.at(4 * (self.lane & (QUAD - 1)))
+        return [word.bitcast(Float32) for slot in range(0, self.slots, 4) for word in own.load_words(QUAD * slot, 4)]
+
     @property
     def rows(self) -> list[Int32]:
         """Return the rows of the query tile that this lane scores."""
@@ -81,6 +92,10 @@ class Heads:
     def key_offsets(self) -> tuple[int, ...]:
         """List the keys that this lane scores, counted from its `first_key`."""
         return (0,) if self._two_chains else (0, _KEY_GAP)
+
+    def of_own_keys(self, pair: list[Int32]) -> list[Int32]:
+        """Pick, from a value for each of the two keys that this lane multiplies, those for its `key_offsets`."""
+        return [ptx.choose(self._has_second_chain, pair[1], pair[0])] if self._two_chains else pair
 
     @property
     def finishes(self) -> Boolean:

@@ -18,11 +18,11 @@ from cutlass import Float32, Int32
 from dsa_indexer.kernels.primitives import ptx, tables, warp
 from dsa_indexer.kernels.primitives.group import NamedBarrier
 from dsa_indexer.kernels.primitives.memory import VECTOR_BYTES, Array
-from dsa_indexer.kernels.score import mma, pipeline
+from dsa_indexer.kernels.score import mma, mxfp4, pipeline
 from dsa_indexer.kernels.score.block import QueryParams, ScoreBlock, ScoreParams, Tiling, decode_weight, fetch_weight
 from dsa_indexer.kernels.score.config import MAX_CHAIN, MMA_KEYS, WARPGROUP_THREADS, WARPGROUP_WARPS, ScoreConfig
 from dsa_indexer.kernels.score.epilogue import Epilogue, OwnRow
-from dsa_indexer.kernels.score.heads import Heads
+from dsa_indexer.kernels.score.heads import WARP_KEYS, Heads
 from dsa_indexer.kernels.score.pipeline import PipelineState
 from dsa_indexer.kernels.score.schedule import Schedule, WorkItem
 from dsa_indexer.kernels.score.tiles import SwizzledTile
@@ -87,19 +87,19 @@ def _begin(
         exists = row < end_row
         own_row = OwnRow(ptx.choose(exists, row, item.first_row), exists & heads.finishes, first_key, which)
         visitors.append(epilogue(own_row))
-    weights = load.finish(weight_bits)
+    stored_weights = load.finish(weight_bits)
+    # Widened keys need the registers that the weights of a wide tile would hold.
+    weights = None if config.mxfp4 and config.width == 128 else heads.load_weights(stored_weights)
     own_scales = Array(warp.pinned(block.shared.scales.at(heads.first_key).address))
 
     def score(state: PipelineState) -> None:
         pipeline.consumer_wait(block, state)
         for first in range(0, config.tile_keys, MMA_KEYS):
-            key_tile = block.key_tile(state.stage)
-            products = mma.multiply(config.mma, config.dtype, key_tile, first, query_tile, heads.warp, heads.lane)
-            sums = heads.weighted_sums(products, weights)
-            # Only now, since there are no registers for them while the products are held.
-            stage_keys = state.stage * config.tile_keys
+            products, scales = _multiply(block, heads, state.stage, first, query_tile)
+            sums = heads.weighted_sums(products, weights or heads.load_weights(stored_weights))
             offsets = [first + key for key in heads.key_offsets]
-            scales = [own_scales.at(stage_keys).load(offset) for offset in offsets]
+            # Only now, since there are no registers for them while the products are held.
+            scales = scales or [own_scales.at(state.stage * config.tile_keys).load(offset) for offset in offsets]
             keys = _identify_keys(block, own_scales, state, offsets)
             if first + MMA_KEYS == config.tile_keys:
                 pipeline.consumer_release(block, state)
@@ -108,6 +108,21 @@ def _begin(
                     visit_score(key.column, key.offset, _scaled(total, scale, key.exists))
 
     return partial(_score_in_turn, block, turns, score) if turns else score
+
+
+def _multiply(
+    block: ScoreBlock, heads: Heads, stage: Int32, first: int, query_tile: SwizzledTile
+) -> tuple[list[Float32], list[Int32] | None]:
+    """Multiply 64 of a stage's keys by a query tile. MXFP4 keys also give the scales of the lane's own."""
+    config = block.config
+    key_tile = block.key_tile(stage)
+    if not config.mxfp4:
+        return mma.multiply(config.mma, config.dtype, key_tile, first, query_tile, heads.warp, heads.lane), None
+    own_first = first + heads.warp * WARP_KEYS
+    keys = mxfp4.widen_keys(key_tile, block.scales_of(stage), block.shared.widening, own_first, heads.lane)
+    return mma.multiply_held(config.mma, config.dtype, keys.steps, query_tile, heads.lane), heads.of_own_keys(
+        keys.scales
+    )
 
 
 def _has_spare_tiles(config: ScoreConfig) -> bool:
@@ -143,7 +158,8 @@ def _identify_keys(block: ScoreBlock, own_scales: Array, state: PipelineState, o
     """Find the column of each of this lane's keys, and whether it exists."""
     config = block.config
     stage_keys = state.stage * config.tile_keys
-    own_flags = own_scales.at(config.max_stages * config.tile_keys + stage_keys)  # they follow the scales
+    scale_words = config.max_stages * config.tile_keys * config.scale_bytes // 4
+    own_flags = own_scales.at(scale_words + stage_keys)  # they follow the scales
     if config.gathers == "marked":
         flags = [own_flags.load(offset) for offset in offsets]
         return [_Key(flag >> 1, 0, flag & 1 if config.paged else None) for flag in flags]
@@ -189,17 +205,18 @@ class QueryLoad:
         self._fetch_vectors()
         return bits
 
-    def finish(self, weight_bits: tuple[Int32, Int32]) -> list[Float32]:
-        """Wait for the tile, and return the weights of this lane's slots."""
+    def finish(self, weight_bits: tuple[Int32, Int32]) -> Array:
+        """Wait for the tile, and return where its weights lie."""
         config = self.block.config
         heads = Heads.of(self.block)
         weights = self.block.shared.weights.at(self.tile_index * config.width)
-        weights.store(self.thread, self._weight(*weight_bits).bitcast(Int32), when=self.thread < config.width)
+        weight = self._weight(*weight_bits).bitcast(Int32)
+        weights.store(heads.weight_place(self.thread), weight, when=self.thread < config.width)
         ptx.do("cp.async.wait_all;")
         if config.mma == "wgmma":
             cute.arch.fence_view_async_shared()
         self._sync()
-        return [word.bitcast(Float32) for word in weights.load_words(heads.first_index, heads.slots)]
+        return weights
 
     @cute.jit
     def _fetch_vectors(self) -> None:

@@ -1,5 +1,7 @@
 """The products of two tiles of vectors, and weighted sums of a tile's vectors, on the tensor cores."""
 
+from collections.abc import Iterable
+
 from cutlass import Float32, Int32, Int64
 
 from dsa_indexer.kernels.primitives import ptx
@@ -29,7 +31,25 @@ def multiply(
     """
     if mma == "wgmma":
         return _multiply_wgmma(dtype, left, first, right)
-    return _multiply_mma_sync(mma == "mma_sync_widened", dtype, left, first + warp * WARP_KEYS, right, lane)
+    # Each lane names one row of one of the four 8 x 16-byte matrices that are loaded together.
+    row = first + warp * WARP_KEYS + (lane & 15)
+    chunks = range(0, left.row_bytes // VECTOR_BYTES, 2)
+    steps = (_load_matrices(left.chunk(row, chunk + (lane >> 4))) for chunk in chunks)
+    return _multiply_mma_sync(mma == "mma_sync_widened", dtype, steps, right, lane)
+
+
+def multiply_held(mma: Mma, dtype: str, steps: list[list[Int32]], right: SwizzledTile, lane: Int32) -> list[Float32]:
+    """Do the same for vectors that the lanes hold: four words for each 32 bytes, as `ldmatrix` would give them."""
+    if mma != "wgmma":
+        return _multiply_mma_sync(mma == "mma_sync_widened", dtype, steps, right, lane)
+    count = right.rows // 2
+    instructions = []
+    operands = list[Int32 | Int64]()
+    for step, words in enumerate(steps):
+        *held, descriptor = (f"${count + len(operands) + i}" for i in range(5))
+        instructions.append(f"{{{', '.join(held)}}}, {descriptor}, {int(step > 0)}, 1, 1")
+        operands += [*words, _descriptor(right, 0, step * MMA_STEP_BYTES)]
+    return ptx.asm(_wgmma_batch(dtype, count, instructions), [Float32] * count, *operands, volatile=True)
 
 
 def add_weighted(
@@ -102,18 +122,15 @@ def _descriptor(tile: SwizzledTile, row: int, byte: int, transposed: bool = Fals
 
 
 def _multiply_mma_sync(
-    widens: bool, dtype: str, left: SwizzledTile, first: Int32, right: SwizzledTile, lane: Int32
+    widens: bool, dtype: str, left: Iterable[list[Int32]], right: SwizzledTile, lane: Int32
 ) -> list[Float32]:
     """Multiply with instructions that each take two chunks of 16 vectors on the left, and of 8 on the right."""
     dtype = "float16" if widens else dtype
     products = [[Float32(0)] * 4] * (right.rows // 8)
-    # Each lane names one row of one of the four 8 x 16-byte matrices that are loaded together.
-    left_row = first + (lane & 15)
-    left_chunk = lane >> 4
     right_row = (lane & 7) + 8 * (lane >> 4)
     right_chunk = (lane >> 3) & 1
-    for chunk in range(0, left.row_bytes // VECTOR_BYTES, 2):
-        loaded = _load_matrices(left.chunk(left_row, chunk + left_chunk))
+    for step, loaded in enumerate(left):
+        chunk = 2 * step
         steps = {2 * chunk: widen(loaded[:2]), 2 * chunk + 2: widen(loaded[2:])} if widens else {chunk: loaded}
         for first_chunk, left_words in steps.items():
             for group in range(0, len(products), 2):

@@ -1,41 +1,88 @@
-"""Turns MXFP4 keys into FP8 ones within their stage, so that the math warps see no difference.
+"""Turns MXFP4 keys into FP8 ones on their way from a stage to the tensor cores, in the math warps' registers.
 
-A key has an exponent for each *group* of 32 items. With `top` the largest of them, an item becomes its value times
-`2^(6 - (top - exponent))`, and the key's scale is `2^(top - 133)`. A key arrives in the upper half of its place:
+A key has an exponent for each *group* of 32 items, and a group is what one instruction multiplies. With `top` the
+largest exponent, an item becomes its value times `2^(6 - (top - exponent))`, and the key's scale is `2^(top - 133)`.
+Both come from a table in shared memory, which has for each byte:
 
-    | exponents | ... | group 0 | group 1 | group 2 | group 3 |      becomes      | group 0 | group 1 | ... |
+    | the FP8 magnitudes of the codes 0 to 7, so far below the top | the scale of a key with that top | unused |
 """
 
-from functools import partial
 from typing import NamedTuple
 
 import cutlass
-import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32
+from cutlass import Float32, Int32, Uint32
 
-from dsa_indexer.kernels.primitives import ptx, warp
+from dsa_indexer.kernels.primitives import ptx
 from dsa_indexer.kernels.primitives.memory import Array
-from dsa_indexer.kernels.primitives.warp import LANES
-from dsa_indexer.kernels.score.config import MX_GROUP_ITEMS, MX_HEADROOM, MX_MAGNITUDES
+from dsa_indexer.kernels.score.config import MX_ENTRIES, MX_ENTRY_BYTES, MX_HEADROOM, MX_MAGNITUDES, QUAD
 from dsa_indexer.kernels.score.tiles import SwizzledTile
 
 _NAN_EXPONENT = 255
 _E4M3_BIAS = 7
 _E4M3_LEAST_EXPONENT = -9  # of its subnormals
 _E4M3_LEAST_NORMAL = 8  # as a byte
+_LOST = 31  # so far below the top, every code rounds to zero
+_GROUP_BYTES = 16
+_KEY_GAP = 8  # from a lane's first key to its second
 
 
-class Magnitudes(NamedTuple):
-    """The FP8 bytes of the codes 0 to 7, in a group whose exponent is this lane's number below the top."""
+class WidenedKeys(NamedTuple):
+    """A lane's part of a warp's 16 keys."""
 
-    low: Int32
-    high: Int32
+    steps: list[list[Int32]]  # for each group, the four words that an instruction takes as its left operand
+    scales: list[Int32]  # of the lane's two keys
 
-    @staticmethod
-    def of_lane(lane: Int32) -> "Magnitudes":
-        codes = [Int32(0), *(_e4m3(magnitude, MX_HEADROOM - lane) for magnitude in MX_MAGNITUDES[1:])]
-        low, high = (sum(code << (8 * i) for i, code in enumerate(codes[first : first + 4])) for first in (0, 4))
-        return Magnitudes(warp.pinned(low), warp.pinned(high))
+
+def fill_table(table: Array, thread: Int32) -> None:
+    """Write one entry for each of the block's first threads. The block must sync before it widens."""
+    entry = [*magnitudes_below(thread), scale_bits(thread), 0]
+    table.viewed(MX_ENTRY_BYTES).store_words(thread, entry, when=thread < MX_ENTRIES)
+
+
+def magnitudes_below(distance: Int32) -> list[Int32]:
+    """Return two words with the FP8 bytes of the codes 0 to 7, in a group whose exponent is so far below the top."""
+    exponent = MX_HEADROOM - cutlass.min(distance, _LOST)
+    codes = [Int32(0), *(_e4m3(magnitude, exponent) for magnitude in MX_MAGNITUDES[1:])]
+    return [sum((code << (8 * i) for i, code in enumerate(codes[first : first + 4])), Int32(0)) for first in (0, 4)]
+
+
+def widen_keys(tile: SwizzledTile, exponents: Array, table: Array, first: Int32, lane: Int32) -> WidenedKeys:
+    """Widen the 16 keys from `first` on. `exponents` has an item for each of the tile's keys."""
+    groups = tile.row_bytes // _GROUP_BYTES
+    key = first + ptx.divide(lane, QUAD)
+    # Of each half of a group, the lanes of a quad take four items in turn. Those are two bytes.
+    own = tile.chunk(key, 0).viewed(2).at(lane & (QUAD - 1))
+    halves = []
+    scales = []
+    for gap in 0, _KEY_GAP:
+        words = exponents.at(key).load_words(gap, exponents.item_bytes // 4)
+        top = _largest_byte(words, groups)
+        scales.append(_entry(table, top, 0).load(2))
+        for group in range(groups):
+            magnitudes = _entry(table, top - words[group // 4], group % 4).load_words(0, 2)
+            codes = tile.later_chunk(own, group).viewed(1).at(gap * tile.row_bytes).viewed(2)
+            halves.append([widen_four(codes.load(half * QUAD), magnitudes) for half in range(2)])
+    pairs = zip(halves[:groups], halves[groups:], strict=True)
+    return WidenedKeys([[one[0], other[0], one[1], other[1]] for one, other in pairs], scales)
+
+
+def _largest_byte(words: list[Int32], count: int) -> Int32:
+    """Return a word that is filled with the largest of the first `count` bytes."""
+    on_top = [Uint32(words[i // 4] << (24 - 8 * (i % 4))) for i in range(count)]
+    largest = Int32(cutlass.max(*on_top))
+    return ptx.pick_bytes(largest, largest, (3, 3, 3, 3))
+
+
+def _entry(table: Array, word: Int32, byte: int) -> Array:
+    """Locate the entry for one byte of a word. A dot product extracts, scales and adds it in one instruction."""
+    return Array(ptx.op("dp4a.u32.u32", word, MX_ENTRY_BYTES << (8 * byte), table.address))
+
+
+def widen_four(codes: Int32, magnitudes: list[Int32]) -> Int32:
+    """Turn four codes into a word of FP8. Their low three bits pick bytes of `magnitudes` as they stand."""
+    sizes = ptx.op("prmt.b32", *magnitudes, codes & 0x7777)
+    signs = ptx.pick_bytes(codes << 4, codes, (0, 4, 1, 5))
+    return sizes | (signs & ptx.as_int32(0x80808080))
 
 
 def _e4m3(magnitude: float, exponent: Int32) -> Int32:
@@ -46,53 +93,7 @@ def _e4m3(magnitude: float, exponent: Int32) -> Int32:
     return ptx.choose(normal >= _E4M3_LEAST_NORMAL, normal, subnormal)
 
 
-def fetch_exponents(tile: SwizzledTile, key: Int32, source: Array, exists: Boolean) -> None:
-    """Start copying a key's exponents to the front of its place."""
-    groups = tile.row_bytes // MX_GROUP_ITEMS
-    target = tile.chunk(key, 0)
-    if groups < 4:  # too few bytes for an asynchronous copy
-        target.viewed(4).store(0, source.viewed(groups).load(when=exists))
-    else:
-        ptx.do(f"@$2 cp.async.ca.shared.global [$0], [$1], {groups};", target.address, source.address, exists)
-
-
-@cute.jit
-def widen_tile(tile: SwizzledTile, scales: Array, magnitudes: Magnitudes) -> None:
-    """Widen a tile whose copies have arrived, and write its keys' `scales`. A whole warp calls it."""
-    cute.arch.sync_warp()  # a key was copied by several lanes
-    for first in cutlass.range(0, tile.rows, LANES, unroll=1):
-        # Unpinned, ptxas keeps the address of each of a key's chunks in a register of its own, and spills.
-        _widen_key(tile, warp.pinned(first + Int32(cute.arch.lane_idx())), scales, magnitudes)
-
-
-def _widen_key(tile: SwizzledTile, key: Int32, scales: Array, magnitudes: Magnitudes) -> None:
-    """Widen the groups first to last, so that none overwrites one that is still to be read."""
-    groups = tile.row_bytes // MX_GROUP_ITEMS
-    chunk = partial(tile.later_chunk, tile.chunk(key, 0))
-    words = chunk(0).load_words(0, max(groups // 4, 1))
-    upcoming = chunk(groups).load_words(0, 4)
-    exponents = [(words[group // 4] >> (8 * (group % 4))) & 0xFF for group in range(groups)]
-    top = cutlass.max(*exponents)
-    scales.store(key, _scale_bits(top))
-    for group, exponent in enumerate(exponents):
-        packed = upcoming
-        own = Magnitudes(*(warp.read_lane(half, cutlass.min(top - exponent, LANES - 1)) for half in magnitudes))
-        if group + 1 < groups:
-            upcoming = chunk(groups + group + 1).load_words(0, 4)
-        for half in range(2):
-            wide = [*_widen_word(packed[2 * half], own), *_widen_word(packed[2 * half + 1], own)]
-            chunk(2 * group + half).store_words(0, wide)
-
-
-def _widen_word(word: Int32, magnitudes: Magnitudes) -> list[Int32]:
-    """Turn eight codes into two words of FP8. Their low three bits pick bytes of `magnitudes` as they stand."""
-    codes = word & 0x77777777
-    picked = [ptx.op("prmt.b32", *magnitudes, selector) for selector in (codes, ptx.shift_right(codes, 16))]
-    signs = [ptx.pick_bytes(word << 4, word, picks) for picks in ((0, 4, 1, 5), (2, 6, 3, 7))]
-    return [size | (sign & ptx.as_int32(0x80808080)) for size, sign in zip(picked, signs, strict=True)]
-
-
-def _scale_bits(top: Int32) -> Int32:
+def scale_bits(top: Int32) -> Int32:
     """Return the fp32 bits of a key's scale, which may be subnormal or NaN."""
     biased = top - MX_HEADROOM
     finite = ptx.choose(biased > 0, biased << 23, ptx.shift_right(Int32(1 << 22), -biased))

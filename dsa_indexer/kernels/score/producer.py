@@ -15,7 +15,7 @@ from cutlass import Boolean, Float32, Int32, Int64, Uint32
 from dsa_indexer.kernels.primitives import ptx, tables, warp
 from dsa_indexer.kernels.primitives.memory import Array
 from dsa_indexer.kernels.primitives.warp import LANES
-from dsa_indexer.kernels.score import mxfp4, pipeline, tiles
+from dsa_indexer.kernels.score import pipeline, tiles
 from dsa_indexer.kernels.score.block import KeyParams, ScoreBlock, ScoreParams
 from dsa_indexer.kernels.score.config import WARPGROUP_WARPS, ScoreConfig
 from dsa_indexer.kernels.score.gather import ListedRow, MarkedColumns, gathered_by
@@ -45,11 +45,11 @@ class KeyLocation(NamedTuple):
 
 @cute.jit
 def run(block: ScoreBlock, params: ScoreParams, key_map: KeyMap | None, schedule: Schedule) -> None:
-    """Load the key tiles of the block's work items. All four warps load if they divide the stages."""
+    """Load the key tiles of the block's work items. All the warps load if they divide the stages."""
     config = block.config
-    producers = WARPGROUP_WARPS
-    if cutlass.const_expr(config.warpgroups < WARPGROUP_WARPS):
-        producers = ptx.choose((params.tiling.stages & (WARPGROUP_WARPS - 1)) == 0, WARPGROUP_WARPS, config.warpgroups)
+    producers = config.producers
+    if cutlass.const_expr(config.warpgroups < config.producers):
+        producers = ptx.choose((params.tiling.stages & (producers - 1)) == 0, producers, config.warpgroups)
     producer = block.warp - config.warpgroups * WARPGROUP_WARPS
     if producer < producers:
         begin = partial(_begin, block, params, key_map, producers)
@@ -74,8 +74,7 @@ def _begin(
         return partial(_load_marked, block, keys, wanted, item)
     if key_map:
         return partial(_load_with_tma, block, keys, key_map, wanted)
-    magnitudes = mxfp4.Magnitudes.of_lane(block.with_pinned_thread().lane) if block.config.mxfp4 else None
-    return _Copier(block, keys, wanted, item, params.tiling.stages, producers, magnitudes).load
+    return _Copier(block, keys, wanted, item, params.tiling.stages, producers).load
 
 
 def _is_shared(block: ScoreBlock, keys: KeyParams, table_row: Int32, column: Int32) -> Boolean:
@@ -103,7 +102,7 @@ def _load_with_tma(
     full = block.shared.full.at(state.stage)
     tiles.fetch_with_tma(config, key_map, Int32(0), state.column, block.key_tile(state.stage), full, keys.cache_policy)
     for first, place in zip(range(0, config.tile_keys, LANES), places, strict=True):
-        _fetch_scale(keys, place, block.shared.scales.at(state.stage * config.tile_keys + first + block.lane))
+        _fetch_scale(config, keys, place, block.scales_of(state.stage).at(first + block.lane))
     pipeline.producer_commit(block, state)
 
 
@@ -120,7 +119,6 @@ class _Copier:
     item: WorkItem
     stages: Int32
     producers: Int32 | int
-    magnitudes: mxfp4.Magnitudes | None
 
     @cute.jit
     def load(self, state: PipelineState) -> None:
@@ -129,12 +127,9 @@ class _Copier:
         block = self.block.with_pinned_thread()
         lap = self.producers * block.config.tile_keys
         lag = ptx.clamp(ptx.divide(self.stages, self.producers) - 1, 1, _MOST_LAG)
-        locate = partial(_locate_tile, block, self.keys, self.wanted, state)
-        # Looking keys up overlaps the wait for the copies, but widening has no registers to spare for the result.
-        places = [] if cutlass.const_expr(block.config.mxfp4) else locate()
+        places = _locate_tile(block, self.keys, self.wanted, state)  # first, to overlap the wait for the copies
         if state.column - lag * lap >= self.item.first_column:
             self._commit(state, turns_ago=lag, newer_tiles=lag - 1)
-        places = locate() if cutlass.const_expr(block.config.mxfp4) else places
         pipeline.producer_acquire(block, state)
         _start_copies(block, self.keys, places, state.stage)
         if state.column + lap >= self.item.end_column:
@@ -148,9 +143,6 @@ class _Copier:
         stage += ptx.choose(stage < 0, self.stages, 0)
         for count in range(_MOST_LAG):
             ptx.do(f"@$0 cp.async.wait_group {count};", newer_tiles == count)
-        if self.magnitudes:
-            scales = block.shared.scales.at(stage * block.config.tile_keys)
-            mxfp4.widen_tile(block.key_tile(stage), scales, self.magnitudes)
         pipeline.mark_full(block, stage)
 
 
@@ -160,12 +152,8 @@ def _start_copies(block: ScoreBlock, keys: KeyParams, places: list[KeyLocation],
     tile = block.key_tile(stage)
     for first, place in zip(range(0, config.tile_keys, LANES), places, strict=True):
         position = stage * config.tile_keys + first + block.lane
-        _gather(keys, place, tile, first, halved=config.mxfp4)
-        if config.mxfp4:
-            exponents = tables.entry(keys.scales, place.page, place.key)
-            mxfp4.fetch_exponents(tile, first + block.lane, exponents, place.exists)
-        else:
-            _fetch_scale(keys, place, block.shared.scales.at(position))
+        _gather(keys, place, tile, first)
+        _fetch_scale(config, keys, place, block.shared.scales.viewed(config.scale_bytes).at(position))
         if config.may_lack_keys:
             block.shared.existing.store(position, Int32(place.exists))
     ptx.do("cp.async.commit_group;")
@@ -212,7 +200,7 @@ def _fetch_marked(block: ScoreBlock, keys: KeyParams, places: list[KeyLocation],
         block.shared.existing.at(position).store(first, 2 * place.key + Int32(place.exists))
         if config.paged:
             place = place._replace(key=place.key & ptx.low_bits(keys.page_shift))
-        _fetch_scale(keys, place, block.shared.scales.at(position).at(first))
+        _fetch_scale(config, keys, place, block.shared.scales.viewed(config.scale_bytes).at(position).at(first))
         _gather(keys, place, block.key_tile(state.stage), first)
 
 
@@ -228,18 +216,18 @@ def _load_from_page(
     page = warp.uniform(ptx.choose(places[0].exists, places[0].page, -1))
     key = state.column & ptx.low_bits(keys.page_shift)
     full = block.shared.full.at(state.stage)
-    scales = block.shared.scales.at(state.stage * config.tile_keys)
+    scales = block.scales_of(state.stage)
     tiles.fetch_with_tma(config, key_map, page, key, block.key_tile(state.stage), full, keys.cache_policy)
     block.shared.existing.store(state.stage * config.tile_keys, Int32(page >= 0), when=block.lane == 0)
     scale_bytes = Int32(0)
     if keys.bulk_scales != 0:
-        scale_bytes = ptx.choose(page >= 0, 4 * config.tile_keys, 0)
+        scale_bytes = ptx.choose(page >= 0, config.scale_bytes * config.tile_keys, 0)
         source = tables.entry(keys.scales, page, key)
         copy = "@$4 cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];"
         ptx.do(copy, scales.address, source.address, scale_bytes, full.address, (block.lane == 0) & (page >= 0))
     else:
         for i in cutlass.range_constexpr(len(places)):
-            _fetch_scale(keys, places[i], scales.at(i * LANES + block.lane))
+            _fetch_scale(config, keys, places[i], scales.at(i * LANES + block.lane))
     pipeline.producer_commit(block, state, scale_bytes)
 
 
@@ -271,15 +259,20 @@ def locate_key(
     return KeyLocation(page, column & ptx.low_bits(keys.page_shift), exists)
 
 
-def _gather(keys: KeyParams, place: KeyLocation, tile: SwizzledTile, first_key: int, halved: bool = False) -> None:
+def _gather(keys: KeyParams, place: KeyLocation, tile: SwizzledTile, first_key: int) -> None:
     """Copy the 32 keys that the lanes have located, without TMA."""
     address = tables.entry(keys.vectors, place.page, place.key).address
-    tiles.gather_vectors(tile, first_key, address, place.exists, halved=halved)
+    tiles.gather_vectors(tile, first_key, address, place.exists)
 
 
-def _fetch_scale(keys: KeyParams, place: KeyLocation, target: Array) -> None:
-    """Copy one key's scale, or store a 1 if there are none. Scales may start at any token, and TMA needs 16 bytes."""
+def _fetch_scale(config: ScoreConfig, keys: KeyParams, place: KeyLocation, target: Array) -> None:
+    """Copy one key's scale or exponents, or store a 1 if there are none. TMA would need them to start on 16 bytes."""
     scaled = keys.scales.item_bytes != 0
     source = tables.entry(keys.scales, place.page, place.key)
-    ptx.do("@$2 cp.async.ca.shared.global [$0], [$1], 4;", target.address, source.address, place.exists & scaled)
-    target.store(0, Float32(1).bitcast(Int32), when=~scaled)
+    if not config.fills_scales:
+        target.store(0, source.viewed(2).load(when=place.exists))
+        return
+    copy = f"@$2 cp.async.ca.shared.global [$0], [$1], {config.scale_bytes};"
+    ptx.do(copy, target.address, source.address, place.exists & scaled)
+    if not config.mxfp4:
+        target.store(0, Float32(1).bitcast(Int32), when=~scaled)

@@ -59,7 +59,7 @@ class SwizzledTile:
         return Array(self.address + slab_row * self.slab_row_bytes, VECTOR_BYTES).at((index ^ line) & (per_slab - 1))
 
     def later_chunk(self, first_chunk: Array, index: int) -> Array:
-        """Locate a row's `index`-th chunk from its first."""
+        """Locate a row's `index`-th chunk from its first, or from the same place within it."""
         slab, within = divmod(index * VECTOR_BYTES, self.slab_row_bytes)
         return Array((first_chunk.address ^ within) + slab * self.rows * self.slab_row_bytes, VECTOR_BYTES)
 
@@ -76,15 +76,13 @@ def gather_vectors(
     exists: Boolean,
     count: int = LANES,
     zeros: bool = False,
-    halved: bool = False,
 ) -> None:
     """Start copying into a tile, from its vector `first` on, the vectors that the lanes have located. A warp calls it.
 
     Neighbouring lanes share each vector's chunks, and take their own vectors in turn, so every offset is a constant.
     Only the first `count` lanes have a vector. One that does not exist is left as it is, or becomes `zeros`.
-    A `halved` vector fills only the upper half of its row.
     """
-    chunks = tile.row_bytes // VECTOR_BYTES // (2 if halved else 1)
+    chunks = tile.row_bytes // VECTOR_BYTES
     lane = Int32(cute.arch.lane_idx())
     steps = count * chunks // LANES
     own_first = ptx.divide(lane, chunks) * steps
@@ -92,15 +90,14 @@ def gather_vectors(
     marked = ptx.choose(exists, address, Int64(-1))
     if count < LANES:
         marked = warp.read_lane(marked, own_first + chunk)
-    place = chunk + chunks if halved else chunk
 
     def copy(first_step: Int32 | int) -> None:
         own_row = first + own_first + first_step
-        own = tile.chunk(own_row, place)
+        own = tile.chunk(own_row, chunk)
         for step in range(min(steps, _MOST_UNROLLED_COPIES)):
             located = warp.read_in_segment(marked, first_step + step, chunks)
             source = Array(located, VECTOR_BYTES, "global").at(chunk)
-            target = tile.later_row(own, step) if steps % 8 == 0 else tile.chunk(own_row + step, place)
+            target = tile.later_row(own, step) if steps % 8 == 0 else tile.chunk(own_row + step, chunk)
             if zeros:
                 target.fetch_or_zero(source, Int32(located >> 32) >= 0)
             else:
@@ -128,17 +125,19 @@ class KeyMap(NamedTuple):
     tensor: Any
 
 
-def map_keys(config: ScoreConfig, vectors: Table, pages: Int32, page_size: Int32) -> KeyMap:
-    """Build the TMA descriptor of the keys' `vectors`. It runs in the host function."""
+def map_keys(config: ScoreConfig, vectors: Table, pages: Int32, page_size: Int32) -> KeyMap | None:
+    """Build the TMA descriptor of the keys' `vectors`, if the variant uses one. It runs in the host function."""
+    if not config.uses_tma:
+        return None
     item_bytes = KEY_ITEM_BYTES[config.dtype]
     pointer = cute.make_ptr(
         DTYPES[config.dtype], vectors.address, cutlass.AddressSpace.gmem, assumed_align=VECTOR_BYTES
     )
-    shape = (page_size, config.dim, cutlass.max(pages, 1))  # a map may not be empty
+    shape = (page_size, _box(config)[1], cutlass.max(pages, 1))  # a map may not be empty
     strides = (vectors.column_stride // item_bytes, 1, vectors.row_stride // item_bytes)
     tensor = cute.make_tensor(pointer, cute.make_layout(shape, stride=strides))
-    box = (config.tile_keys, config.dim)
-    return KeyMap(*cpasync.make_tiled_tma_atom(cpasync.CopyBulkTensorTileG2SOp(), tensor, _tile_layout(config), box))
+    copy = cpasync.CopyBulkTensorTileG2SOp()
+    return KeyMap(*cpasync.make_tiled_tma_atom(copy, tensor, _tile_layout(config), _box(config)))
 
 
 def fetch_with_tma(
@@ -150,7 +149,7 @@ def fetch_with_tma(
     shared = cutlass.AddressSpace.smem
     pointer = cute.make_ptr(dtype, target.address, shared, assumed_align=PATTERN_BYTES)
     tile = cute.make_tensor(cute.recast_ptr(pointer, layout.inner, dtype), layout.outer)
-    box = cute.local_tile(key_map.tensor, (config.tile_keys, config.dim), (ptx.divide(key, config.tile_keys), 0, page))
+    box = cute.local_tile(key_map.tensor, _box(config), (ptx.divide(key, config.tile_keys), 0, page))
     tile, box = cpasync.tma_partition(
         key_map.atom, 0, cute.make_layout(1), cute.group_modes(tile, 0, 2), cute.group_modes(box, 0, 2)
     )
@@ -161,6 +160,11 @@ def fetch_with_tma(
 def _tile_layout(config: ScoreConfig) -> Any:
     """Describe a key tile's swizzle in CuTe's terms."""
     kinds = warpgroup.SmemLayoutAtomKind
-    kind = kinds.K_SW128 if config.key_bytes >= LINE_BYTES else kinds.K_SW64
+    kind = {32: kinds.K_SW32, 64: kinds.K_SW64}.get(config.stored_key_bytes, kinds.K_SW128)
     atom = warpgroup.make_smem_layout_atom(kind, DTYPES[config.dtype])
-    return cute.tile_to_shape(atom, (config.tile_keys, config.dim), order=(0, 1))
+    return cute.tile_to_shape(atom, _box(config), order=(0, 1))
+
+
+def _box(config: ScoreConfig) -> tuple[int, int]:
+    """Return a key tile's shape. TMA takes each pair of MXFP4 items for one of FP8."""
+    return config.tile_keys, config.stored_key_bytes // KEY_ITEM_BYTES[config.dtype]

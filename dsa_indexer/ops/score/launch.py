@@ -20,6 +20,7 @@ from dsa_indexer.kernels.score.config import (
     KeyLayout,
     Mma,
     ScoreConfig,
+    WideningConfig,
     fixed_bytes,
     query_tile_bytes,
 )
@@ -64,6 +65,14 @@ def launch_score(
     binary = _binary_for(*model_of(call), device, gathers) if config is None else cache.load(config)
     origin_mask = -1 if from_start else 0
     binary(*call, out, masks, origin_mask, False, None, 0, device, *usable_sms(device, sms), 1, 0, rows)
+
+
+def launch_widening(
+    codes: Tensor, exponents: Tensor, out: Tensor, scales: Tensor, factors: Tensor | None = None
+) -> None:
+    """Fill `out` and `scales` with the FP8 form of one or more packed MXFP4 vectors, each scale times its factor."""
+    device = out.get_device()
+    cache.load(WideningConfig(out.shape[1], target_of(device).arch))(out, scales, codes, exponents, factors, device)
 
 
 def readable_scoring(call: AnyCall) -> AnyCall:
@@ -153,14 +162,11 @@ def score_variants(
     """
     if like:
         check_can_imitate(arch, like)
-    if dtype == MXFP4:  # such keys are copied one by one, so the size of their pages does not matter
-        in_fp8 = score_variants(FP8, dim, heads, gathered_layout(layout), arch, like)
-        return tuple(replace(config, mxfp4=True) for config in in_fp8)
     heads = 1 << (heads - 1).bit_length()
     mma = mma_for(dtype, like or arch)
     if heads < MAX_CHAIN:  # a lane has registers for the windows of four rows
         widths: tuple[int, ...] = (min(64, 16 * heads),)
-    elif mma != "wgmma":
+    elif mma != "wgmma" or (dtype == MXFP4 and dim == 256):  # the keys too are held in registers
         widths = (64,)
     else:  # a decode step of one or two rows is quicker with half the products
         widths = (128,) if layout == "packed" else (64, 128)
@@ -191,30 +197,34 @@ def choose_score(dtype: str, dim: int, heads: int, layout: KeyLayout, rows_per_r
 def mma_for(dtype: str, arch: str) -> Mma:
     if arch == "sm_90a":
         return "wgmma"
-    return "mma_sync_widened" if dtype == FP8 and arch not in _NATIVE_FP8_MMA_SYNC else "mma_sync"
+    return "mma_sync_widened" if dtype in (FP8, MXFP4) and arch not in _NATIVE_FP8_MMA_SYNC else "mma_sync"
 
 
 def _size(
     dtype: str, dim: int, heads: int, layout: KeyLayout, mma: Mma, width: int, arch: str, like: str | None
 ) -> ScoreConfig:
     """Make the config with the most warpgroups, and then the deepest pipeline, that shared memory holds."""
+    mxfp4 = dtype == MXFP4
+    dtype = FP8 if mxfp4 else dtype
     key_bytes = dim * KEY_ITEM_BYTES[dtype]
     available = ARCHS[like or arch].shared_per_sm - DRIVER_SHARED_BYTES
     # Two products for each stage halve the pipeline's instructions, which count where a product is as quick as FP8's.
-    # With fewer heads, a lane's several rows leave no registers for that.
-    tile_keys = 2 * MMA_KEYS if layout == "packed" and mma == "wgmma" and key_bytes <= 128 and heads >= 16 else MMA_KEYS
-    key_tile = tile_keys * key_bytes
+    # With fewer heads, a lane's several rows leave no registers for that, and neither does widening.
+    has_registers = heads >= 16 and not mxfp4
+    tile_keys = (
+        2 * MMA_KEYS if layout == "packed" and mma == "wgmma" and key_bytes <= 128 and has_registers else MMA_KEYS
+    )
+    key_tile = tile_keys * key_bytes // (2 if mxfp4 else 1)
     query_tile = query_tile_bytes(key_bytes, width, mma)
 
     def fitting(warpgroups: int, query_tiles: int, items: int) -> ScoreConfig | None:
         deepest = 16 if warpgroups == 4 and 16 * key_tile <= _PIPELINE_BYTES else 8
         for stages in range(deepest, 0, -warpgroups):
-            room = (available - fixed_bytes(stages, tile_keys, warpgroups * width, items)) // 1024 * 1024
+            room = (available - fixed_bytes(stages, tile_keys, warpgroups * width, items, dim, mxfp4)) // 1024 * 1024
             if room >= max(query_tile + stages * key_tile, query_tiles * query_tile + warpgroups * key_tile):
                 arena = min(room, warpgroups * query_tile + stages * key_tile)
-                return ScoreConfig(
-                    dtype, dim, heads, arch, layout, mma, width, tile_keys, warpgroups, stages, items, arena, like
-                )
+                sizes = (width, tile_keys, warpgroups, stages, items, arena)
+                return ScoreConfig(dtype, dim, heads, arch, layout, mma, *sizes, like, mxfp4=mxfp4)
         return None
 
     # mma.sync keeps its operands in registers, and among five warpgroups a thread has too few for that.

@@ -21,7 +21,7 @@ from dsa_indexer.kernels.index.candidate_blocks.config import MAX_BLOCKS, blocks
 from dsa_indexer.kernels.score.config import FP8, MXFP4
 from dsa_indexer.ops.calls import BlocksCall, scoring_of, without_blocks
 from dsa_indexer.ops.index.candidate_blocks.api import INDEX_BLOCKS
-from dsa_indexer.ops.index.candidate_blocks.launch import launch_blocks, plan_blocks
+from dsa_indexer.ops.index.candidate_blocks.launch import BlocksVariant, launch_blocks, plan_blocks
 from dsa_indexer.ops.results import BlocksOutputs
 from dsa_indexer.ops.top_k.launch import bucket, top_k_variants
 
@@ -64,19 +64,27 @@ class BlocksDriver(Driver):
             yield converted.changed(partial(moved, device=self.device))
 
     def launches(self, trial: Trial, form: Form) -> list[Launch]:
-        scoring = scoring_of(without_blocks(form.call))._replace(columns=form.call.candidate_blocks)
-        plan = plan_blocks(form.call)
         launches = []
-        for scorer in scorers_for(scoring, self.draw.configs):
+        for variant in self._variants(form.call):
             rows = math.ceil(len(form.call.queries) / next(self._parts))
-            workspace = Layout.dense([plan._replace(chunk_rows=rows).scratch_bytes])
-            launches += [Launch(scorer, self.some_outputs(form)), Launch(scorer, self.some_outputs(form), workspace)]
+            plan = plan_blocks(form.call, rescores=variant.rescores)._replace(chunk_rows=rows)
+            workspaces = (None, Layout.dense([plan.scratch_bytes]))
+            launches += [Launch(variant, self.some_outputs(form), workspace) for workspace in workspaces]
         return launches
 
+    def _variants(self, call: BlocksCall) -> list[BlocksVariant]:
+        scoring = scoring_of(without_blocks(call))
+        (gatherer,) = scorers_for(scoring._replace(columns=call.queries), self.draw.configs)
+        if call.candidate_blocks is not None:
+            return [BlocksVariant(gatherer=gatherer)]
+        scorers = scorers_for(scoring, self.draw.configs)
+        return [BlocksVariant(scorer, gatherer, rescores) for scorer in scorers for rescores in (False, True)]
+
     def sanitized_launches(self, number: int, trial: Trial, sparingly: bool) -> Iterator[tuple[Form, Launch]]:
-        """Launch each form once: in chunks, or whole for racecheck."""
+        """Launch each form in chunks, with every score kept and without. Racecheck gets it once, and whole."""
         for form in trial.forms:
-            yield form, self.launches(trial, form)[0 if sparingly else -1]
+            launches = self.launches(trial, form)
+            yield from ((form, launch) for launch in (launches[:1] if sparingly else launches[1::2][-2:]))
 
     def some_outputs(self, form: Form) -> dict[str, Layout]:
         """Add the blocks of a call that writes them, by chance with gaps between the rows."""
@@ -96,13 +104,13 @@ class BlocksDriver(Driver):
         return self.operator.find_fault(call, result, expected)
 
     def label(self, launch: Launch) -> str:
-        return launch.variant.label + (
-            f", in a workspace of {launch.workspace.extent} bytes" if launch.workspace else ""
-        )
+        scorer, gatherer, rescores = launch.variant
+        label = (scorer or gatherer).label + (", keeping only the maxima" if rescores else "")
+        return label + (f", in a workspace of {launch.workspace.extent} bytes" if launch.workspace else "")
 
 
 class BlocksFamily(NamedTuple):
-    """A family of `score`, the three binaries for blocks, and those of `top_k` that choose the keys and the blocks."""
+    """A family of `score`, its binaries for blocks, and those of `top_k` that choose the keys and the blocks."""
 
     dtype: str
     dim: int
@@ -118,7 +126,9 @@ class BlocksFamily(NamedTuple):
         """List the configs. Only the scorers have a code path of their own for another GPU."""
         selectors = TopKFamily("float32", _MAX_K).configs(arch)
         selectors += [config for slots in (2048, MAX_BLOCKS) for config in top_k_variants("float32", slots, arch)]
-        return [*ScoreFamily(*self).configs(arch, like), *selectors, *blocks_configs(arch)]
+        scorers = ScoreFamily(*self).configs(arch, like)
+        own = [scorer for scorer in scorers if scorer.key_dtype == self.dtype]
+        return [*scorers, *selectors, *blocks_configs(arch, own)]
 
     def cases(self) -> Sequence[Case]:
         return CASES

@@ -18,7 +18,6 @@ from dsa_indexer.ops.calls import ScoreCall, ScoreResult, result_shape
 from dsa_indexer.ops.score.api import SCORE
 from dsa_indexer.ops.score.launch import (
     MXFP4_DTYPE,
-    gathered_layout,
     gathering_variant,
     launch_score,
     layout_of,
@@ -196,7 +195,6 @@ def scorers_for(call: ScoreCall, configs: Sequence[ScoreConfig]) -> list[ScoreCo
     if call.columns is not None:
         return [config for config in configs if config.gathers and config.paged == (call.key_table is not None)]
     layout = layout_of(None if call.key_table is None else call.keys.shape[1])
-    layout = gathered_layout(layout) if is_mxfp4 else layout
     return [config for config in configs if config.layout == layout and not config.gathers]
 
 

@@ -2,10 +2,11 @@
 
 To write them:
 
-    score             stores a chunk's scores
-    top_k             makes the call's own selection
-    find_maxima       maxima.py     reduces each block to its highest score, and pins the last block
+    score_runs        maxima.py     keeps the highest of every 8 scores, and in a narrow call the scores too
+    join_runs         maxima.py     makes the blocks' maxima of those, and pins the last block
     top_k             chooses among the other blocks
+    top_k             chooses the keys. Without their scores it chooses the k best blocks, which must hold the k best
+                      keys, and the call goes on to choose among those.
 
 To choose among them:
 
@@ -14,5 +15,5 @@ To choose among them:
     top_k             chooses among those
     place_winners     placing.py    turns the chosen slots into columns, and writes them as `top_k` does
 
-Each is a binary of its own. `index` has validated the call, so their host functions check only what they read.
+Each file is a binary of its own. `index` has validated the call, so their host functions check only what they read.
 """

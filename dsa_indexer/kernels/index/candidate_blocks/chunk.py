@@ -1,11 +1,13 @@
-"""What each of these kernels knows of its chunk, and how a host function reads that."""
+"""What each of these kernels knows of its chunk, how a host function reads that, and how they take turns."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
+from cuda.bindings.driver import CUstream
 from cutlass import Int32, Int64
 
+from dsa_indexer.kernels.archs import ARCHS
 from dsa_indexer.kernels.primitives import tables
 from dsa_indexer.kernels.primitives.ffi import Argument, Reader
 from dsa_indexer.kernels.primitives.tables import Table
@@ -61,7 +63,7 @@ def read_chunk(
         compress_ratio=compress_ratio,
         relative=counted_from_start["lengths"] | counted_from_start["both"],
     )
-    of_items = tables.table_of(reader.tensor(items, ["int32", "float32"]))
+    of_items = tables.table_of(reader.tensor(items, ["int32"]))
     of_counts = Table(Int64(counts.iterator.toint()), Int64(4), Int64(0), Int32(4))
     own = (tables.starting_at(table, first_row) for table in (of_items, of_counts))
     chunk = BlockChunk(first_row, Int32(counts.shape[0]), windows, block_shift, *own)
@@ -71,3 +73,17 @@ def read_chunk(
 def count_blocks(chunk: BlockChunk, length: Int32) -> Int32:
     """Count the blocks of a window, of which the last may be short."""
     return (length + (1 << chunk.block_shift) - 1) >> chunk.block_shift
+
+
+def launch_next(arch: str, stream: CUstream, kernel: Any, blocks: Int32, threads: int, shared_bytes: int = 0) -> None:
+    """Launch a kernel that begins with `follow_last`, so that its launch overlaps the kernel before."""
+    overlaps = ARCHS[arch].has_sm90_instructions
+    kernel.launch(grid=[blocks, 1, 1], block=[threads, 1, 1], smem=shared_bytes, use_pdl=overlaps, stream=stream)
+
+
+def follow_last(arch: str, signals: bool = True) -> None:
+    """Wait for the kernel before. Only a kernel that one of the call's own follows `signals` to it."""
+    if ARCHS[arch].has_sm90_instructions:
+        cute.arch.griddepcontrol_wait()
+        if signals:
+            cute.arch.griddepcontrol_launch_dependents()

@@ -7,7 +7,14 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Int32, Int64, Uint8, Uint32
 
-from dsa_indexer.kernels.index.candidate_blocks.chunk import BlockChunk, count_blocks, counts_tensor, read_chunk
+from dsa_indexer.kernels.index.candidate_blocks.chunk import (
+    BlockChunk,
+    count_blocks,
+    counts_tensor,
+    follow_last,
+    launch_next,
+    read_chunk,
+)
 from dsa_indexer.kernels.index.candidate_blocks.config import MAX_BLOCKS, ListingConfig
 from dsa_indexer.kernels.primitives import ptx, tables
 from dsa_indexer.kernels.primitives.ffi import Argument, Reader
@@ -49,22 +56,29 @@ def launch(
     relative: Argument,
     candidate_blocks: Argument,
 ) -> None:
-    """Fill a chunk's `blocks`, and its `counts` with the number of keys in them."""
+    """Fill a chunk's `blocks`, and its `counts` with the number of keys in them.
+
+    Without `candidate_blocks`, the `blocks` are put in order where they lie.
+    """
     reader = Reader(device)
     windows = {"seq_lens": seq_lens, "starts": starts, "next_n": next_n, "compress_ratio": compress_ratio}
     setup = read_chunk(
         reader, counts, blocks, first_row, block_shift, rows=rows, cols=cols, relative=relative, **windows
     )
     given = reader.tensor(candidate_blocks, ["int32"])
+    entries = ptx.choose(given.present, given.shape[1], reader.tensor(blocks, ["int32"]).shape[1])
     reader.refuse_unless_valid()
-    kernel = list_blocks(setup.chunk, tables.table_of(given), Int32(given.shape[1]))
+    pairs = zip(tables.table_of(given), setup.chunk.items, strict=True)
+    source = Table(*(ptx.choose(given.present, of_call, of_chunk) for of_call, of_chunk in pairs))
+    kernel = list_blocks(config.arch, setup.chunk, source, Int32(entries))
     shared_bytes = ListingStorage.size_in_bytes()  # type: ignore[attr-defined]
-    kernel.launch(grid=[setup.chunk.rows, 1, 1], block=[_THREADS, 1, 1], smem=shared_bytes, stream=stream)
+    launch_next(config.arch, stream, kernel, setup.chunk.rows, _THREADS, shared_bytes)
 
 
 @cute.kernel
-def list_blocks(chunk: BlockChunk, given: Table, entries: Int32) -> None:
+def list_blocks(arch: cutlass.Constexpr[str], chunk: BlockChunk, given: Table, entries: Int32) -> None:
     """List one row's blocks."""
+    follow_last(arch)
     storage = dynamic_shared(ListingStorage)
     group = Group.of(_THREADS, Int32(cute.arch.thread_idx()[0]), NamedBarrier.BLOCK, storage.group)
     _list_row(chunk, group, Array.of(storage.bitmap), given, entries)

@@ -9,7 +9,13 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Int32, Int64
 
-from dsa_indexer.kernels.index.candidate_blocks.chunk import BlockChunk, counts_tensor, read_chunk
+from dsa_indexer.kernels.index.candidate_blocks.chunk import (
+    BlockChunk,
+    counts_tensor,
+    follow_last,
+    launch_next,
+    read_chunk,
+)
 from dsa_indexer.kernels.index.candidate_blocks.config import PlacingConfig
 from dsa_indexer.kernels.output import write
 from dsa_indexer.kernels.output.params import SLOTS_PER_VECTOR, OutputParams, read_outputs
@@ -96,13 +102,14 @@ def launch(
     paging = outputs.paging._replace(plain=Int32(0))
     left_to_do = outputs._replace(values=Int64(0), counts=Int64(0), drop_masked=Int32(0), paging=paging)
     shared_bytes = PlacingStorage.size_in_bytes()  # type: ignore[attr-defined]
-    kernel = place_winners(setup.chunk, slots, left_to_do)
-    kernel.launch(grid=[setup.chunk.rows, 1, 1], block=[_THREADS, 1, 1], smem=shared_bytes, stream=stream)
+    kernel = place_winners(config.arch, setup.chunk, slots, left_to_do)
+    launch_next(config.arch, stream, kernel, setup.chunk.rows, _THREADS, shared_bytes)
 
 
 @cute.kernel
-def place_winners(chunk: BlockChunk, k: Int32, outputs: OutputParams) -> None:
+def place_winners(arch: cutlass.Constexpr[str], chunk: BlockChunk, k: Int32, outputs: OutputParams) -> None:
     """Place one row. A thread writes the very slots that it has read, so none waits for another."""
+    follow_last(arch, signals=False)
     storage = dynamic_shared(PlacingStorage)
     group = Group.of(_THREADS, Int32(cute.arch.thread_idx()[0]), NamedBarrier.BLOCK, storage.group)
     winners = write.Winners(group, Array.of(storage.columns), _MAX_K, Format("float32"), lambda _, column: column)

@@ -10,8 +10,9 @@ from dsa_indexer.kernels.index.candidate_blocks.config import BLOCK_SIZES, MAX_B
 from dsa_indexer.ops.arguments import ArgumentValueError, require_int, require_tensor, validate_buffer
 from dsa_indexer.ops.calls import BlocksCall, IndexCall, scoring_of, without_blocks
 from dsa_indexer.ops.dispatch import Buffers, Dispatcher, record, recorders, wants_gradients
-from dsa_indexer.ops.index.candidate_blocks.launch import describe_blocks, launch_blocks, most_columns
+from dsa_indexer.ops.index.candidate_blocks.launch import describe_blocks, launch_blocks
 from dsa_indexer.ops.index.candidate_blocks.reference import blocks_reference, find_blocks_fault
+from dsa_indexer.ops.index.chunks import MAX_INDEX_COLS
 from dsa_indexer.ops.index.validation import INPUTS_SCHEMA, validate_index
 from dsa_indexer.ops.operator import Operator, Output, selection_outputs
 from dsa_indexer.ops.results import FUNCTIONAL_SCHEMA, BlocksOutputs, TopKResult, allocate_outputs, validate_outputs
@@ -68,8 +69,8 @@ def validate_blocks(call: BlocksCall) -> int:
         require_tensor("candidate_blocks", call.candidate_blocks, (torch.int32,), call.queries.device)
         if len(call.candidate_blocks) != rows:
             raise ArgumentValueError(f"candidate_blocks must have {rows} rows, got {list(call.candidate_blocks.shape)}")
-    elif cols > (limit := most_columns(call.candidate_block_size)):
-        raise ArgumentValueError(f"with candidate_out, a row may have at most {limit} columns, got {cols}")
+    elif cols > MAX_INDEX_COLS:
+        raise ArgumentValueError(f"with candidate_out, a row may have at most {MAX_INDEX_COLS} columns, got {cols}")
     return rows
 
 
