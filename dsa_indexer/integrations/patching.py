@@ -39,8 +39,10 @@ def apply_patches(patches: Iterable[Patch]) -> contextlib.ExitStack:
     undo = contextlib.ExitStack()
     for patch, owner, name in checked:
         original = getattr(owner, name)
-        undo.callback(setattr, owner, name, inspect.getattr_static(owner, name))  # a static method stays one
-        setattr(owner, name, functools.wraps(original)(patch.wrap(original)))
+        defined = inspect.getattr_static(owner, name)
+        undo.callback(setattr, owner, name, defined)
+        replacement = functools.wraps(original)(patch.wrap(original))
+        setattr(owner, name, staticmethod(replacement) if isinstance(defined, staticmethod) else replacement)
     return undo
 
 

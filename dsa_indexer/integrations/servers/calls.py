@@ -5,8 +5,10 @@ A step with any prefill runs all of this eagerly in every layer, so it leaves ch
 Scratch comes from torch's allocator, as the servers' own scores do, so it is as safe as theirs in a graph's pool.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -33,6 +35,7 @@ class PendingScores:
         call: What to score. With `starts`, each row's window begins at column 0 of the matrix.
         sms: How many SMs the server allowed when it asked. It has restored the setting by the time that it selects.
         scores: The matrix, once it has been computed.
+        blocks: The keywords with which `index` does a step that was put off.
         fall_back: Reports a refusal, and returns the server's own scores.
     """
 
@@ -44,7 +47,18 @@ class PendingScores:
         self.call = call
         self.shape = shape
         self.sms = sms
+        self.blocks: dict[str, Any] = {}
         self._scorer = scorer
+        self._step: Callable[[Tensor], None] | None = None
+
+    def share_keys(self, table: Tensor, requests: Tensor) -> None:
+        """Say which row of a table each row uses, so that neighbours read their keys together."""
+        self.call = self.call._replace(key_table=table[:, : self.call.key_table.shape[1]], requests=requests)  # type: ignore[union-attr]
+
+    def put_off(self, step: Callable[[Tensor], None], **blocks: Any) -> None:
+        """Leave a step on candidate blocks to `index`. If the scores are computed after all, the server's step runs."""
+        self._step = step
+        self.blocks = blocks
 
     def compute(self) -> Tensor:
         """Return the real scores, the same tensor each time."""
@@ -58,6 +72,8 @@ class PendingScores:
                 self.scores = self.fall_back(refusal)
             finally:
                 SM_LIMIT.reset(token)
+            if self._step:
+                self._step(self.scores)
         return self.scores
 
     @property
@@ -84,6 +100,16 @@ class PendingScores:
 
 
 Scores = Tensor | PendingScores
+
+
+@contextlib.contextmanager
+def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    """Tell the hooks within a call what only an outer one sees. Overlapped batches run on threads of their own."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 def computed(value: Any) -> Any:
@@ -117,7 +143,9 @@ def score_paged(
     device = queries.device
     require_faster_scoring(device, heads, dim, cache.shape[1])
     keys, scales = deep_gemm.split_cache(cache, dim, device)
-    call = ScoreCall(queries.flatten(0, 1), keys, weights, lengths, scales, table, None, next_n)
+    pages = -(-width // cache.shape[1])
+    within_width = table if table.shape[1] <= pages else table[:, :pages]
+    call = ScoreCall(queries.flatten(0, 1), keys, weights, lengths, scales, within_width, None, next_n)
     scorer = functools.partial(deep_gemm.fp8_paged_mqa_logits, queries, cache, weights, lengths, table, None, width)
     return PendingScores(call, (batch * next_n, width), sms, scorer)
 
@@ -150,6 +178,8 @@ def _score_and_select(
         return None
     if next_n != call.next_n:  # a length for each row, though a request's rows read its keys together
         lengths = lengths.reshape(-1, call.next_n)
+    if call.requests is not None:  # a page table has the rows of the key table, as in the one model that has both
+        options = options | {"requests": call.requests}
     token = SM_LIMIT.set(pending.sms)
     try:
         return index(
@@ -165,6 +195,7 @@ def _score_and_select(
             relative=None if starts is None else "both",
             deterministic=True,
             **options,
+            **pending.blocks,
         ).indices
     except Refusal:  # the half that is at fault will say why, and the other is still served
         return None
@@ -177,13 +208,18 @@ def require_faster_scoring(device: torch.device, heads: int, dim: int, page_size
 
     The size of a batch has no say, since the two scorers' bits differ and a row's must not depend on its batch.
     """
+    require_scoring(device, heads, dim)
+    if page_size < 32:
+        raise Refusal(f"our scorer is slower on pages of {page_size} keys")
+
+
+def require_scoring(device: torch.device, heads: int, dim: int) -> None:
+    """Raise a `Refusal` unless our scorer is tuned for this GPU and takes such queries."""
     arch = arch_of(device)
     if arch not in ("sm_90a", None):
         raise Refusal(f"our scorer is tuned for sm_90a, and this GPU is {arch}")
     if heads > MAX_HEADS or dim not in DIMS:
         raise Refusal(f"our scorer takes 1 to {MAX_HEADS} heads with a dim in {DIMS}, not {heads} of {dim}")
-    if page_size < FAST_PAGE_SIZE:
-        raise Refusal(f"our scorer is slower on pages of {page_size} keys")
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """Puts hooks into a server's modules, and keeps them on for as long as nothing speaks against them.
 
-A changed signature turns them all off. So does a failed trial, which an untested release or GPU gets at start-up.
+A changed signature turns them all off, unless it lies in one model's own module. So does a failed trial, which an
+untested release or GPU gets at start-up.
 """
 
 import contextlib
@@ -29,6 +30,9 @@ _TESTED_ARCHS = ("sm_90a", None)  # None is the CPU
 # A name, and a call through the server's functions whose result must not depend on who serves them.
 Check = tuple[str, Callable[[], Tensor]]
 
+# A server's modules are imported when a hook first needs them, which is after the server has made its settings.
+module = functools.cache(importlib.import_module)
+
 
 class Plugin:
     """The hooks for one server. A hook's target is "module:function" or "module:Class.method".
@@ -50,6 +54,8 @@ class Plugin:
         self._patches: dict[str, list[Patch]] = {}
         self._shortcuts: list[tuple[str, str, Function]] = []
         self._reports: dict[str, str] = {}
+        self._optional: set[str] = set()
+        self._unserved: set[str] = set()  # the reasons that were given as a model was built
         self._prepared: set[tuple[Any, ...]] = set()
         self._served: set[str] = set()
         self._left: set[str] = set()
@@ -64,16 +70,37 @@ class Plugin:
             return
         self._is_installed = True
         folders = importlib.import_module(self.server).__path__
-        for module in self._patches:
-            paths = [Path(folder, *module.split(".")[1:]) for folder in folders]
+        for name in (each for each in self._patches if each not in self._optional):
+            paths = [Path(folder, *name.split(".")[1:]) for folder in folders]
             if not any(path.is_dir() or path.with_suffix(".py").exists() for path in paths):
-                self._turn_off(f"{module} is missing")  # its hooks would never be placed, nor found to have changed
+                self._turn_off(f"{name} is missing")  # its hooks would never be placed, nor found to have changed
                 return
         self.is_on = True
-        for module in self._patches:
-            wrapt.register_post_import_hook(self._patch, module)
+        for name in self._patches:
+            wrapt.register_post_import_hook(self._patch, name)
         for target in self._reports:
             wrapt.register_post_import_hook(functools.partial(self._place_report, target), target.partition(":")[0])
+
+    def optional(self, *modules: str) -> None:
+        """Say that no other hook relies on those in these modules. If one is missing or changed, only they are lost."""
+        self._optional.update(modules)
+
+    def once_built(self, target: str) -> Callable[[Function], Function]:
+        """Decorate a function that gets each "module:Class" that the server has built. Its refusal is logged then."""
+
+        def register(prepare: Function) -> Function:
+            @self.around(f"{target}.__init__")
+            def build(original: Function, layer: Any, /, *args: Any, **kwargs: Any) -> None:
+                original(layer, *args, **kwargs)
+                try:
+                    prepare(layer)
+                except Refusal as refusal:
+                    self._note_left(f"the scoring of {target.partition(':')[2]}", str(refusal))
+                    self._unserved.add(str(refusal))
+
+            return prepare
+
+        return register
 
     def around(self, target: str) -> Callable[[Function], Function]:
         """Decorate a hook that gets the server's function, and then the arguments."""
@@ -148,12 +175,24 @@ class Plugin:
                 start(device, *model, **aids)
         return self.is_on
 
+    def is_tested(self) -> bool:
+        """Say whether the server is the release that the adapters were written for."""
+        return self._version.partition("+")[0] == self.tested_version
+
+    def require_tested(self) -> None:
+        """Refuse another release. An adapter that reads the server's own records calls it, since it has no trial."""
+        if not self.is_tested():
+            raise Refusal(f"its adapter has no trial, and is for {self.server} {self.tested_version} alone")
+
+    @property
+    def _version(self) -> str:
+        return getattr(sys.modules[self.server], "__version__", "of an unknown version")
+
     def _name_untested(self, device: torch.device) -> str | None:
-        version = getattr(sys.modules[self.server], "__version__", "of an unknown version")
         arch = calls.arch_of(device)
-        if version.partition("+")[0] == self.tested_version and arch in _TESTED_ARCHS:
+        if self.is_tested() and arch in _TESTED_ARCHS:
             return None
-        return f"{self.server} {version} on {arch or 'the CPU'}"
+        return f"{self.server} {self._version} on {arch or 'the CPU'}"
 
     def _try(self, untested: str, device: torch.device, start: Callable[[], Iterable[Check]]) -> None:
         """Run each check with the plugin off and then on, and leave it on only if all agree."""
@@ -176,6 +215,8 @@ class Plugin:
                 torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=0)
                 agreed.append(name)
         except Exception as error:
+            if isinstance(error, Refusal) and not self._is_in_trial:  # of the model, which `once_built` reports
+                raise
             cause = " ".join(f"{type(error).__name__}: {error}".split())
             self._turn_off(f"{untested} is untested, and the trial failed {stage} ({cause})")
         else:
@@ -224,7 +265,7 @@ class Plugin:
         return hook
 
     def _note_left(self, name: str, reason: str) -> None:
-        if name not in self._left:
+        if name not in self._left and reason not in self._unserved:
             self._left.add(name)
             self._log.warning("dsa_indexer leaves %s to the server: %s", name, reason)
 
@@ -240,22 +281,25 @@ class Plugin:
         with contextlib.suppress(TargetChanged):
             apply_patches([Patch(f"{target}.__init__", None, wrap)])
 
-    def _patch(self, module: ModuleType) -> None:
+    def _patch(self, imported: ModuleType) -> None:
         """Place a module's hooks, also in the server's modules that have imported its functions by name already."""
-        before = vars(module).copy()
+        before = vars(imported).copy()
         try:
-            apply_patches(self._patches[module.__name__])
+            apply_patches(self._patches[imported.__name__])
         except TargetChanged as error:
-            self._turn_off(str(error))
+            if imported.__name__ in self._optional:
+                self._note_left(imported.__name__, str(error))
+            else:
+                self._turn_off(str(error))
             return
         for target, digest, hook in self._shortcuts:
             module_name, _, name = target.partition(":")
-            if module_name == module.__name__:
+            if module_name == imported.__name__:
                 self._place_shortcut(before.get(name), digest, hook)
         importers = [each for name, each in sys.modules.copy().items() if name.startswith(f"{self.server}.")]
         for name, original in before.items():
-            replacement = vars(module)[name]
-            if replacement is original or original.__module__ != module.__name__:
+            replacement = vars(imported)[name]
+            if replacement is original or getattr(original, "__module__", None) != imported.__name__:
                 continue
             for importer in importers:
                 if getattr(importer, "__dict__", {}).get(name) is original:

@@ -10,11 +10,11 @@ from dsa_indexer.integrations.servers import calls
 from dsa_indexer.integrations.servers.calls import FAST_PAGE_SIZE
 from dsa_indexer.integrations.servers.plugin import Check, Plugin
 from dsa_indexer.jit.ahead import load_configs
-from dsa_indexer.kernels.score.config import FP8
+from dsa_indexer.kernels.score.config import FP8, KeyLayout
 from dsa_indexer.kernels.top_k.config import ITEM_BYTES
 from dsa_indexer.ops.arguments import Refusal
 from dsa_indexer.ops.top_k.launch import MAX_K
-from dsa_indexer.warming import ScoredKeys, binaries_for
+from dsa_indexer.warming import ScoredKeys, binaries_for, binaries_for_blocks
 
 # A trial's rows and columns of scores. Long rows are shared by clusters, and short ones take the smaller blocks.
 _SELECTION_SHAPES = ((4, 65536), (48, 6144))
@@ -72,6 +72,17 @@ def _load_model(device: torch.device, k: int, dtypes: Collection[torch.dtype], s
     load_configs(binaries_for(arch, [k], names, scored))
 
 
+def load_scoring(
+    device: torch.device, k: int | None, dtype: torch.dtype, heads: int, dim: int, *layouts: KeyLayout, blocks: int = 0
+) -> None:
+    """Load the binaries of `index`, for rows of so many `blocks`, or without a k of `score`. It may refuse."""
+    calls.require_scoring(device, heads, dim)
+    if arch := calls.arch_of(device):
+        scored = [ScoredKeys(str(dtype).removeprefix("torch."), dim, heads, layout) for layout in layouts]
+        configs = binaries_for(arch, [k] if k else [], ["float32"], scored)
+        load_configs(configs + binaries_for_blocks(arch, scored, blocks) if blocks else configs)
+
+
 def start_selection(
     device: torch.device, k: int, dtype: torch.dtype, checks_on: Callable[["TrialScores"], Iterable[Check]]
 ) -> Iterable[Check]:
@@ -80,6 +91,12 @@ def start_selection(
         return []
     _load_model(device, k, [dtype])
     return (check for shape in _SELECTION_SHAPES for check in checks_on(TrialScores(device, *shape, k, dtype)))
+
+
+def chosen(scores: Tensor, columns: Tensor) -> Tensor:
+    """Return the scores of the chosen columns in ascending order, so that neither their order nor a tie matters."""
+    values = scores.gather(1, columns.long().clamp(0, scores.shape[1] - 1)).float()
+    return values.where(columns >= 0, -torch.inf).sort().values
 
 
 class TrialScores:
@@ -117,10 +134,8 @@ class TrialScores:
         return columns.where(slots >= 0, -1)
 
     def chosen(self, columns: Tensor, starts: Tensor | None = None) -> Tensor:
-        """Return the scores of the chosen columns in ascending order, so that neither their order nor a tie matters."""
-        absolute = columns if starts is None else columns + starts[:, None]
-        values = self.scores.gather(1, absolute.long().clamp(0, self.scores.shape[1] - 1)).float()
-        return values.where(columns >= 0, -torch.inf).sort().values
+        """Return the `chosen` scores, for columns that may count from each row's start."""
+        return chosen(self.scores, columns if starts is None else (columns + starts[:, None]).where(columns >= 0, -1))
 
 
 class TrialKeys:
@@ -131,6 +146,7 @@ class TrialKeys:
         kv: All requests' keys and scales, one request after the other.
         starts, ends, lengths: Each row's window in `kv`.
         cache, table: The same keys in shuffled pages, as the servers lay them out.
+        pages: The keys of `cache`, without their scales.
     """
 
     def __init__(self, device: torch.device, heads: int, dim: int) -> None:
@@ -153,10 +169,18 @@ class TrialKeys:
         self.starts = starts.to(device, torch.int32)
         self.ends = self.starts + self.lengths
         self.cache = in_order[table.argsort()].view(pages, FAST_PAGE_SIZE, 1, -1).to(device)
+        self.pages = (
+            keys.view(torch.uint8).view(pages, FAST_PAGE_SIZE, dim)[table.argsort()].view(keys.dtype).to(device)
+        )
         self.table = table.view(_REQUESTS, -1).to(device, torch.int32)
 
-    def within_windows(self, scores: calls.Scores, starts: Tensor | None = None) -> Tensor:
-        """Return each row's window, from column 0 and followed by zeros. Neither scorer writes what lies outside."""
+    def within_windows(self, scores: calls.Scores, starts: Tensor | None = None, fill: float = 0) -> Tensor:
+        """Return each row's window, from column 0 and followed by `fill`. Neither scorer writes what lies outside."""
         positions = torch.arange(self.width, device=self.lengths.device).expand(_REQUESTS, -1)
         columns = positions if starts is None else positions + starts[:, None]
-        return calls.computed(scores).gather(1, columns).where(positions < self.lengths[:, None], 0)
+        return calls.computed(scores).gather(1, columns).where(positions < self.lengths[:, None], fill)
+
+    def chosen_unweighted(self, columns: Tensor) -> Tensor:
+        """Return the `chosen` scores of a model that has neither weights nor scales."""
+        keys = self.kv[0].float().view(_REQUESTS, _KEYS, -1)
+        return chosen((keys @ self.queries.float().mT).relu().sum(2), columns)

@@ -1,52 +1,37 @@
-"""The plugin for vLLM: scoring in its `sparse_attn_indexer` op, and selection wherever a model asks its dispatcher.
+"""Scoring in vLLM's `sparse_attn_indexer` op and in GLM-5.3-Flash's copy, and selection wherever its dispatcher runs.
 
 The op is opaque to `torch.compile`, and it looks these functions up each time it runs or is captured.
 """
 
 import functools
-import importlib
 from collections.abc import Callable, Iterable, Iterator
-from contextvars import ContextVar
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dsa_indexer.integrations.servers import startup, vllm_step
+from dsa_indexer.integrations.servers import startup
 from dsa_indexer.integrations.servers.calls import FAST_PAGE_SIZE, Scores, score_packed, score_paged, select
-from dsa_indexer.integrations.servers.plugin import Check, Plugin
+from dsa_indexer.integrations.servers.plugin import Check, module
+from dsa_indexer.integrations.servers.vllm import step
+from dsa_indexer.integrations.servers.vllm.plugin import MODELS, OP, PLUGIN, allowed_sms
 from dsa_indexer.ops.arguments import Refusal
 
-PLUGIN = Plugin("vllm", "0.36.0")
-
-_OP = "vllm.model_executor.layers.sparse_attn_indexer"
+_POOLED_OP = f"{MODELS}.glm5next.nvidia.sparse_indexer"
 _TOP_K = "vllm.model_executor.layers.indexer_topk"
-_DEEP_GEMM = "vllm.utils.deep_gemm"
-_MODELS = "vllm.models"
-_V41 = f"{_MODELS}.deepseek_v41.nvidia"
 _PARALLEL = "vllm.distributed.parallel_state"
 
-# The server's modules are imported when they are first needed, which is after the server has imported them.
-_module = functools.cache(importlib.import_module)
-
-# Whether the top-k is the only reader of the running op's scores. Overlapped batches run it on two threads.
-_only_selected = ContextVar("only_selected", default=False)
-
-PLUGIN.leaves(f"{_OP}:deep_select_topk", "it takes Blackwell's bf16 scores in a prefill")
-PLUGIN.leaves(f"{_OP}:fused_mqa_topk_prefill", "it is fused for Blackwell")
-PLUGIN.reports(f"{_MODELS}.glm5next.nvidia.sparse_indexer:SparseAttnIndexerKpool", "we only select")
-PLUGIN.reports(f"{_MODELS}.hy_v4_flash.nvidia.compressed_indexer:FlashCompressedIndexer", "we only select")
-PLUGIN.reports(f"{_V41}.ops.candidate_indexer:CandidateIndexer", "it has kernels of its own for candidate blocks")
-PLUGIN.reports(f"{_V41}.specialized_decode.hopper.indexer:HopperIndexer", "it decodes candidate blocks by itself")
-PLUGIN.reports(f"{_MODELS}.qwen4_exp.nvidia.qsa_indexer:QSAIndexer", "it scores and selects with its own kernels")
-PLUGIN.reports(f"{_MODELS}.minimax_m3.common.indexer:MiniMaxM3Indexer", "it has another formula")
+PLUGIN.optional(_POOLED_OP)
+PLUGIN.leaves(f"{OP}:deep_select_topk", "it takes Blackwell's bf16 scores in a prefill")
+PLUGIN.leaves(f"{OP}:fused_mqa_topk_prefill", "it is fused for Blackwell")
 
 
-@PLUGIN.shortcut(f"{_OP}:sparse_attn_indexer", vllm_step.OP_DIGEST)
+@PLUGIN.shortcut(f"{OP}:sparse_attn_indexer", step.OP_DIGEST)
 def _run_op(body: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     """Serve a usual step whole. Any other goes through the op and the hooks below, which also report any refusal."""
     try:
-        buffer = vllm_step.serve_step(_is_prepared, *args, **kwargs)
+        buffer = step.serve_step(_is_prepared, *args, **kwargs)
     except Refusal:
         buffer = None
     if buffer is None:
@@ -55,7 +40,8 @@ def _run_op(body: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     return buffer
 
 
-@PLUGIN.around(f"{_OP}:use_fused_mqa_topk")
+@PLUGIN.around(f"{OP}:use_fused_mqa_topk")
+@PLUGIN.around(f"{_POOLED_OP}:use_fused_mqa_topk")
 def _begin_op(
     original: Callable[..., bool],
     *,
@@ -67,8 +53,7 @@ def _begin_op(
 ) -> bool:
     """Note what the op is about to do. It asks this first, also in the run that profiles memory at start-up."""
     if PLUGIN.prepare(_start_op, topk, query_shape, fp4_cache):
-        # Candidate blocks are taken from the scores or mask them, and the context-parallel merge reads the chosen ones.
-        _only_selected.set(not candidate_selection and _context_ranks() == 1)
+        step.only_selected.set(_context_ranks() == 1)  # the context-parallel merge reads the chosen scores
     return original(
         query_shape=query_shape,
         topk=topk,
@@ -78,7 +63,8 @@ def _begin_op(
     )
 
 
-@PLUGIN.instead_of(f"{_OP}:fp8_fp4_mqa_logits")
+@PLUGIN.instead_of(f"{OP}:fp8_fp4_mqa_logits")
+@PLUGIN.instead_of(f"{_POOLED_OP}:fp8_fp4_mqa_logits")
 def _score_prefill(
     q: tuple[Tensor, Tensor | None],
     kv: tuple[Tensor, Tensor],
@@ -88,13 +74,14 @@ def _score_prefill(
     max_seqlen_k: int,
     logits_dtype: torch.dtype = torch.float32,
 ) -> Scores:
-    queries = _plain_fp8(q, logits_dtype)
-    sms = _module(_DEEP_GEMM).get_num_sms()
+    queries = plain_fp8(q, logits_dtype)
+    sms = allowed_sms()
     scores = score_packed(queries, kv, weights, cu_seqlen_ks, cu_seqlen_ke, sms, max_seqlen_k)
-    return scores if _only_selected.get() else scores.compute()
+    return scores if step.only_selected.get() else scores.compute()
 
 
-@PLUGIN.instead_of(f"{_OP}:fp8_fp4_paged_mqa_logits")
+@PLUGIN.instead_of(f"{OP}:fp8_fp4_paged_mqa_logits")
+@PLUGIN.instead_of(f"{_POOLED_OP}:fp8_fp4_paged_mqa_logits")
 def _score_decode(
     q: tuple[Tensor, Tensor | None],
     kv_cache: Tensor,
@@ -106,10 +93,24 @@ def _score_decode(
     logits_dtype: torch.dtype = torch.float32,
     indices: Tensor | None = None,
 ) -> Scores:
-    queries = _plain_fp8(q, logits_dtype)
-    sms = _module(_DEEP_GEMM).get_num_sms()
+    queries = plain_fp8(q, logits_dtype)
+    sms = allowed_sms()
     scores = score_paged(queries, kv_cache, weights, context_lens, block_tables, max_model_len, sms)
-    return scores if _only_selected.get() else scores.compute()
+    if not step.only_selected.get():
+        return scores.compute()
+    if shared := _shared_keys(block_tables):
+        scores.share_keys(*shared)
+    return scores
+
+
+def _shared_keys(table: Tensor) -> tuple[Tensor, Tensor] | None:
+    """Find the running step's record of the decodes with this table, and from it which rows share their keys."""
+    context = module("vllm.forward_context")
+    layers = context.get_forward_context().attn_metadata if context.is_forward_context_available() else None
+    for metadata in layers.values() if isinstance(layers, dict) else ():
+        if getattr(getattr(metadata, "decode", None), "block_table", None) is table:
+            return step.shared_keys(metadata)
+    return None
 
 
 @PLUGIN.instead_of(f"{_TOP_K}:SparseIndexerTopk.forward_prefill")
@@ -130,7 +131,8 @@ def _select_decode(
     select(logits, seq_lens, topk_tokens, next_n=next_n, out=topk_indices)
 
 
-def _plain_fp8(q: tuple[Tensor, Tensor | None], logits_dtype: torch.dtype) -> Tensor:
+def plain_fp8(q: tuple[Tensor, Tensor | None], logits_dtype: torch.dtype) -> Tensor:
+    """Return the queries, or refuse the formats of Blackwell."""
     queries, block_scales = q
     if block_scales is not None or logits_dtype != torch.float32:
         raise Refusal("FP4, MXFP8 and bf16 scores are not covered")
@@ -151,7 +153,7 @@ def _is_prepared(k: int, query_shape: torch.Size) -> bool:
 
 
 def _context_ranks() -> int:
-    return _module(_PARALLEL).get_dcp_world_size_and_rank()[0]
+    return module(_PARALLEL).get_dcp_world_size_and_rank()[0]
 
 
 def _start_op(device: torch.device, k: int, query_shape: tuple[int, int], has_fp4_keys: bool) -> Iterable[Check]:
@@ -166,13 +168,13 @@ def _start_op(device: torch.device, k: int, query_shape: tuple[int, int], has_fp
 
 def _selected_dtypes(device: torch.device, k: int) -> set[torch.dtype]:
     """Return the dtypes in which the op will hand its scores to the dispatcher, by asking what it asks."""
-    config = _module("vllm.config").get_current_vllm_config_or_none()
+    config = module("vllm.config").get_current_vllm_config_or_none()
     if config is None:
         return {torch.float32}
     if config.kernel_config.sparse_indexer_topk_backend != "auto":
         return set()
     dtype = getattr(torch, config.attention_config.resolve_indexer_logits_dtype("float32"))
-    selector = _module(_TOP_K).get_indexer_topk("auto")
+    selector = module(_TOP_K).get_indexer_topk("auto")
     row = torch.empty(1, 1024, dtype=dtype, device=device)
     decodes_in_bf16 = _context_ranks() == 1 and selector.takes_bf16_logits(row, k, 1)
     dtypes = {torch.bfloat16 if decodes_in_bf16 else torch.float32}
@@ -182,7 +184,7 @@ def _selected_dtypes(device: torch.device, k: int) -> set[torch.dtype]:
 
 
 def _scoring_checks(device: torch.device, heads: int, dim: int) -> Iterator[Check]:
-    op = _module(_OP)
+    op = module(OP)
     trial = startup.TrialKeys(device, heads, dim)
 
     def prefill() -> Tensor:
@@ -190,22 +192,28 @@ def _scoring_checks(device: torch.device, heads: int, dim: int) -> Iterator[Chec
         scores = op.fp8_fp4_mqa_logits(q, trial.kv, trial.weights, trial.starts, trial.ends, trial.width)
         return trial.within_windows(scores)
 
+    yield "a prefill's scores", prefill
+    yield decode_check(op, trial)
+
+
+def decode_check(caller: ModuleType, trial: startup.TrialKeys) -> Check:
+    """Return the check of the paged scorer, as a module of the server has imported it."""
+
     def decode() -> Tensor:
         q = (trial.queries[:, None], None)
         lengths = trial.lengths[:, None]
-        schedule = op.get_paged_mqa_logits_metadata(lengths, FAST_PAGE_SIZE, _module(_DEEP_GEMM).get_num_sms())
-        scores = op.fp8_fp4_paged_mqa_logits(q, trial.cache, trial.weights, lengths, trial.table, schedule, trial.width)
-        return trial.within_windows(scores)
+        schedule = caller.get_paged_mqa_logits_metadata(lengths, FAST_PAGE_SIZE, allowed_sms())
+        inputs = (q, trial.cache, trial.weights, lengths, trial.table, schedule, trial.width)
+        return trial.within_windows(caller.fp8_fp4_paged_mqa_logits(*inputs))
 
-    yield "a prefill's scores", prefill
-    yield "a decode step's scores", decode
+    return "a decode step's scores", decode
 
 
 def _selection_checks(trial: startup.TrialScores) -> Iterator[Check]:
     k = trial.k
     cols = trial.scores.shape[1]
     dtype = trial.scores.dtype
-    selector = _module(_TOP_K).get_indexer_topk("auto")
+    selector = module(_TOP_K).get_indexer_topk("auto")
 
     def prefill() -> Tensor:
         columns = trial.new_slots()

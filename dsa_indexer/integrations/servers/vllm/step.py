@@ -4,22 +4,24 @@ A step with any prefill runs the op eagerly in every layer, and if it is short, 
 time is the op's own, spent on views and on questions that only other models need. This does without them.
 """
 
-import functools
-import importlib
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from dsa_indexer.compat.deep_gemm import split_cache
-from dsa_indexer.integrations.servers import calls
+from dsa_indexer.integrations.servers import calls, tables
+from dsa_indexer.integrations.servers.plugin import module
+from dsa_indexer.integrations.servers.vllm.plugin import OP, allowed_sms
 from dsa_indexer.ops.device import SM_LIMIT
 
 # Of the op's source in vLLM 0.36.0. `serve_step` restates a part of it, and so is right for no other.
 OP_DIGEST = "b1eb2edaa8f5472b0ffaffead474eb729721acb4f002966c3938f62f86b75c9e"
 
-_module = functools.cache(importlib.import_module)
+# Whether the running op's scores reach nothing but our hooks. Overlapped batches run it on two threads.
+only_selected = ContextVar("only_selected", default=False)
 
 
 def serve_step(
@@ -63,7 +65,7 @@ def serve_step(
     is_only_selected = candidate_blocks is None and dcp_world_size == 1 and not use_pcp
     if not (is_plain_fp8 and is_only_selected and skip_k_cache_insert and topk_backend == "auto"):
         return None
-    op = _module("vllm.model_executor.layers.sparse_attn_indexer")
+    op = module(OP)
     context = op.get_forward_context()
     if not isinstance(context.attn_metadata, dict):  # the run that profiles memory
         return None
@@ -76,7 +78,7 @@ def serve_step(
     if op.should_skip_indexer_scoring(context.attn_metadata.get(dense_layer), context.cudagraph_runtime_mode):
         return None
     metadata = context.attn_metadata[op._resolve_layer_name(k_cache_prefix)]
-    if not _is_usual_prefill(metadata.prefill) or not _is_usual_decode(metadata):
+    if not _is_usual_prefill(metadata.prefill) or not is_usual_decode(metadata):
         return None
 
     if not skip_topk_buffer_clear:
@@ -84,7 +86,7 @@ def serve_step(
     slots = topk_indices_buffer
     if slots.shape[1] != topk_tokens:
         slots = slots[:, :topk_tokens]
-    token = SM_LIMIT.set(_module("vllm.utils.deep_gemm").get_num_sms())
+    token = SM_LIMIT.set(allowed_sms())
     try:
         if metadata.prefill is not None:
             chunk = metadata.prefill.chunks[0]
@@ -109,24 +111,44 @@ def serve_step(
                 out=slots[rows],
             )
         if metadata.num_decodes:
-            decode = metadata.decode
-            tokens = metadata.num_decode_tokens
-            keys, scales = split_cache(kv_cache.unsqueeze(2), head_dim, device)
-            calls.index(
-                q_quant[:tokens],
-                keys,
-                weights[:tokens],
-                decode.seq_lens,
-                topk_tokens,
-                key_scales=scales,
-                key_table=decode.block_table,
-                next_n=decode.seq_lens.shape[1],
-                deterministic=True,
-                out=slots[:tokens],
-            )
+            serve_decodes(metadata, kv_cache, q_quant, weights, slots)
     finally:
         SM_LIMIT.reset(token)
     return topk_indices_buffer
+
+
+def serve_decodes(metadata: Any, cache: Tensor, queries: Tensor, weights: Tensor, slots: Tensor, **blocks: Any) -> None:
+    """Fill the first rows of `slots`, which are those of the decodes."""
+    decode = metadata.decode
+    tokens = metadata.num_decode_tokens
+    keys, scales = split_cache(cache.unsqueeze(2), queries.shape[2], queries.device)
+    table, requests = shared_keys(metadata) or (decode.block_table, None)
+    calls.index(
+        queries[:tokens],
+        keys,
+        weights[:tokens],
+        decode.seq_lens,
+        slots.shape[1],
+        key_scales=scales,
+        key_table=table,
+        requests=requests,
+        next_n=decode.seq_lens.shape[1],
+        deterministic=True,
+        out=slots[:tokens],
+        **blocks,
+    )
+
+
+def shared_keys(metadata: Any) -> tuple[Tensor, Tensor] | None:
+    """Return a table with a row for each request, and each row's request, if the server has made each draft a request.
+
+    It does so for more drafts than DeepGEMM takes. A graph's replay may have other requests, so the device finds them.
+    """
+    decode = metadata.decode
+    if metadata.num_decodes >= len(decode.block_table) or getattr(decode, "query_start_loc", None) is None:
+        return None
+    requests = tables.requests_of_rows(decode.query_start_loc, len(decode.block_table))
+    return metadata.block_table[: metadata.num_decodes], requests
 
 
 def _is_usual_prefill(prefill: Any) -> bool:
@@ -141,7 +163,7 @@ def _is_usual_prefill(prefill: Any) -> bool:
     return chunk.token_end > chunk.token_start and bool(chunk.local_total_seq_lens)
 
 
-def _is_usual_decode(metadata: Any) -> bool:
+def is_usual_decode(metadata: Any) -> bool:
     """Say whether there is no decode, or each request has a length for equally many rows."""
     if not metadata.num_decodes:
         return True
