@@ -18,6 +18,8 @@ from .score.peers import describe_score_peers, find_score_peers
 from .score.report import score_legend, summarize_score
 from .score.suites import SCORE_SUITES
 from .score.workload import SCORE_KERNELS, ScoreWorkload, score_configs
+from .servers.suites import SERVER_SUITES, SERVERS
+from .servers.workload import LayerWorkload, servers_legend, summarize_servers
 from .summary import Comparison
 from .tasks import Task, TimedSuite
 from .top_k.peers import describe_top_k_peers, find_top_k_peers
@@ -81,9 +83,21 @@ _BACKWARD = Benchmark(
     summarize=summarize_backward,
 )
 
-SUITES = TOP_K_SUITES | SCORE_SUITES | INDEX_SUITES | BACKWARD_SUITES
+_SERVERS = Benchmark(
+    suites=SERVER_SUITES,
+    kernels=("ours", "server"),
+    find_peers=lambda _: (),
+    describe_peers=lambda _: [],
+    configs=lambda task, arch: (),  # the plugin loads them as a layer is built
+    workload=LayerWorkload,
+    legend=servers_legend,
+    summarize=summarize_servers,
+)
+
+SUITES = TOP_K_SUITES | SCORE_SUITES | INDEX_SUITES | BACKWARD_SUITES | SERVER_SUITES
 
 
 def benchmark_of(suite: str) -> Benchmark:
     """Find the operator of a suite, by the first word of its name."""
-    return {"score": _SCORE, "index": _INDEX, "backward": _BACKWARD}.get(suite.partition("-")[0], _TOP_K)
+    by_word = {"score": _SCORE, "index": _INDEX, "backward": _BACKWARD} | dict.fromkeys(SERVERS, _SERVERS)
+    return by_word.get(suite.partition("-")[0], _TOP_K)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .score.suites import ScoreCase
+from .servers.suites import LayerCase
 from .tasks import OWN_KERNELS
 from .top_k.suites import TopKCase
 
@@ -19,7 +20,7 @@ class Measurement(NamedTuple):
     """The figures of all the kernels on one case, which make one row of a table."""
 
     suite: str
-    case: TopKCase | ScoreCase
+    case: TopKCase | ScoreCase | LayerCase
     times: dict[str, Figure]
     moved_bytes: int  # one read of the live inputs and one write of the outputs
     scratch_bytes: int
@@ -111,5 +112,5 @@ class Results(NamedTuple):
 
 def _load_row(saved: dict[str, Any]) -> Measurement:
     case = saved["case"]
-    saved["case"] = ScoreCase(**case) if "heads" in case else TopKCase(**case)
+    saved["case"] = (LayerCase if "context" in case else ScoreCase if "heads" in case else TopKCase)(**case)
     return Measurement(**saved)

@@ -51,6 +51,8 @@ def _clock_of(suite: str) -> Clock:
 def _times(results: Results, rows: list[Measurement]) -> str:
     """Tabulate the GPU's times beside their floors."""
     columns = {"Case": [row.case.name for row in rows], "Floor": [_cell(results.floor(row)) for row in rows]}
+    if not any(row.moved_bytes for row in rows):  # a server's layer does more than we can count
+        del columns["Floor"]
     columns |= {kernel: [_cell(row.times[kernel]) for row in rows] for kernel in rows[0].times}
     if any(row.lead for row in rows):
         columns["Best peer / ours"] = [f"{row.lead:.2f}" if row.lead else "" for row in rows]

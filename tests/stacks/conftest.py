@@ -12,6 +12,7 @@ def calls(monkeypatch):
 def said(plugin, caplog, monkeypatch):
     """Returns the warnings of the module's `plugin`, as if it had given none before."""
     monkeypatch.setattr(plugin, "_left", set())
+    monkeypatch.setattr(plugin, "_unserved", set())
     monkeypatch.setattr(plugin._log, "handlers", [caplog.handler])
     monkeypatch.setattr(plugin._log, "propagate", False)
     return lambda: [each.getMessage() for each in caplog.records if each.name == plugin._log.name and each.levelno > 20]

@@ -1,6 +1,7 @@
 """What the two servers' tests share: a step's tensors, and a record of what ran."""
 
 import importlib.metadata
+import inspect
 import os
 import subprocess
 import sys
@@ -33,6 +34,13 @@ def allow_any_device(monkeypatch, module, name):
     monkeypatch.setattr(module, name, mock.patch.object(torch.Tensor, "is_cuda", True)(getattr(module, name)))
 
 
+def drop_asserts(monkeypatch, *functions):
+    """The same for functions that a hook holds, and may call later."""
+    for function in functions:
+        module = compile(inspect.getsource(function), function.__code__.co_filename, "exec", optimize=1)
+        monkeypatch.setattr(function, "__code__", next(each for each in module.co_consts if inspect.iscode(each)))
+
+
 def pretend_arch(monkeypatch, arch):
     """Have the plugins choose as they would on such a GPU, without the trial that it would get."""
     monkeypatch.setattr(calls, "arch_of", lambda device: arch)
@@ -46,11 +54,20 @@ def too_wide_for_index(monkeypatch, is_so=True):
 
 
 def spoil(monkeypatch, name):
-    """Make one of the plugins' calls of this library subtly wrong: `top_k` sees one column less, and scores double."""
+    """Make one of the plugins' calls wrong: `top_k` sees one column less, `index` other queries, and scores double."""
     if name == "top_k":
         top_k = calls.top_k
         monkeypatch.setattr(
             calls, name, lambda scores, lengths, *rest, **more: top_k(scores, lengths - 1, *rest, **more)
+        )
+    elif name == "index":
+        index = calls.index
+        monkeypatch.setattr(
+            calls,
+            name,
+            lambda queries, *rest, **more: index(
+                queries.view(torch.uint8).roll(1, 0).view(queries.dtype), *rest, **more
+            ),
         )
     else:
         score = getattr(deep_gemm, name)
@@ -116,7 +133,7 @@ class SmSetting:
 
 
 class Calls(Counter):
-    """Counts the plugins' calls by name, and keeps the scorers' SM limits and the last call's keywords."""
+    """Counts the plugins' calls by name, and keeps the scorers' SM limits and the last call's arguments."""
 
     def watch(self, monkeypatch):
         self.sm_limits = []
@@ -130,7 +147,7 @@ class Calls(Counter):
         def counted(*args, **kwargs):
             result = function(*args, **kwargs)
             self["score" if scores else function.__name__] += 1
-            self.keywords = kwargs
+            self.arguments, self.keywords = args, kwargs
             if function.__name__ != "top_k":
                 self.sm_limits.append(SM_LIMIT.get())
             return result

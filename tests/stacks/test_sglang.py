@@ -1,14 +1,12 @@
 """SGLang's own attention metadata and `Indexer`, with the plugin and on its torch paths without it."""
 
 import dataclasses
-import os
 import sys
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
-from loading import use
 from serving import (
     DEVICE,
     DIM,
@@ -31,6 +29,7 @@ from serving import (
     too_wide_for_index,
     turned_off,
 )
+from sglang_stack import PLUGIN, plugin, torch_top_k  # noqa: F401
 from stream_order import capture
 
 from dsa_indexer.jit import cache
@@ -38,33 +37,17 @@ from dsa_indexer.warming import ScoredKeys, binaries_for
 
 pytestmark = on_either_device
 
-use("sglang")
-os.environ.update(DSA_INDEXER_PLUGIN="1", SGLANG_FP8_PAGED_MQA_LOGITS_TORCH="1")
-
-# Where it sees a GPU, SGLang imports its compiled kernels.
-with mock.patch("torch.cuda.is_available", return_value=False):
-    from sglang.kernels.ops.attention import dsv4  # before the plugin, as in the scheduler, and with names of its own
-    from sglang.srt.plugins import load_plugins
-
-    load_plugins()
-
-    from sglang.kernels.ops.attention.dsv4 import topk as kernels
-    from sglang.srt.layers.attention import dsa_backend
-    from sglang.srt.layers.attention.dsa import dsa_indexer as layer
-    from sglang.srt.layers.attention.dsa.dsa_fp4_indexer import Fp4Indexer
-    from sglang.srt.layers.attention.dsa.dsa_topk_backend import DSATopKBackend, TopkTransformMethod
-    from sglang.srt.layers.attention.dsv4.indexer import topk_transform_pytorch_vectorized
-    from sglang.srt.layers.attention.dsv4.v41_indexer.selector import TopKSelector
-    from sglang.srt.layers.deep_gemm_wrapper import entrypoint
-    from sglang.srt.model_executor.forward_batch_info import ForwardMode
-    from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
-    from sglang.srt.runtime_context import get_context
-
-    get_context().override_server_args(device="cpu").install()
-
-from dsa_indexer.integrations.servers.sglang import PLUGIN
-
-PLUGIN.tested_version = sys.modules["sglang"].__version__.partition("+")[0]  # the trial has tests of its own
+from sglang.kernels.ops.attention import dsv4
+from sglang.kernels.ops.attention.dsv4 import topk as kernels
+from sglang.srt.layers.attention import dsa_backend
+from sglang.srt.layers.attention.dsa import dsa_indexer as layer
+from sglang.srt.layers.attention.dsa.dsa_fp4_indexer import Fp4Indexer
+from sglang.srt.layers.attention.dsa.dsa_topk_backend import DSATopKBackend, TopkTransformMethod
+from sglang.srt.layers.attention.dsv4.indexer import topk_transform_pytorch_vectorized
+from sglang.srt.layers.attention.dsv4.v41_indexer.selector import TopKSelector
+from sglang.srt.layers.deep_gemm_wrapper import entrypoint
+from sglang.srt.model_executor.forward_batch_info import ForwardMode
+from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 
 # Each request's length and new tokens.
 PREFILL = [(700, 9), (90, 90), (1000, 5)]
@@ -77,11 +60,6 @@ STEPS = {
     "paged_prefill": (ForwardMode.EXTEND, PREFILL),
     "ragged_prefill": (ForwardMode.EXTEND, PREFILL, True),
 }
-
-
-@pytest.fixture
-def plugin():
-    return PLUGIN
 
 
 @pytest.fixture(autouse=True)
@@ -275,11 +253,11 @@ def test_a_model_whose_scoring_is_not_served_says_so_as_it_is_built(target, said
     assert_reported(target, said)
 
 
-def test_pooled_keys_stay_with_the_server(calls, said, monkeypatch):
+def test_the_selection_of_pools_stays_with_the_server(calls, said, monkeypatch):
     compiled = mock.Mock()
     monkeypatch.setattr(kernels, "_jit_topk_v2_module", lambda: compiled)
     dsv4.topk_transform_kpool_v2("scores", "lengths", "out", 4, "plan")
-    assert compiled.topk_transform_kpool.call_count == 1 and not calls and "pooled keys" in said()[0]
+    assert compiled.topk_transform_kpool.call_count == 1 and not calls and "expansion of pools" in said()[0]
 
 
 def test_v4_gets_columns_beside_slots(calls):
@@ -353,29 +331,6 @@ def test_fp4_keys_load_only_the_selection(loaded, monkeypatch):
     pretend_arch(monkeypatch, "sm_90a")
     build_indexer(Fp4Indexer)
     assert loaded == set(binaries_for("sm_90a", [K], ["float32"], []))
-
-
-@pytest.fixture
-def torch_top_k(monkeypatch):
-    """The server's compiled top-k v2 module, made of its torch selection."""
-
-    def columns(scores, lengths, starts, out):
-        return DSATopKBackend.TORCH.topk_func(scores, lengths, out.shape[1], starts)
-
-    def ragged(scores, lengths, starts, offsets, out):
-        chosen = columns(scores, lengths, starts, out)
-        out.copy_((chosen + offsets[:, None]).where(chosen >= 0, -1))
-
-    def packed(scores, lengths, starts, table, out, page_size, requests):
-        chosen = columns(scores, lengths, starts, out)
-        pages = table.gather(1, chosen.long().clamp(min=0) // page_size)
-        out.copy_((pages * page_size + chosen % page_size).where(chosen >= 0, -1))
-
-    def paged(scores, lengths, table, out, page_size, plan, raw):
-        topk_transform_pytorch_vectorized(scores, lengths, table, out, page_size, raw)
-
-    module = SimpleNamespace(topk_transform_ragged=ragged, topk_transform_packed=packed, topk_transform_paged=paged)
-    monkeypatch.setattr(kernels, "_jit_topk_v2_module", lambda *args, **kwargs: module)
 
 
 def test_an_untested_release_is_served_after_a_trial(untested, torch_top_k, calls, said):

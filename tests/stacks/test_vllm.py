@@ -1,16 +1,10 @@
-"""vLLM's own metadata builder and indexer op, with the plugin and without it.
-
-Without it, the compiled kernels are replaced by vLLM's torch statements of them.
-"""
+"""vLLM's own metadata builder and indexer op, with the plugin and without it."""
 
 import functools
-import inspect
-import os
 from types import SimpleNamespace
 
 import pytest
 import torch
-from loading import use
 from serving import (
     DEVICE,
     DIM,
@@ -18,13 +12,10 @@ from serving import (
     MAX_LENGTH,
     PAGE_SIZE,
     K,
-    SmSetting,
-    allow_any_device,
     assert_reported,
     assert_same_slots,
     draw_cache,
     draw_queries,
-    gather,
     ints,
     modules_after,
     on_either_device,
@@ -34,6 +25,7 @@ from serving import (
     turned_off,
 )
 from stream_order import capture
+from vllm_stack import PLUGIN, plugin, torch_kernels  # noqa: F401
 
 from dsa_indexer import top_k
 from dsa_indexer.integrations.patching import apply_patches
@@ -42,26 +34,8 @@ from dsa_indexer.warming import ScoredKeys, binaries_for
 
 pytestmark = on_either_device
 
-use("vllm", stubs=["xgrammar", "compressed_tensors"])
-os.environ["DSA_INDEXER_PLUGIN"] = "1"
-
-import vllm.platforms
-from vllm.platforms.interface import UnspecifiedPlatform
-
-
-class AnyDevice(UnspecifiedPlatform):
-    """vLLM's platform for CUDA needs its compiled kernels."""
-
-    dispatch_key = "CompositeExplicitAutograd"
-
-
-vllm.platforms.current_platform = AnyDevice()
-
-from vllm.plugins import load_general_plugins
-
-load_general_plugins()
-
-from vllm import _custom_ops, forward_context
+import vllm
+from vllm import forward_context
 from vllm.config import AttentionConfig, CUDAGraphMode, KernelConfig, ParallelConfig
 from vllm.distributed import parallel_state
 from vllm.model_executor.layers import indexer_topk, sparse_attn_indexer
@@ -69,63 +43,18 @@ from vllm.utils import deep_gemm
 from vllm.utils.torch_utils import _encode_layer_name
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.attention.backends.mla import indexer as metadata_module
-from vllm.v1.attention.ops import rocm_aiter_mla_sparse as torch_scoring
 from vllm.v1.kv_cache_interface import MLAAttentionSpec
 from vllm.v1.worker import ubatch_utils
-from vllm.v1.worker.workspace import init_workspace_manager
+from vllm_judge import Judge
 
 from dsa_indexer.integrations import servers
-from dsa_indexer.integrations.servers import vllm_step
-from dsa_indexer.integrations.servers.vllm import PLUGIN
-from scripts import vllm_engine
+from dsa_indexer.integrations.servers.vllm import step as vllm_step
 from scripts.vllm_peers import PEERS
-
-init_workspace_manager(DEVICE)
-PLUGIN.tested_version = vllm.__version__.partition("+")[0]  # the trial has tests of its own
 
 # Each request's length and new tokens.
 PREFILL = [(700, 9), (90, 90), (1000, 5)]
 DECODE = [(1024, 1), (129, 1), (5, 1), (640, 1)]
 MIXED = DECODE + PREFILL
-
-
-@pytest.fixture
-def plugin():
-    return PLUGIN
-
-
-@pytest.fixture(autouse=True)
-def _torch_kernels(monkeypatch):
-    def packed(q, kv, weights, starts, ends, width, logits_dtype):
-        scores = torch_scoring.fp8_mqa_logits_torch(q[0], kv, weights, starts, ends)
-        columns = starts[:, None] + torch.arange(width, device=DEVICE)
-        return scores.gather(1, columns.clamp(max=scores.shape[1] - 1)).to(logits_dtype)
-
-    def paged(q, cache, weights, lengths, table, schedule, width, logits_dtype):
-        return torch_scoring.fp8_paged_mqa_logits_torch(q[0], cache, weights, lengths, table, width)
-
-    def gather_into(cache, keys, scales, table, bounds):
-        for buffer, packed in zip((keys, scales), gather(cache, table, bounds.diff(), cache.shape[1]), strict=True):
-            buffer.view(torch.uint8)[: len(packed)] = packed
-
-    def top_k_prefill(scores, starts, ends, out, rows, row_stride, column_stride, k):
-        top_k_decode(scores, 1, ends, out, rows, row_stride, column_stride, k)
-
-    def top_k_decode(scores, next_n, lengths, out, rows, row_stride, column_stride, k):
-        unhooked = inspect.unwrap(indexer_topk.SparseIndexerTopk.forward)
-        padded = torch.nn.functional.pad(scores, (0, k))
-        unhooked(indexer_topk.get_indexer_topk("torch"), padded, lengths, next_n, out, k, MAX_LENGTH)
-
-    library = SmSetting()
-    monkeypatch.setattr(deep_gemm, "_lazy_init", lambda: None)
-    monkeypatch.setattr(deep_gemm, "_import_deep_gemm", lambda: library)
-    monkeypatch.setattr(deep_gemm, "_get_paged_mqa_logits_metadata_impl", lambda *args: None)
-    monkeypatch.setattr(deep_gemm, "_fp8_fp4_mqa_logits_impl", packed)
-    monkeypatch.setattr(deep_gemm, "_fp8_fp4_paged_mqa_logits_impl", paged)
-    monkeypatch.setattr(_custom_ops, "cp_gather_indexer_k_quant_cache", gather_into)
-    monkeypatch.setattr(_custom_ops, "top_k_per_row_prefill", top_k_prefill)
-    monkeypatch.setattr(_custom_ops, "top_k_per_row_decode", top_k_decode)
-    monkeypatch.setattr(metadata_module, "num_compute_units", lambda device: 132)
 
 
 @pytest.fixture(params=["whole", "through_the_op"])
@@ -271,17 +200,20 @@ def test_a_call_that_index_refuses_is_scored_and_then_selected(calls, monkeypatc
     assert calls == {"score": 2, "top_k": 2}
 
 
+@pytest.mark.parametrize("is_index", [True, False])
 @pytest.mark.parametrize("writes", [False, True])
-def test_candidate_blocks_get_real_scores(writes, calls, monkeypatch):
-    allow_any_device(monkeypatch, sparse_attn_indexer, "_select_candidate_blocks")
-    allow_any_device(monkeypatch, sparse_attn_indexer, "_apply_candidate_mask")
+def test_candidate_blocks_are_a_part_of_the_call(writes, is_index, calls, monkeypatch):
+    too_wide_for_index(monkeypatch, not is_index)
     requests = [(1024, 1), (600, 1), (700, 3)]
     blocks = ints(torch.stack([torch.randperm(600 // 8)[:32] for _ in range(5)]))
     step = Step(requests, candidate_blocks=blocks, candidate_block_size=8, candidate_write=writes)
     ours, our_blocks = step.run(), blocks.clone()
     assert_same_slots(ours, step.stock())
     assert_same_slots(our_blocks, blocks)
-    assert calls == {"score": 2, "top_k": 2}
+    if not is_index:  # the server's own step then gets real scores
+        assert calls == {"score": 2, "top_k": 2}
+    else:  # as it does in a prefill so short that most keys are candidates
+        assert calls == ({"index": 2} if writes else {"index": 1, "score": 1, "top_k": 1})
 
 
 def test_the_context_parallel_merge_gets_real_scores(calls, monkeypatch):
@@ -477,7 +409,7 @@ def test_a_model_that_only_selects_gets_a_trial_too(untested, said, monkeypatch)
 
 
 def judged(step, phases=("prefill", "decode")):
-    judge = vllm_engine.Judge()
+    judge = Judge()
     with apply_patches(judge.patches):
         step.run()
     return {phase: tally for (_, phase), tally in judge.tallies.items() if phase in phases}
@@ -489,14 +421,14 @@ def test_the_engine_comparison_tells_ties_from_faults(requests, drafts, monkeypa
     assert [(each.rows, each.differing) for each in judged(step).values()] == [(104, 0), (4, 0)]
     assert not any(each.faults for each in judged(step, ["whole steps"]).values())
 
-    select = servers.vllm.select
-    monkeypatch.setattr(servers.vllm, "select", functools.partial(select, ties="last"))
+    select = servers.vllm.op.select
+    monkeypatch.setattr(servers.vllm.op, "select", functools.partial(select, ties="last"))
     weights = step.weights.clone()
     step.weights.zero_()
     assert all(each.ties == each.differing > 0 for each in judged(step).values())
 
     step.weights.copy_(weights)
-    monkeypatch.setattr(servers.vllm, "select", lambda scores, *args, **more: select(-scores[:], *args, **more))
+    monkeypatch.setattr(servers.vllm.op, "select", lambda scores, *args, **more: select(-scores[:], *args, **more))
     for each in judged(step).values():
         assert each.faults == each.differing > 0 and each.stock_worst_miss < 1e-6
     assert all(each.faults for each in judged(step, ["whole steps"]).values())

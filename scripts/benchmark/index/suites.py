@@ -1,6 +1,6 @@
 """The cases on which `index` is measured."""
 
-from ..score.suites import MAIN_ROUNDS, ROUNDS, SCORE_SUITES, ScoreCase, decode, prefill, train
+from ..score.suites import BF16, MAIN_ROUNDS, ROUNDS, SCORE_SUITES, ScoreCase, decode, prefill, train
 from ..tasks import PEERS, K, TimedSuite
 
 OUR_WAYS = ("ours", "two_calls", "each_request")
@@ -76,6 +76,17 @@ _MXFP4 = [
     for case in (prefill(2 * K, 128 * K, 32), decode(64, 1, 128 * K, 32), decode(16, 6, 128 * K, 32))
     for mxfp4 in (False, True)
 ]
+# Qwen's, as FlashInfer takes it: a prefill on packed keys, and a decode step on pages of 16. A key stands for 4 tokens.
+_QWEN = [
+    case._replace(k=512, dtype=BF16, page_size=case.page_size and 16, unweighted=True)
+    for case in (
+        *(prefill(rows, cols, 4) for rows, cols in ((2 * K, 8 * K), (8 * K, 8 * K), (8 * K, 32 * K), (4 * K, 128 * K))),
+        ScoreCase("prefill", 8, K, 16 * K, 4),
+        *(decode(requests, 1, cols, 4) for requests, cols in ((1, 64 * K), (16, 8 * K), (16, 32 * K), (128, 16 * K))),
+        decode(32, 4, 32 * K, 4),
+        decode(64, 2, 64 * K, 4, "mixed"),
+    )
+]
 # On Hopper these launch the fused kernels as well, in all of their changing shapes. Those of `score-host` do not.
 _FUSED_EAGER = [
     case._replace(group="fused", changing=changing)
@@ -90,6 +101,7 @@ INDEX_SUITES = {
     "index-trained": TimedSuite(_TRAINED, ("ours", "fused", PEERS), rounds=MAIN_ROUNDS),
     "index-blocks": TimedSuite(_BLOCKS, ("ours", "writes_blocks", "reads_blocks"), rounds=ROUNDS),
     "index-mxfp4": TimedSuite(_MXFP4, rounds=ROUNDS),
+    "index-qwen": TimedSuite(_QWEN, ("ours", "ordered", "two_calls", PEERS), rounds=MAIN_ROUNDS),
     "index-eager": TimedSuite(_RAGGED + _PACKS, OUR_WAYS, clock="eager", rounds=ROUNDS),
     "index-disturbed": TimedSuite(_UNEQUAL + _HELD, rounds=ROUNDS),
     "index-scores": TimedSuite(list(dict.fromkeys(_SCORES)), rounds=ROUNDS),

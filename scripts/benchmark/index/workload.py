@@ -5,6 +5,7 @@ start. As for `score` and `top_k`, planning and the matrix of scores are ready b
 """
 
 import functools
+import importlib.util
 from collections.abc import Callable
 from typing import Any
 
@@ -31,6 +32,7 @@ IndexAdapter = Callable[[ScoreInputs, Tensor], list[Launch]]
 
 _FP32_SELECTORS = ("gvr2", "sglang", "deepselect")  # without cuDNN's, whose scratch is a multiple of the scores
 _CANDIDATE_BLOCKS = 2048
+_FLASHINFER_WORKSPACE_BYTES = 2**29  # its default
 _MOST_SCORES = 2**32  # of a pack's matrix, which grows with the square of its documents
 
 
@@ -119,6 +121,24 @@ def today(inputs: ScoreInputs, out: Tensor) -> list[Launch]:
     return [_in_turn(scoring.launch, select) for select in selections]
 
 
+def flashinfer(inputs: ScoreInputs, out: Tensor) -> list[Launch]:
+    """Call FlashInfer's indexer for Hopper, which takes Qwen's sizes alone, and gives the deterministic order."""
+    case = inputs.case
+    if not case.unweighted:
+        return []
+    from flashinfer.dsa_indexer import dsa_indexer_det_topk
+
+    select = functools.partial(dsa_indexer_det_topk, top_k=case.k, indices=out, return_scores=False, backend="sm90")
+    if inputs.is_paged:
+        by_request = (inputs.queries.unflatten(0, (-1, case.tokens)), inputs.arguments()["keys"].contiguous())
+        pages = {"block_table": inputs.table, "context_lens": inputs.windows.view(-1, case.tokens)}
+        return [functools.partial(select, *by_request, None, None, None, **pages)]
+    counts = (inputs.requests.bincount(), inputs.lengths)
+    bounds = [torch.nn.functional.pad(each.cumsum(0, dtype=torch.int32), (1, 0)) for each in counts]
+    sizes = {"max_seqlen_k": case.cols, "workspace_buffer": out.new_empty(_FLASHINFER_WORKSPACE_BYTES // 4)}
+    return [functools.partial(select, inputs.queries, inputs.keys, None, *bounds, **sizes)]
+
+
 INDEX_KERNELS: dict[str, IndexAdapter] = {
     "ours": ours,
     "ordered": ordered,
@@ -132,8 +152,9 @@ INDEX_KERNELS: dict[str, IndexAdapter] = {
 
 
 def find_index_peers() -> dict[str, IndexAdapter]:
-    """Return `today`, if a scorer and a top-k of the peers are on the path."""
-    return {"today": today} if find_score_peers() and _selectors() else {}
+    """Return `today`, if a scorer and a top-k of the peers are on the path, and FlashInfer if it is installed."""
+    found: dict[str, IndexAdapter] = {"today": today} if find_score_peers() and _selectors() else {}
+    return found | {"flashinfer": flashinfer} if importlib.util.find_spec("flashinfer") else found
 
 
 def _has_room(inputs: ScoreInputs) -> bool:
@@ -206,4 +227,4 @@ def index_configs(task: Task, arch: str) -> list[Config]:
     if "reads_blocks" not in task.kernels and "writes_blocks" not in task.kernels:
         return configs
     gathering = gathering_variant(key_dtype_of(task.case), task.case.dim, task.case.heads, scorers[0].layout, arch)
-    return [*configs, gathering, *top_k_variants("float32", _CANDIDATE_BLOCKS, arch), *blocks_configs(arch)]
+    return [*configs, gathering, *top_k_variants("float32", _CANDIDATE_BLOCKS, arch), *blocks_configs(arch, scorers)]

@@ -43,7 +43,7 @@ class ScoreInputs(NamedTuple):
 
     def arguments(self) -> dict[str, Any]:
         """Return the inputs under the names that `dsa_indexer.score` gives them."""
-        arguments: dict[str, Any] = {"queries": self.queries, "weights": self.weights}
+        arguments: dict[str, Any] = {"queries": self.queries, "weights": None if self.case.unweighted else self.weights}
         if self.cache is None:
             keys, scales = self.keys, self.scales
             arguments |= {"keys": keys, "seq_lens": self.starts + self.windows, "starts": self.starts}
@@ -114,6 +114,7 @@ def make_inputs(case: ScoreCase, device: str) -> ScoreInputs:
     elif case.keys != "bell":
         weights = weights.abs()  # so that a larger scale gives a larger score
         keys, scales = _shape_scores(case, keys, scales)
+    weights = torch.ones_like(weights) if case.unweighted else weights
     lengths = lengths.to(device, torch.int32)
     tokens = _count_tokens(case).to(device)
     requests = torch.repeat_interleave(tokens).int()

@@ -27,6 +27,7 @@ class ScoreCase(NamedTuple):
     by_row: bool = False  # the paged requests' rows are `tokens` only on average, and each row names its request
     held: bool = False  # another kernel holds one SM
     mxfp4: bool = False  # the keys are, beside FP8 queries of 128 items
+    unweighted: bool = False  # the heads have no weights, as Qwen's
 
     @property
     def rows(self) -> int:
@@ -39,7 +40,8 @@ class ScoreCase(NamedTuple):
         if self.k:
             words.append(f"k{self.k}")
         words += [self.lengths, self.keys]
-        words += [flag.replace("_", "-") for flag in ("changing", "by_row", "held", "mxfp4") if getattr(self, flag)]
+        flags = ("changing", "by_row", "held", "mxfp4", "unweighted")
+        words += [flag.replace("_", "-") for flag in flags if getattr(self, flag)]
         return " ".join(word for word in words if word not in ("d128", "full", "bell"))
 
 
