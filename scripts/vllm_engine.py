@@ -15,11 +15,9 @@ The cases, with contexts in units of 1024 tokens:
 """
 
 import argparse
-import collections
 import contextlib
 import dataclasses
 import functools
-import inspect
 import itertools
 import json
 import os
@@ -35,43 +33,13 @@ from unittest import mock
 import numpy
 import torch
 from torch import Tensor
+from vllm_judge import SELECTOR, Judge, Tally, in_order, switched
+from vllm_models import MODELS, VOCABULARY, with_trained_scale
 
 from dsa_indexer.integrations.patching import Function, Patch, apply_patches
-from dsa_indexer.integrations.servers.calls import PendingScores
 from dsa_indexer.integrations.servers.vllm import PLUGIN
 
-OP = "vllm.model_executor.layers.sparse_attn_indexer"
-SELECTOR = "vllm.model_executor.layers.indexer_topk:SparseIndexerTopk"
 DEFAULT_CASES = "selections answers first-token:8 first-token:32 first-token:128 mixed:64:4 mixed:256:8 decode:1:128"
-VOCABULARY = 8192
-ROUNDING = 1e-2  # of a row's largest score. Hopper's FP8 products come close to that if some channels are outliers.
-MAX_JUDGED_ROWS = 256  # of one call. Those that differ the most go first.
-
-# What is not given here has transformers' default, which is the real model's size.
-SMALL = {"dtype": "bfloat16", "vocab_size": VOCABULARY, "num_hidden_layers": 2}
-DENSE = SMALL | {
-    "first_k_dense_replace": 99,
-    "num_nextn_predict_layers": 1,
-    "max_position_embeddings": 2**20,
-    "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
-}
-MODELS = {
-    "glm": DENSE | {
-        "model_type": "glm_moe_dsa", "architectures": ["GlmMoeDsaForCausalLM"], "indexer_rope_interleave": True,
-    },
-    "v32": DENSE | {"model_type": "deepseek_v32", "architectures": ["DeepseekV32ForCausalLM"]},
-    "v4": SMALL | {
-        "model_type": "deepseek_v4", "architectures": ["DeepseekV4ForCausalLM"], "compress_ratios": [4, 128],
-        "n_routed_experts": 8, "num_hash_layers": 0, "expert_dtype": "fp8", "topk_method": "noaux_tc",
-        "rope_scaling": {
-            "type": "yarn", "factor": 16, "original_max_position_embeddings": 65536, "beta_fast": 32, "beta_slow": 1,
-        },
-        "quantization_config": {
-            "quant_method": "fp8", "fmt": "e4m3", "scale_fmt": "ue8m0", "activation_scheme": "dynamic",
-            "weight_block_size": [128, 128],
-        },
-    },
-}  # fmt: skip
 
 
 class Engine:
@@ -88,7 +56,7 @@ class Engine:
             "max_num_batched_tokens": 8192,  # as `vllm serve` has on an H100
             "max_num_seqs": 128,
         }
-        if model == "v4":
+        if model in ("v4", "v41"):
             settings["kv_cache_dtype"] = "fp8"
         if drafts:
             settings["speculative_config"] = {"method": "mtp", "num_speculative_tokens": drafts}
@@ -159,184 +127,13 @@ class Engine:
         return manager, graphs
 
 
-def with_trained_scale(original: Function) -> Function:
-    """Make vLLM's random weights keep the activations' scale. Its own are so small that all scores are nearly zero."""
-    seeds = itertools.count()
-
-    @torch.no_grad()
-    def initialize(tensor: Tensor, name: str = "") -> None:
-        original(tensor, name=name)
-        if tensor.is_meta or not tensor.is_floating_point():
-            return
-        is_fp8 = tensor.dtype == torch.float8_e4m3fn
-        if is_fp8 or (name == "weight" and tensor.ndim > 1):
-            generator = torch.Generator(tensor.device).manual_seed(next(seeds))
-            values = torch.randn(tensor.shape, generator=generator, device=tensor.device, dtype=torch.bfloat16)
-            tensor.copy_(values if is_fp8 else values.mul_(tensor.shape[-1] ** -0.5))
-        elif "weight_scale" in name and tensor.dtype == torch.float32:  # one for each block of 128 inputs
-            tensor.fill_((tensor.shape[-1] * 128) ** -0.5)
-        elif name in ("weight", "bias"):  # of a norm
-            tensor.fill_(1.0 if name == "weight" else 0.0)
-
-    return initialize
-
-
-def switched(is_on: bool) -> contextlib.AbstractContextManager[Any]:
-    return mock.patch.object(PLUGIN, "is_on", is_on)
-
-
 def without_graphs() -> contextlib.AbstractContextManager[Any]:
     """Make every step eager. A graph would replay the kernels that it was captured with, whatever has been switched."""
     return mock.patch("vllm.v1.worker.gpu.cudagraph_utils._is_compatible", lambda *args: False)
 
 
-def in_order(slots: Tensor) -> Tensor:
-    """Sort each row in ascending order with the padding last, which is the plugin's order."""
-    last = torch.iinfo(slots.dtype).max
-    ordered = slots.where(slots >= 0, last).sort().values
-    return ordered.where(ordered != last, -1)
-
-
 def print_row(*cells: object) -> None:
     print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-@dataclasses.dataclass
-class Tally:
-    """The selections of one layer in one phase. A miss is how far a wrong choice lies from the exact cutoff."""
-
-    rows: int = 0
-    differing: int = 0
-    most_slots: int = 0
-    ties: int = 0
-    rounding: int = 0
-    faults: int = 0
-    our_worst_miss: float = 0.0
-    stock_worst_miss: float = 0.0
-
-
-class Judge:
-    """While its patches are applied, repeats each selection of vLLM's op without the plugin, and tallies the rows."""
-
-    def __init__(self) -> None:
-        self.tallies: dict[tuple[str, str], Tally] = collections.defaultdict(Tally)
-        self._layer = ""
-        self.patches = [
-            Patch("dsa_indexer.integrations.servers.vllm_step:serve_step", None, self._repeating_step),
-            Patch(f"{OP}:_resolve_layer_name", None, self._noting_layer),
-            Patch(f"{OP}:fp8_fp4_mqa_logits", None, functools.partial(self._noting_inputs, exact_packed)),
-            Patch(f"{OP}:fp8_fp4_paged_mqa_logits", None, functools.partial(self._noting_inputs, exact_paged)),
-            Patch(f"{SELECTOR}.forward_prefill", None, functools.partial(self._repeating, "prefill")),
-            Patch(f"{SELECTOR}.forward", None, functools.partial(self._repeating, "decode")),
-        ]
-
-    def _repeating_step(self, original: Function) -> Function:
-        """Repeat a step that the plugin serves whole through the op, where it is judged. Both must give the same."""
-
-        def serve(is_prepared: Function, *args: Any, **kwargs: Any) -> Tensor | None:
-            buffer = original(is_prepared, *args, **kwargs)
-            if buffer is not None:
-                whole = buffer.clone()
-                inspect.unwrap(sys.modules[OP].sparse_attn_indexer)(*args, **kwargs)
-                tally = self.tallies[self._layer, "whole steps"]
-                differing = int((whole != buffer).any(1).sum())
-                tally.rows += len(args[0])
-                tally.differing += differing
-                tally.faults += differing
-            return buffer
-
-        return serve
-
-    def _noting_layer(self, original: Function) -> Function:
-        def resolve(encoded: Any) -> str:
-            name = original(encoded)
-            if "indexer" in name:
-                self._layer = name
-            return name
-
-        return resolve
-
-    def _noting_inputs(self, exact: Function, original: Function) -> Function:
-        def score(*args: Any, **kwargs: Any) -> Any:
-            self._score_again = functools.partial(original, *args, **kwargs)
-            self._exact_row = functools.partial(exact, *args[:5])
-            return original(*args, **kwargs)
-
-        return score
-
-    def _repeating(self, phase: str, original: Function) -> Function:
-        def select(selector: Any, scores: Any, *args: Any) -> None:
-            original(selector, scores, *args)  # first, so that it meets the kernels before it as it would unwatched
-            ours = args[2]
-            theirs = ours.new_full(ours.shape, -1)
-            # Scores that are a tensor were the same for both, so they are the exact ones.
-            is_ours = isinstance(scores, PendingScores)
-            with switched(False):
-                original(selector, self._score_again() if is_ours else scores, *args[:2], theirs, *args[3:])
-            lengths = args[1] if phase == "prefill" else selector._row_ends(*args[:2], len(ours))
-            exact_row = self._exact_row if is_ours else lambda row, length: scores[row, :length].double()
-            self._tally(self.tallies[self._layer, phase], ours, in_order(theirs), lengths.tolist(), exact_row)
-
-        return select
-
-    def _tally(self, tally: Tally, ours: Tensor, theirs: Tensor, lengths: list[int], exact_row: Function) -> None:
-        rows = (ours != theirs).any(1).nonzero().flatten()
-        tally.rows += len(ours)
-        tally.differing += len(rows)
-        together = torch.cat([ours[rows], theirs[rows]], dim=1).sort().values
-        shared = ((together.diff() == 0) & (together[:, 1:] >= 0)).sum(1)
-        other_slots = (ours[rows] >= 0).sum(1) - shared
-        tally.most_slots = max([tally.most_slots, *other_slots.tolist()])
-        for row in rows[other_slots.argsort(descending=True)[:MAX_JUDGED_ROWS]].tolist():
-            exact = exact_row(row, lengths[row])
-            our_miss = miss_of(ours[row], exact)
-            stock_miss = miss_of(theirs[row], exact)
-            tally.our_worst_miss = max(tally.our_worst_miss, our_miss)
-            tally.stock_worst_miss = max(tally.stock_worst_miss, stock_miss)
-            if our_miss == stock_miss == 0:
-                tally.ties += 1
-            elif our_miss <= ROUNDING:
-                tally.rounding += 1
-            else:
-                tally.faults += 1
-
-
-def exact_packed(q: Any, kv: Any, weights: Tensor, starts: Tensor, ends: Tensor, row: int, length: int) -> Tensor:
-    start = int(starts[row])
-    keys, scales = (each[start : start + length] for each in kv)
-    return exact_scores(q[0][row], weights[row], keys, scales)
-
-
-def exact_paged(
-    q: Any, cache: Tensor, weights: Tensor, lengths: Tensor, table: Tensor, row: int, length: int
-) -> Tensor:
-    _, next_n, _, dim = q[0].shape
-    request, draft = divmod(row, next_n)
-    page_size = cache.shape[1]
-    pages = cache[table[request, : -(-length // page_size)].long()].flatten(1)  # all keys, and then all scales
-    keys = pages[:, : page_size * dim].reshape(-1, dim).view(torch.float8_e4m3fn)
-    scales = pages[:, page_size * dim :].reshape(-1).view(torch.float32)
-    return exact_scores(q[0][request, draft], weights[row], keys[:length], scales[:length])
-
-
-def exact_scores(query: Tensor, weights: Tensor, keys: Tensor, scales: Tensor) -> Tensor:
-    return weights.double() @ (query.double() @ keys.double().T).relu() * scales.double()
-
-
-def miss_of(slots: Tensor, exact: Tensor) -> float:
-    """Return by how much the best score left out beats the worst one chosen, as a share of the row's largest.
-
-    It is infinite unless the slots name as many different columns as they should, in the plugin's order.
-    """
-    count = min(len(slots), len(exact))
-    chosen = slots[:count].long()
-    is_valid = (chosen.diff() > 0).all() and (chosen >= 0).all() and (chosen < len(exact)).all()
-    if not is_valid or (slots[count:] != -1).any() or not exact.isfinite().all():
-        return torch.inf
-    if count == len(exact):
-        return 0.0
-    lead = exact.index_fill(0, chosen, -torch.inf).max() - exact[chosen].min()
-    return float(lead / exact.abs().max()) if lead > 0 else 0.0
 
 
 def compare_selections(engine: Engine) -> bool:
