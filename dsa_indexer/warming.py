@@ -12,7 +12,16 @@ from dsa_indexer.jit.config import Config
 from dsa_indexer.kernels.archs import ARCHS, arch_name
 from dsa_indexer.kernels.index.candidate_blocks.config import blocks_configs
 from dsa_indexer.kernels.score.backward.config import GRADIENT_DTYPES
-from dsa_indexer.kernels.score.config import DIMS, KEY_DTYPES, MAX_HEADS, MXFP4, KeyLayout, WideningConfig
+from dsa_indexer.kernels.score.config import (
+    DIMS,
+    FP8,
+    KEY_DTYPES,
+    MAX_HEADS,
+    MXFP4,
+    KeyLayout,
+    ScoreConfig,
+    WideningConfig,
+)
 from dsa_indexer.kernels.top_k.config import ITEM_BYTES
 from dsa_indexer.ops.device import target_of
 from dsa_indexer.ops.index.variants import fused_variants
@@ -42,7 +51,7 @@ def binaries_for(
     for `columns` and for gradients, which no server uses, are not.
     """
     selectors = [config for dtype in dtypes for k in ks for config in top_k_variants(dtype, k, arch)]
-    scorers = [config for keys in scored for config in score_variants(*keys, arch)]
+    scorers = _scorers(arch, scored)
     fused = [config for k in ks for config in fused_variants(scorers, k)] if "float32" in dtypes else []
     widening = [WideningConfig(dim, arch) for dim in sorted({keys.dim for keys in scored if keys.dtype == MXFP4})]
     return [*fused, *selectors, *scorers, *widening]  # the slowest to compile go first
@@ -50,11 +59,22 @@ def binaries_for(
 
 def binaries_for_blocks(arch: str, scored: Collection[ScoredKeys], slots: int = 0) -> list[Config]:
     """Return what candidate blocks need beside those. With the `slots` of a row's list, that includes their top-k."""
-    scorers = [config for keys in scored for config in score_variants(*keys, arch)]
+    scorers = _scorers(arch, scored)
     # A short prefill lists fewer blocks, and the last block is not chosen but pinned.
     ks = {bucket(min(k, slots - 1)) for k in (512, 1024, 2048, MAX_K)} if slots > 1 else set()
     selectors = [config for k in sorted(ks) for config in top_k_variants("float32", k, arch)]
-    return [*selectors, *(gathering_variant(*keys, arch) for keys in scored), *blocks_configs(arch, scorers)]
+    gatherers = [gathering_variant(*keys, arch) for keys in _with_widened(scored)]
+    return [*selectors, *gatherers, *blocks_configs(arch, scorers)]
+
+
+def _scorers(arch: str, scored: Collection[ScoredKeys]) -> list[ScoreConfig]:
+    return [config for keys in _with_widened(scored) for config in score_variants(*keys, arch)]
+
+
+def _with_widened(scored: Collection[ScoredKeys]) -> list[ScoredKeys]:
+    """Add the FP8 keys that packed MXFP4 ones become in a call of many rows."""
+    widened = [keys._replace(dtype=FP8) for keys in scored if keys.dtype == MXFP4 and keys.layout == "packed"]
+    return list(dict.fromkeys([*scored, *widened]))
 
 
 def warm(

@@ -21,6 +21,8 @@ SELECTOR = "vllm.model_executor.layers.indexer_topk:SparseIndexerTopk"
 POOLED_OP = "vllm.models.glm5next.nvidia.sparse_indexer"
 HY4 = "vllm.models.hy_v4_flash.nvidia.compressed_indexer"
 QWEN = "vllm.models.qwen4_exp.nvidia.ops.qsa_indexer"
+V41_READER = "vllm.models.deepseek_v41.nvidia.ops.candidate_indexer"
+V41_WRITER = "vllm.models.deepseek_v41.nvidia.specialized_decode.hopper.indexer"
 ROUNDING = 1e-2  # of a row's largest score. Hopper's FP8 products come close to that if some channels are outliers.
 MAX_JUDGED_ROWS = 256  # of one call. Those that differ the most go first.
 
@@ -56,6 +58,7 @@ class Judge:
     def __init__(self) -> None:
         self.tallies: dict[tuple[str, str], Tally] = collections.defaultdict(Tally)
         self._layer = "all"
+        self._served_whole: Tensor | None = None  # the slots that the next selection must give again
         self.patches = [
             Patch("dsa_indexer.integrations.servers.vllm.step:serve_step", None, self._repeating_step),
             Patch(f"{OP}:_resolve_layer_name", None, self._noting_layer),
@@ -71,6 +74,11 @@ class Judge:
         for module in OP, POOLED_OP, HY4, QWEN:  # those that this engine has imported
             own = [name for name in of_models if hasattr(sys.modules.get(module), name)]
             self.patches += [Patch(f"{module}:{name}", None, of_models[name]) for name in own]
+        if V41_READER in sys.modules:
+            self.patches += [
+                Patch(f"{V41_READER}:CandidateIndexer._forward_candidates", None, self._repeating_reader),
+                Patch(f"{V41_WRITER}:_candidate_source", None, self._repeating_writer),
+            ]
 
     def _repeating_step(self, original: Function) -> Function:
         """Repeat a step that the plugin serves whole through the op, where it is judged. Both must give the same."""
@@ -80,14 +88,48 @@ class Judge:
             if buffer is not None:
                 whole = buffer.clone()
                 inspect.unwrap(sys.modules[OP].sparse_attn_indexer)(*args, **kwargs)
-                tally = self.tallies[self._layer, "whole steps"]
-                differing = int((whole != buffer).any(1).sum())
-                tally.rows += len(args[0])
-                tally.differing += differing
-                tally.faults += differing
+                self._tally_whole(whole[: len(args[0])], buffer[: len(args[0])])
             return buffer
 
         return serve
+
+    def _repeating_writer(self, original: Function) -> Function:
+        """Do the same for a decode step of V4.1's layer that picks blocks, which runs the op if it is told False."""
+
+        def serve(metadata: Any, *args: Any) -> bool:
+            if original(metadata, *args):
+                self._served_whole = args[7][: metadata.num_decode_tokens].clone()
+            return False
+
+        return serve
+
+    def _tally_whole(self, whole: Tensor, through_op: Tensor) -> None:
+        tally = self.tallies[self._layer, "whole steps"]
+        differing = int((whole != through_op).any(1).sum())
+        tally.rows += len(whole)
+        tally.differing += differing
+        tally.faults += differing
+
+    def _repeating_reader(self, original: Function) -> Function:
+        def select(layer: Any, queries: Tensor, weights: Tensor, plan: Any) -> None:
+            slots = layer.topk_indices_buffer[: len(plan.row_lens), : layer.topk_tokens]
+            original(layer, queries, weights, plan)
+            ours = slots.clone()
+            with switched(False):
+                original(layer, queries, weights, plan)
+            theirs = in_order(slots)
+            slots.copy_(ours)
+
+            def exact_row(row: int, length: int) -> Tensor:
+                table = plan.block_table[plan.row_indices[row]][None]
+                inputs = ((queries[row][None, None],), layer.k_cache.kv_cache, weights[row][None], plan.row_lens, table)
+                exact = exact_paged(*inputs, 0, length)
+                blocks = torch.arange(length, device=exact.device) // layer.candidate_block_size
+                return among(exact, torch.isin(blocks, layer.candidate_blocks[row]))
+
+            self._tally(self.tallies["the reader", "among blocks"], ours, theirs, plan.row_lens.tolist(), exact_row)
+
+        return select
 
     def _noting_layer(self, original: Function) -> Function:
         def resolve(encoded: Any) -> str:
@@ -110,6 +152,9 @@ class Judge:
         def select(selector: Any, scores: Any, *args: Any) -> None:
             original(selector, scores, *args)  # first, so that it meets the kernels before it as it would unwatched
             ours = args[2]
+            if self._served_whole is not None:
+                self._tally_whole(self._served_whole[:, : ours.shape[1]], ours)
+                self._served_whole = None
             theirs = ours.new_full(ours.shape, -1)
             # Scores that are a tensor were the same for both, so they are the exact ones.
             is_ours = isinstance(scores, PendingScores)
@@ -121,10 +166,8 @@ class Judge:
             lengths = args[1] if phase == "prefill" else selector._row_ends(*args[:2], len(ours))
 
             def exact_row(row: int, length: int) -> Tensor:
-                """Score a row in fp64, with the keys outside its candidate blocks as low as any."""
                 exact = self._exact_row(row, length) if is_ours else stock[row, :length].double()
-                is_candidate = stock[row, :length] != -torch.inf
-                return exact.where(is_candidate, exact[is_candidate].min())
+                return among(exact, stock[row, :length] != -torch.inf)
 
             self._tally(self.tallies[self._layer, phase], ours, in_order(theirs), lengths.tolist(), exact_row)
 
@@ -172,6 +215,11 @@ class Judge:
                 tally.rounding += 1
             else:
                 tally.faults += 1
+
+
+def among(exact: Tensor, is_candidate: Tensor) -> Tensor:
+    """Make the keys outside a row's candidate blocks score as low as any within them."""
+    return exact.where(is_candidate, exact[is_candidate].min())
 
 
 def exact_packed(q: Any, kv: Any, weights: Tensor, starts: Tensor, ends: Tensor, row: int, length: int) -> Tensor:

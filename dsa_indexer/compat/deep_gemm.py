@@ -24,8 +24,8 @@ from dsa_indexer.ops.calls import ScoreCall
 from dsa_indexer.ops.device import target_of
 from dsa_indexer.ops.dispatch import is_watched
 from dsa_indexer.ops.score.api import score_from_starts
-from dsa_indexer.ops.score.launch import MXFP4_DTYPE, launch_widening
 from dsa_indexer.ops.score.mxfp4 import widen
+from dsa_indexer.ops.score.widening import MXFP4_DTYPE, launch_widening
 
 __all__ = [
     "fp8_fp4_mqa_logits",
@@ -195,18 +195,20 @@ def _in_fp8(q: Queries, weights: Tensor, axes: tuple[str, ...]) -> tuple[Tensor,
             f"FP4 needs {_FP4_DIM // 2} bytes in q[0], one int32 in q[1] and one of the weights for each row and head, "
             f"got shapes {list(queries.shape)}, {list(exponents.shape)} and {list(weights.shape)}"
         )
-    return *widen_queries(queries, exponents, weights), True
+    return *widen_fp4(queries, exponents, weights), True
 
 
-def widen_queries(codes: Tensor, exponents: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """Turn FP4 queries into FP8 ones, and weights that hold their scales."""
-    if not codes.is_cuda or not codes.numel() or is_watched((codes, exponents, weights)) or weights.requires_grad:
+def widen_fp4(codes: Tensor, exponents: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Turn FP4 vectors into FP8 ones and their scales. The scales of queries go into their weights."""
+    needs_torch = is_watched((codes, exponents, weights)) or (weights is not None and weights.requires_grad)
+    if needs_torch or not codes.is_cuda or not codes.numel():
         widened, scales = widen(*as_mxfp4(codes, exponents))
-        return widened, weights * scales.view(weights.shape)
+        return widened, scales if weights is None else weights * scales.view(weights.shape)
     widened = codes.new_empty(*codes.shape[:-1], _FP4_DIM, dtype=_FP8)
-    scaled = weights.new_empty(weights.shape, dtype=torch.float32)
+    scaled = codes.new_empty((exponents if weights is None else weights).shape, dtype=torch.float32)
     flat = as_mxfp4(codes.flatten(0, -2).contiguous(), exponents.flatten())
-    launch_widening(*flat, widened.flatten(0, -2), scaled.flatten(), weights.float().flatten())
+    factors = None if weights is None else weights.float().flatten()
+    launch_widening(*flat, widened.flatten(0, -2), scaled.flatten(), factors)
     return widened, scaled
 
 

@@ -16,8 +16,8 @@ from dsa_indexer.ops.calls import ScoreCall, count_key_sets, result_shape, shape
 from dsa_indexer.ops.operator import AnyCall
 from dsa_indexer.ops.paging import table_rows
 from dsa_indexer.ops.score.api import SCORE, run_score_variant
-from dsa_indexer.ops.score.launch import MXFP4_DTYPE
 from dsa_indexer.ops.score.reference import find_score_fault
+from dsa_indexer.ops.score.widening import MXFP4_DTYPE
 from dsa_indexer.ops.windows import bounds
 from dsa_indexer.replay.findings import clamped, dtype_and_shape, most, no_table_row, options, placement, rows_with
 from dsa_indexer.replay.verdict import Finding

@@ -1,4 +1,4 @@
-"""Really compiles the three binaries for candidate blocks, for SM90 and for each of COMPILE_ARCHS."""
+"""Really compiles the binaries for candidate blocks and the one that widens MXFP4, for SM90 and for each of COMPILE_ARCHS."""
 
 import itertools
 
@@ -7,9 +7,17 @@ from compile_matrix import archs_in, lacks_compiler
 
 from dsa_indexer.jit.ahead import warm_configs
 from dsa_indexer.kernels.index.candidate_blocks.config import blocks_configs
+from dsa_indexer.kernels.score.config import FP8, WideningConfig
+from dsa_indexer.ops.score.launch import score_variants
 from scripts import machine_code
 
-CONFIGS = [config for arch in dict.fromkeys(["sm_90a", *archs_in("COMPILE_ARCHS")]) for config in blocks_configs(arch)]
+
+def configs_for(arch):
+    """The packed scorer is the shortest of registers."""
+    return [*blocks_configs(arch, score_variants(FP8, 128, 32, "packed", arch)), WideningConfig(128, arch)]
+
+
+CONFIGS = [config for arch in dict.fromkeys(["sm_90a", *archs_in("COMPILE_ARCHS")]) for config in configs_for(arch)]
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -8,6 +8,7 @@ import dsa_indexer
 from dsa_indexer import index, score, top_k
 from dsa_indexer.capture import Recorder
 from dsa_indexer.compat import deep_gemm
+from dsa_indexer.ops.score.widening import LEAST_WIDENING_ROWS
 from dsa_indexer.replay import Settings, replay
 
 VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
@@ -43,6 +44,25 @@ def test_index_selects_from_those_scores(make, device):
     arguments, _ = in_mxfp4(make, device)
     windows = {name: arguments[name] for name in ("seq_lens", "starts", "next_n") if name in arguments}
     assert torch.equal(index(**arguments, k=9).indices, top_k(score(**arguments), k=9, **windows).indices)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_keys_that_many_rows_widen_ahead_keep_their_bits(dim):
+    rows, cols = LEAST_WIDENING_ROWS, 3001
+    keys = torch.randint(256, (cols, dim), dtype=torch.uint8, device="cuda")[:, : dim // 2].view(FP4)
+    exponents = torch.randint(105, 135, (cols, dim // 32), dtype=torch.uint8, device="cuda")
+    exponents[:3, 0] = torch.tensor([0, 254, 255])
+    queries = torch.randn(rows, 32, dim, device="cuda").to(torch.float8_e4m3fn)
+    scales = {"key_scales": exponents.view(E8M0)}
+    in_halves = torch.cat([score(half, keys, None, None, **scales) for half in queries.chunk(2)])
+    torch.testing.assert_close(score(queries, keys, None, None, **scales), in_halves, rtol=0, atol=0, equal_nan=True)
+    expected = top_k(in_halves, None, 100).indices
+    for size in None, 2**26, 2**25 + 2**20:  # the last has no room for the keys
+        workspace = size and torch.empty(size, dtype=torch.uint8, device="cuda")
+        for blocks in None, expected.new_empty(rows, 16):
+            result = index(queries, keys, None, None, 100, **scales, workspace=workspace, candidate_out=blocks)
+            assert torch.equal(result.indices, expected)
 
 
 @pytest.mark.parametrize(("below", "expected"), [(14, 0.5 * 2.0**-14), (15, 0), (200, 0)])

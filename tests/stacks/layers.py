@@ -64,17 +64,18 @@ def check(plugin, calls, builder, batch, compare=assert_same_slots):
     assert theirs.max() > 0
 
 
-def check_graph(plugin, builder, batch, compare=assert_same_slots):
-    """Capture a decode step, and replay it for requests of other lengths."""
+def check_graph(plugin, builder, batch, compare=assert_same_slots, control=None):
+    """Capture a decode step, and replay it for requests of other lengths. A `control` builds the stock layer."""
     layer, outputs = build(builder, batch), []
     layer.run()
     graph = capture(lambda: outputs.append(layer.run()))
-    other = build(builder, batch._replace(requests=list(zip(REPLAYED, batch.counts, strict=False))))
+    replayed_batch = batch._replace(requests=list(zip(REPLAYED, batch.counts, strict=False)))
+    other = build(builder, replayed_batch)
     other.run()
     for captured, replayed in zip(tensors_in(layer.records), tensors_in(other.records), strict=True):
         captured.copy_(replayed)
     graph.replay()
-    compare(outputs[0], stock(plugin, other))
+    compare(outputs[0], stock(plugin, build(control, replayed_batch) if control else other))
 
 
 def tensors_in(records):

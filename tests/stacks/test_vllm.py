@@ -244,7 +244,7 @@ def test_other_gpus_keep_the_servers_scoring(calls, said, loaded, monkeypatch):
     ("step", "ours", "reason"),
     [
         ({"heads": 65}, {"top_k": 1}, "1 to 64 heads"),
-        ({"page_size": 32}, {"top_k": 1}, "pages of 32 keys"),
+        ({"page_size": 8}, {"top_k": 1}, "pages of 8 keys"),
         ({"k": 4097}, {"score": 1}, "k must be from 1 to 4096"),
         ({"topk_backend": "torch"}, {"score": 1}, "'torch' was asked for by name"),
     ],

@@ -14,7 +14,7 @@ from dsa_indexer.jit import cache
 from dsa_indexer.warming import ScoredKeys, binaries_for, binaries_for_blocks
 from scripts.benchmark.servers import vllm_layers
 from scripts.benchmark.servers.batch import DIM, FP8, Layer
-from scripts.benchmark.servers.vllm_layers import LAYERS, POOL
+from scripts.benchmark.servers.vllm_layers import POOL
 
 pytestmark = on_either_device
 
@@ -30,9 +30,17 @@ from vllm.models.qwen4_exp.nvidia.ops import qsa_indexer as qsa_kernels
 
 # Qwen's scores have no scales, so small integers would tie. Hy4's layer makes its own queries.
 ROUNDING = {"qwen": but_for(1), "qwen-page196": but_for(1), "qwen-whole": but_for(1), "hy4-flash": but_for(POOL)}
-# The kernels of these options need a GPU and vLLM's library, so they are compared with the default layer's.
-OPTIONS = [name for name in LAYERS if name.endswith(("specialized", "sparse"))]
-DEFAULTS = [name for name in LAYERS if name not in OPTIONS]
+# The kernels of V4.1's classes for Hopper need vLLM's library, so those are compared with the shared op.
+LAYERS = {
+    name: functools.partial(builder, option="shared") if name.startswith("v4.1") else builder
+    for name, builder in vllm_layers.LAYERS.items()
+}
+HOPPER_CLASSES = [
+    ("v4.1-halved", "hopper"),
+    ("v4.1-writes", "hopper"),
+    ("v4.1-reads", "hopper"),
+    ("v4.1-reads", "sparse"),
+]
 
 
 @pytest.fixture(autouse=True)
@@ -70,20 +78,20 @@ def batch_for(name, step):
 
 
 @pytest.mark.parametrize("step", STEPS)
-@pytest.mark.parametrize("name", DEFAULTS)
+@pytest.mark.parametrize("name", LAYERS)
 def test_a_layer_is_one_call_of_index(name, step, calls, said):
     check(PLUGIN, calls, LAYERS[name], batch_for(name, step), ROUNDING.get(name, assert_same_slots))
     assert (calls, said()) == ({"index": 1}, [])
 
 
 @pytest.mark.parametrize("step", STEPS)
-@pytest.mark.parametrize("name", OPTIONS)
-def test_an_option_of_v41_chooses_as_the_default_layer_does(name, step, calls, said):
-    default = build(LAYERS[name.rpartition("-")[0]], batch_of(step))
-    layer = build(LAYERS[name], batch_of(step))
+@pytest.mark.parametrize(("name", "option"), HOPPER_CLASSES)
+def test_v41s_classes_for_hopper_choose_as_the_shared_op_does(name, option, step, calls, said):
+    shared = build(LAYERS[name], batch_of(step))
+    layer = build(functools.partial(LAYERS[name], option=option), batch_of(step))
     calls.clear()
-    assert_same_slots(layer.run(), stock(PLUGIN, default))
-    assert_same_slots(layer.records[1], default.records[1])
+    assert_same_slots(layer.run(), stock(PLUGIN, shared))
+    assert_same_slots(layer.records[1], shared.records[1])
     assert (calls, said()) == ({"index": 1}, [])
 
 
@@ -166,7 +174,7 @@ def test_another_gpu_gets_one_line_as_the_layer_is_built(builder, loaded, said, 
 def test_building_v41_loads_the_binaries_for_blocks(loaded, monkeypatch):
     pretend_arch(monkeypatch, "sm_90a")
     LAYERS["v4.1-writes"](batch_of("decode", blocks=2048))
-    scored = [ScoredKeys("float8_e4m3fn", DIM, 32, layout) for layout in ("packed", "paged", "small_pages")]
+    scored = [ScoredKeys("float8_e4m3fn", DIM, 32, layout) for layout in ("packed", "paged")]
     assert loaded == {*binaries_for("sm_90a", [128], ["float32"], scored), *binaries_for_blocks("sm_90a", scored, 2048)}
 
 
@@ -197,15 +205,21 @@ def test_an_adapter_without_a_trial_leaves_an_untested_release_alone(untested, s
     monkeypatch.setattr(candidate_indexer, "candidate_blocks_to_sparse_indices", stock_layer)
     stock_layer.side_effect = NotImplementedError("the server's own")
     with pytest.raises(NotImplementedError, match="the server's own"):
-        build(LAYERS["v4.1-reads-sparse"], batch_of("decode")).run()
+        build(vllm_layers.LAYERS["v4.1-reads"], batch_of("decode")).run()
     assert "its adapter has no trial" in said()[0]
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("step", ["decode", "drafts"])
-@pytest.mark.parametrize("name", [*DEFAULTS, "qwen-whole"])
+@pytest.mark.parametrize("name", [*LAYERS, "qwen-whole"])
 def test_a_decode_graph(name, step):
     check_graph(PLUGIN, LAYERS.get(name, whole_qwen), batch_for(name, step), ROUNDING.get(name, assert_same_slots))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "option"), HOPPER_CLASSES)
+def test_a_decode_graph_of_v41s_classes_for_hopper(name, option):
+    check_graph(PLUGIN, functools.partial(LAYERS[name], option=option), batch_of("drafts"), control=LAYERS[name])
 
 
 @pytest.mark.gpu

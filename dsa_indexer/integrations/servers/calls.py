@@ -17,12 +17,12 @@ from torch.utils._pytree import tree_map
 
 from dsa_indexer import index, top_k
 from dsa_indexer.compat import deep_gemm
-from dsa_indexer.kernels.score.config import DIMS, MAX_HEADS
+from dsa_indexer.kernels.score.config import DIMS, MAX_HEADS, PART_KEYS
 from dsa_indexer.ops.arguments import Refusal
 from dsa_indexer.ops.calls import ScoreCall
 from dsa_indexer.ops.device import SM_LIMIT, target_of
 
-FAST_PAGE_SIZE = 64  # on smaller pages DeepGEMM is faster
+PAGE_SIZE = 64  # that both servers' kernels take
 
 
 class PendingScores:
@@ -203,13 +203,13 @@ def _score_and_select(
         SM_LIMIT.reset(token)
 
 
-def require_faster_scoring(device: torch.device, heads: int, dim: int, page_size: int = FAST_PAGE_SIZE) -> None:
+def require_faster_scoring(device: torch.device, heads: int, dim: int, page_size: int = PAGE_SIZE) -> None:
     """Raise a `Refusal` where DeepGEMM should score.
 
     The size of a batch has no say, since the two scorers' bits differ and a row's must not depend on its batch.
     """
     require_scoring(device, heads, dim)
-    if page_size < 32:
+    if page_size < PART_KEYS:
         raise Refusal(f"our scorer is slower on pages of {page_size} keys")
 
 

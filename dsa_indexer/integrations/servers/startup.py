@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dsa_indexer.integrations.servers import calls
-from dsa_indexer.integrations.servers.calls import FAST_PAGE_SIZE
+from dsa_indexer.integrations.servers.calls import PAGE_SIZE
 from dsa_indexer.integrations.servers.plugin import Check, Plugin
 from dsa_indexer.jit.ahead import load_configs
 from dsa_indexer.kernels.score.config import FP8, KeyLayout
@@ -117,7 +117,7 @@ class TrialScores:
             lengths[0] = 1
             lengths[1] = k + 1
             starts = torch.arange(rows) % 8
-            page_table = torch.stack([torch.randperm(cols // FAST_PAGE_SIZE, generator=generator) for _ in range(rows)])
+            page_table = torch.stack([torch.randperm(cols // PAGE_SIZE, generator=generator) for _ in range(rows)])
         self.k = k
         self.scores = scores.to(device, dtype)
         self.lengths = lengths.to(device, torch.int32)
@@ -129,8 +129,8 @@ class TrialScores:
 
     def columns_of(self, slots: Tensor) -> Tensor:
         """Undo the lookup in `page_table`."""
-        pages = (slots.long() // FAST_PAGE_SIZE).clamp(0, self.page_table.shape[1] - 1)
-        columns = self.page_table.argsort().gather(1, pages) * FAST_PAGE_SIZE + slots % FAST_PAGE_SIZE
+        pages = (slots.long() // PAGE_SIZE).clamp(0, self.page_table.shape[1] - 1)
+        columns = self.page_table.argsort().gather(1, pages) * PAGE_SIZE + slots % PAGE_SIZE
         return columns.where(slots >= 0, -1)
 
     def chosen(self, columns: Tensor, starts: Tensor | None = None) -> Tensor:
@@ -151,7 +151,7 @@ class TrialKeys:
 
     def __init__(self, device: torch.device, heads: int, dim: int) -> None:
         generator = torch.Generator("cpu").manual_seed(0)
-        pages = _REQUESTS * _KEYS // FAST_PAGE_SIZE
+        pages = _REQUESTS * _KEYS // PAGE_SIZE
         with torch.device("cpu"):
             queries = torch.randint(-1, 2, (_REQUESTS, heads, dim), generator=generator).to(torch.float8_e4m3fn)
             weights = torch.randint(-3, 4, (_REQUESTS, heads), generator=generator).float()
@@ -168,10 +168,8 @@ class TrialKeys:
         self.lengths = lengths.to(device, torch.int32)
         self.starts = starts.to(device, torch.int32)
         self.ends = self.starts + self.lengths
-        self.cache = in_order[table.argsort()].view(pages, FAST_PAGE_SIZE, 1, -1).to(device)
-        self.pages = (
-            keys.view(torch.uint8).view(pages, FAST_PAGE_SIZE, dim)[table.argsort()].view(keys.dtype).to(device)
-        )
+        self.cache = in_order[table.argsort()].view(pages, PAGE_SIZE, 1, -1).to(device)
+        self.pages = keys.view(torch.uint8).view(pages, PAGE_SIZE, dim)[table.argsort()].view(keys.dtype).to(device)
         self.table = table.view(_REQUESTS, -1).to(device, torch.int32)
 
     def within_windows(self, scores: calls.Scores, starts: Tensor | None = None, fill: float = 0) -> Tensor:

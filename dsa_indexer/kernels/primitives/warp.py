@@ -55,7 +55,7 @@ def read_in_segment(value: Any, lane: Int32 | int, width: int) -> Any:
 
 
 def read_later_lane(value: Float32, distance: int, last_lane: Int32) -> Float32:
-    """Read the value of the lane so much higher, or this one's past its `last_lane`. Its bits from 13 on are free."""
+    """Read the value of the lane so much higher, or this one's past its `last_lane`."""
     return ptx.asm("shfl.sync.down.b32 $0, $1, $2, $3, -1;", [Float32], value, distance, last_lane, volatile=True)[0]
 
 

@@ -120,7 +120,7 @@ class ScoreShared:
     arena: Array
     widening: Array  # the table of mxfp4.py, if the keys need it
     scales: Array  # of each key in the pipeline, or its exponents
-    # Whether each key exists, and above that bit a marked key's column. A tile that TMA reads has only its first word.
+    # Whether each key exists, and above that bit a marked key's column.
     existing: Array
     weights: Array  # those of each query tile, on their way to registers
     items: Array  # this block's share of the work

@@ -21,6 +21,7 @@ MAX_QUERY_ROWS = 2**28
 MAX_KEYS = 2**30  # that a row can see
 MAX_PAGE_SIZE = 256
 MMA_KEYS = 64  # the M of a warpgroup's product
+PART_KEYS = 16  # TMA copies a tile in parts of so many keys, if a page holds less than the tile
 MMA_STEP_BYTES = 32  # of each vector, for one instruction
 WARPGROUP_WARPS = 4
 WARPGROUP_THREADS = 128
@@ -28,7 +29,7 @@ QUAD = 4  # consecutive lanes that hold the products of the same keys
 LARGEST_DECODE = 256  # in requests. More rows than so many, each naming its request, are likely to be a prefill.
 MAX_CHAIN = 32  # heads that are summed one after the other: see heads.py
 
-KeyLayout = Literal["packed", "paged", "small_pages"]  # small pages have fewer keys than a tile
+KeyLayout = Literal["packed", "paged", "small_pages"]  # small pages have fewer keys than a part
 Gathering = Literal["listed", "marked"]
 Mma = Literal["wgmma", "mma_sync", "mma_sync_widened"]  # the last turns FP8 into fp16 first
 

@@ -6,11 +6,10 @@ from functools import partial
 import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean
-from cutlass.cute.nvgpu import cpasync
 
 from dsa_indexer.kernels.primitives import warp
 from dsa_indexer.kernels.primitives.dependent_launch import let_next_kernel_start, wait_unless_idle
-from dsa_indexer.kernels.score import math_warps, mxfp4, pipeline, producer, schedule
+from dsa_indexer.kernels.score import math_warps, mxfp4, pipeline, producer, schedule, tiles
 from dsa_indexer.kernels.score.block import ScoreBlock, ScoreParams
 from dsa_indexer.kernels.score.config import WARPGROUP_WARPS, ScoreConfig
 from dsa_indexer.kernels.score.epilogue import Epilogue, EpilogueParams, mask_outside, store_scores
@@ -59,7 +58,7 @@ def set_up(block: ScoreBlock, params: ScoreParams, key_map: KeyMap | None) -> No
         mxfp4.fill_table(block.shared.widening, block.thread)
     if cutlass.const_expr(config.uses_tma):  # noqa: SIM102 - one test is static and one is not
         if block.warp == config.warps - 1:
-            cpasync.prefetch_descriptor(key_map.atom)  # type: ignore[union-attr]
+            tiles.prefetch(key_map)  # type: ignore[arg-type]
 
 
 @cute.jit

@@ -165,8 +165,8 @@ def _identify_keys(block: ScoreBlock, own_scales: Array, state: PipelineState, o
         return [_Key(flag >> 1, 0, flag & 1 if config.paged else None) for flag in flags]
     if not config.may_lack_keys:
         return [_Key(state.column, offset, None) for offset in offsets]
-    if config.uses_tma:
-        exists = block.shared.existing.load(stage_keys)
+    if config.uses_tma:  # both keys lie on one page
+        exists = own_flags.load(0)
         return [_Key(state.column, offset, exists) for offset in offsets]
     return [_Key(state.column, offset, own_flags.load(offset)) for offset in offsets]
 

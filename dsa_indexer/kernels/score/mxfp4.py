@@ -4,7 +4,7 @@ A key has an exponent for each *group* of 32 items, and a group is what one inst
 largest exponent, an item becomes its value times `2^(6 - (top - exponent))`, and the key's scale is `2^(top - 133)`.
 Both come from a table in shared memory, which has for each byte:
 
-    | the FP8 magnitudes of the codes 0 to 7, so far below the top | the scale of a key with that top | unused |
+    | the FP8 bytes of the eight negative codes, so far below the top | the scale of a key with that top | four ones |
 """
 
 from typing import NamedTuple
@@ -17,10 +17,12 @@ from dsa_indexer.kernels.primitives.memory import Array
 from dsa_indexer.kernels.score.config import MX_ENTRIES, MX_ENTRY_BYTES, MX_HEADROOM, MX_MAGNITUDES, QUAD
 from dsa_indexer.kernels.score.tiles import SwizzledTile
 
+_ONES = 0x01010101
 _NAN_EXPONENT = 255
 _E4M3_BIAS = 7
 _E4M3_LEAST_EXPONENT = -9  # of its subnormals
 _E4M3_LEAST_NORMAL = 8  # as a byte
+_E4M3_SIGN = 0x80
 _LOST = 31  # so far below the top, every code rounds to zero
 _GROUP_BYTES = 16
 _KEY_GAP = 8  # from a lane's first key to its second
@@ -35,15 +37,16 @@ class WidenedKeys(NamedTuple):
 
 def fill_table(table: Array, thread: Int32) -> None:
     """Write one entry for each of the block's first threads. The block must sync before it widens."""
-    entry = [*magnitudes_below(thread), scale_bits(thread), 0]
+    entry = [*negatives_below(thread), scale_bits(thread), _ONES]
     table.viewed(MX_ENTRY_BYTES).store_words(thread, entry, when=thread < MX_ENTRIES)
 
 
-def magnitudes_below(distance: Int32) -> list[Int32]:
-    """Return two words with the FP8 bytes of the codes 0 to 7, in a group whose exponent is so far below the top."""
+def negatives_below(distance: Int32) -> list[Int32]:
+    """Return two words with the FP8 bytes of the codes 8 to 15, in a group whose exponent is so far below the top."""
     exponent = MX_HEADROOM - cutlass.min(distance, _LOST)
     codes = [Int32(0), *(_e4m3(magnitude, exponent) for magnitude in MX_MAGNITUDES[1:])]
-    return [sum((code << (8 * i) for i, code in enumerate(codes[first : first + 4])), Int32(0)) for first in (0, 4)]
+    signs = Int32(ptx.as_int32(_E4M3_SIGN * _ONES))
+    return [sum((code << (8 * i) for i, code in enumerate(codes[first : first + 4])), signs) for first in (0, 4)]
 
 
 def widen_keys(tile: SwizzledTile, exponents: Array, table: Array, first: Int32, lane: Int32) -> WidenedKeys:
@@ -57,11 +60,12 @@ def widen_keys(tile: SwizzledTile, exponents: Array, table: Array, first: Int32,
     for gap in 0, _KEY_GAP:
         words = exponents.at(key).load_words(gap, exponents.item_bytes // 4)
         top = _largest_byte(words, groups)
-        scales.append(_entry(table, top, 0).load(2))
+        scale, ones = _entry(table, top, 0).load_words(2, 2)  # ptxas would move a constant to a register at each use
+        scales.append(scale)
         for group in range(groups):
-            magnitudes = _entry(table, top - words[group // 4], group % 4).load_words(0, 2)
+            negatives = _entry(table, top - words[group // 4], group % 4).load_words(0, 2)
             codes = tile.later_chunk(own, group).viewed(1).at(gap * tile.row_bytes).viewed(2)
-            halves.append([widen_four(codes.load(half * QUAD), magnitudes) for half in range(2)])
+            halves.append([widen_four(codes.load(half * QUAD), negatives, ones) for half in range(2)])
     pairs = zip(halves[:groups], halves[groups:], strict=True)
     return WidenedKeys([[one[0], other[0], one[1], other[1]] for one, other in pairs], scales)
 
@@ -78,11 +82,15 @@ def _entry(table: Array, word: Int32, byte: int) -> Array:
     return Array(ptx.op("dp4a.u32.u32", word, MX_ENTRY_BYTES << (8 * byte), table.address))
 
 
-def widen_four(codes: Int32, magnitudes: list[Int32]) -> Int32:
-    """Turn four codes into a word of FP8. Their low three bits pick bytes of `magnitudes` as they stand."""
-    sizes = ptx.op("prmt.b32", *magnitudes, codes & 0x7777)
-    signs = ptx.pick_bytes(codes << 4, codes, (0, 4, 1, 5))
-    return sizes | (signs & ptx.as_int32(0x80808080))
+def widen_four(codes: Int32, negatives: list[Int32], ones: Int32 | int = _ONES) -> Int32:
+    """Turn four codes into a word of FP8.
+
+    A code's low three bits pick a byte as they stand. With its sign bit set, `prmt` gives that byte's sign instead,
+    which turns a table of ones into a 1 for each positive code.
+    """
+    negated = ptx.op("prmt.b32", *negatives, codes & 0x7777)
+    is_positive = ptx.op("prmt.b32", ones, ones, codes)
+    return negated - is_positive * _E4M3_SIGN
 
 
 def _e4m3(magnitude: float, exponent: Int32) -> Int32:

@@ -17,7 +17,7 @@ from dsa_indexer.kernels.primitives.memory import Array
 from dsa_indexer.kernels.primitives.warp import LANES
 from dsa_indexer.kernels.score import pipeline, tiles
 from dsa_indexer.kernels.score.block import KeyParams, ScoreBlock, ScoreParams
-from dsa_indexer.kernels.score.config import WARPGROUP_WARPS, ScoreConfig
+from dsa_indexer.kernels.score.config import PART_KEYS, WARPGROUP_WARPS, ScoreConfig
 from dsa_indexer.kernels.score.gather import ListedRow, MarkedColumns, gathered_by
 from dsa_indexer.kernels.score.pipeline import PipelineState
 from dsa_indexer.kernels.score.schedule import Schedule, WorkItem, sampled_column
@@ -92,12 +92,12 @@ def _is_shared(block: ScoreBlock, keys: KeyParams, table_row: Int32, column: Int
 def _load_with_tma(
     block: ScoreBlock, keys: KeyParams, key_map: KeyMap, wanted: _WantedKeys, state: PipelineState
 ) -> None:
-    """Fill a stage with a tile that lies in one piece."""
+    """Fill a stage with keys that follow each other in memory, or do within each page."""
     config = block.config
     places = _locate_tile(block, keys, wanted, state)
     pipeline.producer_acquire(block, state)
     if config.paged:
-        _load_from_page(block, keys, key_map, places, state)
+        _load_from_pages(block, keys, key_map, places, state)
         return
     full = block.shared.full.at(state.stage)
     tiles.fetch_with_tma(config, key_map, Int32(0), state.column, block.key_tile(state.stage), full, keys.cache_policy)
@@ -205,30 +205,50 @@ def _fetch_marked(block: ScoreBlock, keys: KeyParams, places: list[KeyLocation],
 
 
 @cute.jit
-def _load_from_page(
+def _load_from_pages(
     block: ScoreBlock, keys: KeyParams, key_map: KeyMap, places: list[KeyLocation], state: PipelineState
 ) -> None:
-    """Fill a stage with a tile that lies within one page. For page -1 TMA reads nothing.
+    """Fill a stage from one page, or from several short ones.
 
     If TMA copies the scales as well, the producer waits for no memory, and every stage can be in flight at once.
     """
     config = block.config
-    page = warp.uniform(ptx.choose(places[0].exists, places[0].page, -1))
-    key = state.column & ptx.low_bits(keys.page_shift)
-    full = block.shared.full.at(state.stage)
-    scales = block.scales_of(state.stage)
-    tiles.fetch_with_tma(config, key_map, page, key, block.key_tile(state.stage), full, keys.cache_policy)
-    block.shared.existing.store(state.stage * config.tile_keys, Int32(page >= 0), when=block.lane == 0)
     scale_bytes = Int32(0)
-    if keys.bulk_scales != 0:
-        scale_bytes = ptx.choose(page >= 0, config.scale_bytes * config.tile_keys, 0)
-        source = tables.entry(keys.scales, page, key)
-        copy = "@$4 cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];"
-        ptx.do(copy, scales.address, source.address, scale_bytes, full.address, (block.lane == 0) & (page >= 0))
+    if (1 << keys.page_shift) >= config.tile_keys:
+        scale_bytes = _fetch_from_page(block, keys, key_map, places, state, None)
     else:
+        for part in cutlass.range_constexpr(config.tile_keys // PART_KEYS):
+            scale_bytes += _fetch_from_page(block, keys, key_map, places, state, part)
+    for i in cutlass.range_constexpr(len(places)):
+        block.shared.existing.store(state.stage * config.tile_keys + i * LANES + block.lane, Int32(places[i].exists))
+    if keys.bulk_scales == 0:
         for i in cutlass.range_constexpr(len(places)):
-            _fetch_scale(config, keys, places[i], scales.at(i * LANES + block.lane))
+            _fetch_scale(config, keys, places[i], block.scales_of(state.stage).at(i * LANES + block.lane))
     pipeline.producer_commit(block, state, scale_bytes)
+
+
+def _fetch_from_page(
+    block: ScoreBlock,
+    keys: KeyParams,
+    key_map: KeyMap,
+    places: list[KeyLocation],
+    state: PipelineState,
+    part: int | None,
+) -> Int32:
+    """Start copying a tile or a part of it, and return the bytes of its scales. For page -1 TMA reads nothing."""
+    config = block.config
+    count = config.tile_keys if part is None else PART_KEYS
+    first = (part or 0) * count
+    place = places[first // LANES]
+    page = warp.uniform(warp.read_lane(ptx.choose(place.exists, place.page, -1), first % LANES))
+    key = (state.column + first) & ptx.low_bits(keys.page_shift)
+    full = block.shared.full.at(state.stage)
+    tiles.fetch_with_tma(config, key_map, page, key, block.key_tile(state.stage), full, keys.cache_policy, part)
+    has_scales = (page >= 0) & (keys.bulk_scales != 0)
+    addresses = (block.scales_of(state.stage).at(first).address, tables.entry(keys.scales, page, key).address)
+    copy = "@$4 cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];"
+    ptx.do(copy, *addresses, config.scale_bytes * count, full.address, (block.lane == 0) & has_scales)
+    return ptx.choose(has_scales, config.scale_bytes * count, 0)
 
 
 def _locate_tile(block: ScoreBlock, keys: KeyParams, wanted: _WantedKeys, state: PipelineState) -> list[KeyLocation]:

@@ -12,7 +12,7 @@ from dsa_indexer.kernels.primitives import ptx, warp
 from dsa_indexer.kernels.primitives.memory import LINE_BYTES, VECTOR_BYTES, Array
 from dsa_indexer.kernels.primitives.tables import Table
 from dsa_indexer.kernels.primitives.warp import LANES
-from dsa_indexer.kernels.score.config import FP8, KEY_ITEM_BYTES, ScoreConfig
+from dsa_indexer.kernels.score.config import FP8, KEY_ITEM_BYTES, PART_KEYS, ScoreConfig
 
 PATTERN_BYTES = 8 * LINE_BYTES  # the swizzle repeats after so many, and a tile starts on them
 
@@ -115,56 +115,82 @@ def _in_batches(copy: cutlass.Constexpr, steps: cutlass.Constexpr[int]) -> None:
         copy(first_step)
 
 
-# TMA copies a tile of keys with one instruction for each slab. Keys past the tensor's bounds arrive as zeros.
+# TMA copies a *box* of keys with one instruction for each slab. Keys past the tensor's bounds arrive as zeros.
 
 
-class KeyMap(NamedTuple):
-    """The keys as TMA sees them: [keys per page, dim, pages]."""
-
+class _BoxMap(NamedTuple):
     atom: Any
     tensor: Any
 
 
+class KeyMap(NamedTuple):
+    """The keys as TMA sees them: [keys per page, dim, pages]. A map's box has a fixed size."""
+
+    tiles: _BoxMap
+    parts: _BoxMap | None  # for pages that are shorter than a tile
+
+
 def map_keys(config: ScoreConfig, vectors: Table, pages: Int32, page_size: Int32) -> KeyMap | None:
-    """Build the TMA descriptor of the keys' `vectors`, if the variant uses one. It runs in the host function."""
+    """Build the TMA descriptors of the keys' `vectors`, if the variant uses any. It runs in the host function."""
     if not config.uses_tma:
         return None
     item_bytes = KEY_ITEM_BYTES[config.dtype]
     pointer = cute.make_ptr(
         DTYPES[config.dtype], vectors.address, cutlass.AddressSpace.gmem, assumed_align=VECTOR_BYTES
     )
-    shape = (page_size, _box(config)[1], cutlass.max(pages, 1))  # a map may not be empty
+    shape = (page_size, config.stored_key_bytes // item_bytes, cutlass.max(pages, 1))  # a map may not be empty
     strides = (vectors.column_stride // item_bytes, 1, vectors.row_stride // item_bytes)
     tensor = cute.make_tensor(pointer, cute.make_layout(shape, stride=strides))
-    copy = cpasync.CopyBulkTensorTileG2SOp()
-    return KeyMap(*cpasync.make_tiled_tma_atom(copy, tensor, _tile_layout(config), _box(config)))
+
+    def mapped(keys: int) -> _BoxMap:
+        copy = cpasync.CopyBulkTensorTileG2SOp()
+        return _BoxMap(*cpasync.make_tiled_tma_atom(copy, tensor, _box_layout(config, keys), _box(config, keys)))
+
+    return KeyMap(mapped(config.tile_keys), mapped(PART_KEYS) if config.paged else None)
+
+
+def prefetch(key_map: KeyMap) -> None:
+    """Start loading the descriptors."""
+    for boxes in filter(None, key_map):
+        cpasync.prefetch_descriptor(boxes.atom)
 
 
 def fetch_with_tma(
-    config: ScoreConfig, key_map: KeyMap, page: Int32, key: Int32, target: SwizzledTile, barrier: Array, policy: Int64
+    config: ScoreConfig,
+    key_map: KeyMap,
+    page: Int32,
+    key: Int32,
+    target: SwizzledTile,
+    barrier: Array,
+    policy: Int64,
+    part: int | None = None,
 ) -> None:
-    """Start copying the tile that begins at a `key` of a `page`. A whole warp calls it, with the same arguments."""
+    """Start copying a tile, or one `part` of it, from a `key` of a `page` on. A whole warp calls it alike."""
+    keys, boxes = (config.tile_keys, key_map.tiles) if part is None else (PART_KEYS, key_map.parts)
+    assert boxes
     dtype = DTYPES[config.dtype]
-    layout = _tile_layout(config)
+    layout = _box_layout(config, keys)
     shared = cutlass.AddressSpace.smem
-    pointer = cute.make_ptr(dtype, target.address, shared, assumed_align=PATTERN_BYTES)
-    tile = cute.make_tensor(cute.recast_ptr(pointer, layout.inner, dtype), layout.outer)
-    box = cute.local_tile(key_map.tensor, _box(config), (ptx.divide(key, config.tile_keys), 0, page))
-    tile, box = cpasync.tma_partition(
-        key_map.atom, 0, cute.make_layout(1), cute.group_modes(tile, 0, 2), cute.group_modes(box, 0, 2)
-    )
     barrier_pointer = cute.make_ptr(Int64, barrier.address, shared, assumed_align=8)
-    cute.copy(key_map.atom, box, tile, tma_bar_ptr=barrier_pointer, cache_policy=policy)
+    for slab, first_byte in enumerate(range(0, target.row_bytes, target.slab_row_bytes)):
+        address = target.address + target.offset((part or 0) * keys, first_byte)
+        pointer = cute.make_ptr(dtype, address, shared, assumed_align=8 * target.slab_row_bytes)
+        rows = cute.make_tensor(cute.recast_ptr(pointer, layout.inner, dtype), layout.outer)
+        box = cute.local_tile(boxes.tensor, _box(config, keys), (ptx.divide(key, keys), slab, page))
+        rows, box = cpasync.tma_partition(
+            boxes.atom, 0, cute.make_layout(1), cute.group_modes(rows, 0, 2), cute.group_modes(box, 0, 2)
+        )
+        cute.copy(boxes.atom, box, rows, tma_bar_ptr=barrier_pointer, cache_policy=policy)
 
 
-def _tile_layout(config: ScoreConfig) -> Any:
-    """Describe a key tile's swizzle in CuTe's terms."""
+def _box_layout(config: ScoreConfig, keys: int) -> Any:
+    """Describe a box's swizzle in CuTe's terms."""
     kinds = warpgroup.SmemLayoutAtomKind
     kind = {32: kinds.K_SW32, 64: kinds.K_SW64}.get(config.stored_key_bytes, kinds.K_SW128)
     atom = warpgroup.make_smem_layout_atom(kind, DTYPES[config.dtype])
-    return cute.tile_to_shape(atom, _box(config), order=(0, 1))
+    return cute.tile_to_shape(atom, _box(config, keys), order=(0, 1))
 
 
-def _box(config: ScoreConfig) -> tuple[int, int]:
-    """Return a key tile's shape. TMA takes each pair of MXFP4 items for one of FP8."""
-    return config.tile_keys, config.stored_key_bytes // KEY_ITEM_BYTES[config.dtype]
+def _box(config: ScoreConfig, keys: int) -> tuple[int, int]:
+    """Return the shape of one slab of so many keys. TMA takes each pair of MXFP4 items for one of FP8."""
+    return keys, min(config.stored_key_bytes, LINE_BYTES) // KEY_ITEM_BYTES[config.dtype]

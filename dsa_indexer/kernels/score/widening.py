@@ -75,8 +75,8 @@ def _widen_group(
     has_factor = factors.item_bytes != 0
     factor = tables.entry(factors, vector).load(when=has_factor)
     top = cutlass.max(*(of_vector.load(i) for i in range(per_vector)))
-    magnitudes = mxfp4.magnitudes_below(top - of_vector.load(group))
-    wide = [mxfp4.widen_four(half, magnitudes) for word in packed for half in (word, ptx.shift_right(word, 16))]
+    negatives = mxfp4.negatives_below(top - of_vector.load(group))
+    wide = [mxfp4.widen_four(half, negatives) for word in packed for half in (word, ptx.shift_right(word, 16))]
     Array(out, MX_GROUP_ITEMS, "global").store_words(number, wide)
     scale = mxfp4.scale_bits(top)
     scaled = ptx.f32("mul.rn", factor.bitcast(Float32), scale.bitcast(Float32)).bitcast(Int32)

@@ -37,7 +37,8 @@ from dsa_indexer.ops.index.reference import fill_rows
 from dsa_indexer.ops.index.variants import fused_variant, sample_rank
 from dsa_indexer.ops.operator import AnyCall
 from dsa_indexer.ops.results import AnyResult, TopKOutputs, workspace_address
-from dsa_indexer.ops.score.launch import Model, model_of, readable_scoring, score_config
+from dsa_indexer.ops.score.launch import KEY_ALIGNMENT, Model, model_of, readable_scoring, score_config
+from dsa_indexer.ops.score.widening import widened_bytes, with_widened_keys
 from dsa_indexer.ops.top_k.launch import SPILL_BYTES, TopKPlan, top_k_planner, workspace_bytes
 
 # Beside the fused kernels, `top_k` makes do with the spill of one wave of blocks if that spares chunks of many rows.
@@ -48,6 +49,8 @@ _ONE_WAVE_SPILL_BYTES = 9 * 2**20
 _LEAST_FUSED_COLS = {1: 48 * 1024, 2: 256 * 1024}  # in shorter rows so many scores pass that storing all is quicker
 _LEAST_STORED = {1: 12 * 1024, 2: 16 * 1024}  # windows of up to so many columns are stored however wide the call is
 _MOST_PLAIN_CHUNKS = 16  # a pack that would take more is mostly made of columns that no row sees
+
+_LEAST_BESIDE_KEYS = SPILL_BYTES + 16 * 2**20  # of the scratch, if it is to hold widened keys too
 
 _LEAST_PRUNED_PAIRS = 2**27  # of a row and a key. A smaller call would notice the launches where nothing is pruned.
 _LEAST_PRUNED_ROWS = 128  # of a chunk. Finding the keys' norms takes as long as scoring a few rows.
@@ -124,6 +127,8 @@ def launch_index(
     device = queries.device
     if workspace is not None:
         workspace_address(workspace, device)
+    if variant == _PLANNED:
+        call, workspace = widen_into_scratch(call, workspace)
     plan = plan_of(call, SCRATCH_BYTES if workspace is None else workspace.nbytes, variant)
     if not plan.rows:
         return
@@ -144,6 +149,24 @@ def readable_index(call: AnyCall) -> AnyCall:
     if call.page_table is not None and call.page_table.stride()[1] != 1:
         call = call._replace(page_table=call.page_table.contiguous())
     return call
+
+
+def widen_into_scratch(call: AnyCall, workspace: Tensor | None) -> tuple[AnyCall, Tensor | None]:
+    """Widen MXFP4 keys into the end of the scratch if that pays and they fit. Return the call, and the scratch left."""
+    size = widened_bytes(call)
+    if not size:
+        return call, workspace
+    available = SCRATCH_BYTES if workspace is None else min(workspace.nbytes, SCRATCH_BYTES)
+    left = (available - size) // KEY_ALIGNMENT * KEY_ALIGNMENT
+    if left < _LEAST_BESIDE_KEYS:
+        return call, workspace
+    scratch = new_scratch(call.queries, SCRATCH_BYTES) if workspace is None else workspace.flatten()
+    return with_widened_keys(call, scratch[left : left + size]), scratch[:left]
+
+
+def new_scratch(like: Tensor, size: int) -> Tensor:
+    """Allocate bytes by way of a storage, since torch's deterministic mode would fill a new tensor."""
+    return like.new_empty(0, dtype=torch.uint8).set_(torch.UntypedStorage(size, device=like.device))
 
 
 def _launch_chunks(

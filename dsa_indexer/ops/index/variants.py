@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from dsa_indexer.kernels.archs import DRIVER_SHARED_BYTES
 from dsa_indexer.kernels.index.config import OWNER_LEVELS, SURVIVOR_QUERY_TILES, IndexConfig, PruningConfig, level_bytes
-from dsa_indexer.kernels.score.config import ScoreConfig
+from dsa_indexer.kernels.score.config import WARPGROUP_WARPS, ScoreConfig
 from dsa_indexer.kernels.select.sizes import MAX_ITEMS_PER_THREAD
 from dsa_indexer.ops.score.launch import gathered_layout
 from dsa_indexer.ops.top_k.launch import bucket
@@ -30,7 +30,7 @@ def fused_variant(scorer: ScoreConfig, k: int) -> IndexConfig | None:
     """
     if scorer.mma != "wgmma":
         return None
-    scorer = replace(scorer, max_items=min(scorer.max_items, _MAX_ITEMS))
+    scorer = replace(scorer, max_items=min(scorer.max_items, _MAX_ITEMS), producers=WARPGROUP_WARPS)
     pruning = _pruning_for(scorer)
     while _stack_depth(scorer) < _STACK_DEPTH and (stages := scorer.max_stages - scorer.warpgroups) >= _LEAST_STAGES:
         arena_bytes = scorer.warpgroups * scorer.query_tile_bytes + stages * scorer.key_tile_bytes

@@ -16,11 +16,12 @@ from dsa_indexer.kernels.score.config import (
     MAX_CHAIN,
     MMA_KEYS,
     MXFP4,
+    PART_KEYS,
+    QUAD,
     WARPGROUP_THREADS,
     KeyLayout,
     Mma,
     ScoreConfig,
-    WideningConfig,
     fixed_bytes,
     query_tile_bytes,
 )
@@ -28,9 +29,9 @@ from dsa_indexer.ops.arguments import ArgumentValueError
 from dsa_indexer.ops.calls import IndexCall, ScoreCall, count_key_sets
 from dsa_indexer.ops.device import target_of, usable_sms
 from dsa_indexer.ops.operator import AnyCall
+from dsa_indexer.ops.score.widening import MXFP4_DTYPE, widened_bytes, with_widened_keys
 
 KEY_ALIGNMENT = 16  # of every key and query, in bytes
-MXFP4_DTYPE = getattr(torch, MXFP4)
 Model = tuple[torch.dtype, int, int, int | None, int]  # see `model_of`
 
 _NATIVE_FP8_MMA_SYNC = ("sm_89", "sm_120a", "sm_121a")  # elsewhere ptxas would widen both operands at every use
@@ -62,17 +63,11 @@ def launch_score(
         return
     device = call.queries.get_device()
     gathers = call.columns is not None
+    if not gathers and config is None and (size := widened_bytes(call)):
+        call = with_widened_keys(call, call.queries.new_empty(size, dtype=torch.uint8))
     binary = _binary_for(*model_of(call), device, gathers) if config is None else cache.load(config)
     origin_mask = -1 if from_start else 0
     binary(*call, out, masks, origin_mask, False, None, 0, device, *usable_sms(device, sms), 1, 0, rows)
-
-
-def launch_widening(
-    codes: Tensor, exponents: Tensor, out: Tensor, scales: Tensor, factors: Tensor | None = None
-) -> None:
-    """Fill `out` and `scales` with the FP8 form of one or more packed MXFP4 vectors, each scale times its factor."""
-    device = out.get_device()
-    cache.load(WideningConfig(out.shape[1], target_of(device).arch))(out, scales, codes, exponents, factors, device)
 
 
 def readable_scoring(call: AnyCall) -> AnyCall:
@@ -149,7 +144,7 @@ def describe_score(call: ScoreCall) -> str:
 
 def layout_of(page_size: int | None) -> KeyLayout:
     """Name the layout of keys in pages of this size, or of packed ones for None."""
-    return "packed" if page_size is None else "paged" if page_size >= MMA_KEYS else "small_pages"
+    return "packed" if page_size is None else "paged" if page_size >= PART_KEYS else "small_pages"
 
 
 @functools.cache
@@ -166,11 +161,13 @@ def score_variants(
     mma = mma_for(dtype, like or arch)
     if heads < MAX_CHAIN:  # a lane has registers for the windows of four rows
         widths: tuple[int, ...] = (min(64, 16 * heads),)
+        if layout != "packed" and mma == "wgmma" and _LEAST_WIDTH <= QUAD * heads < widths[0]:
+            widths = (QUAD * heads, *widths)  # one row for each lane, in a decode step
     elif mma != "wgmma" or (dtype == MXFP4 and dim == 256):  # the keys too are held in registers
         widths = (64,)
     else:  # a decode step of one or two rows is quicker with half the products
         widths = (128,) if layout == "packed" else (64, 128)
-    return tuple(_size(dtype, dim, heads, layout, mma, width, arch, like) for width in widths)
+    return tuple(_with_more_producers(_size(dtype, dim, heads, layout, mma, width, arch, like)) for width in widths)
 
 
 @functools.cache
@@ -180,7 +177,7 @@ def gathering_variant(
     """Return the config for `columns`. It finds each key by itself, as on small pages, and multiplies it by one row."""
     narrowest = score_variants(dtype, dim, heads, "small_pages", arch, like)[0]
     width = max(_LEAST_WIDTH, 2 * min(narrowest.heads, MAX_CHAIN))
-    return replace(narrowest, layout=gathered_layout(layout), width=width, gathers="listed")
+    return _with_more_producers(replace(narrowest, layout=gathered_layout(layout), width=width, gathers="listed"))
 
 
 def gathered_layout(layout: KeyLayout) -> KeyLayout:
@@ -198,6 +195,12 @@ def mma_for(dtype: str, arch: str) -> Mma:
     if arch == "sm_90a":
         return "wgmma"
     return "mma_sync_widened" if dtype in (FP8, MXFP4) and arch not in _NATIVE_FP8_MMA_SYNC else "mma_sync"
+
+
+def _with_more_producers(config: ScoreConfig) -> ScoreConfig:
+    """Double the producers that copy key by key, where the math warps can spare the registers."""
+    has_registers = config.warpgroups == 4 and config.width < 128 and config.lane_rows == 1 and not config.mxfp4
+    return replace(config, producers=8 if has_registers and not config.uses_tma and config.max_stages % 8 == 0 else 4)
 
 
 def _size(

@@ -14,8 +14,8 @@ from torch import Tensor
 from dsa_indexer.ops.calls import ScoreCall, ScoreResult, count_key_sets, result_shape, shape_of
 from dsa_indexer.ops.operator import Fault
 from dsa_indexer.ops.paging import entries, table_rows
-from dsa_indexer.ops.score.launch import MXFP4_DTYPE
 from dsa_indexer.ops.score.mxfp4 import widen
+from dsa_indexer.ops.score.widening import MXFP4_DTYPE
 from dsa_indexer.ops.windows import bounds
 
 _CHUNK_ITEMS = 2**22

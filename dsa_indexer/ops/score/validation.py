@@ -15,7 +15,8 @@ from dsa_indexer.kernels.score.config import (
 from dsa_indexer.ops.arguments import INDEX_DTYPES, INT32_MAX, ArgumentValueError, require_tensor
 from dsa_indexer.ops.calls import ScoreCall, result_shape
 from dsa_indexer.ops.paging import validate_table
-from dsa_indexer.ops.score.launch import KEY_ALIGNMENT, MXFP4_DTYPE, has_aligned_strides
+from dsa_indexer.ops.score.launch import KEY_ALIGNMENT, has_aligned_strides
+from dsa_indexer.ops.score.widening import MXFP4_DTYPE
 from dsa_indexer.ops.windows import validate_windows
 
 VECTOR_DTYPES = tuple(getattr(torch, name) for name in KEY_ITEM_BYTES)

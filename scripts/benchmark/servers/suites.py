@@ -11,7 +11,7 @@ _PREFILL_ROWS = 2 * K
 _POOLED = ("glm-5.3-flash", "hy4-flash", "qwen")
 _V41 = ("v4.1-halved", "v4.1-writes", "v4.1-reads")
 _LAYERS = {
-    "vllm": (*_POOLED, "qwen-page196", *_V41, "v4.1-writes-specialized", "v4.1-reads-specialized", "v4.1-reads-sparse"),
+    "vllm": (*_POOLED, "qwen-page196", *_V41),
     "sglang": (*_POOLED, "v4", *_V41),
 }
 
@@ -30,8 +30,7 @@ class LayerCase(NamedTuple):
 
 
 def _prefills(server: str) -> list[LayerCase]:
-    layers = [layer for layer in _LAYERS[server] if not layer.endswith("specialized")]  # which only decodes
-    return [LayerCase(layer, 1, _PREFILL_ROWS, context) for layer in layers for context in _CONTEXTS]
+    return [LayerCase(layer, 1, _PREFILL_ROWS, context) for layer in _LAYERS[server] for context in _CONTEXTS]
 
 
 def _decodes(server: str) -> list[LayerCase]:

@@ -25,8 +25,8 @@ PAGE_SIZE = 64
 _HIDDEN = 64  # so that the projections take next to no time
 _V41 = "vllm.models.deepseek_v41.nvidia"
 _V41_CLASSES = {
-    "default": "vllm.model_executor.layers.sparse_attn_indexer:SparseAttnIndexer",
-    "specialized": f"{_V41}.specialized_decode.hopper.indexer:HopperSparseAttnIndexer",
+    "shared": "vllm.model_executor.layers.sparse_attn_indexer:SparseAttnIndexer",
+    "hopper": f"{_V41}.specialized_decode.hopper.indexer:HopperSparseAttnIndexer",
     "sparse": f"{_V41}.ops.candidate_indexer:CandidateIndexer",
 }
 
@@ -94,8 +94,12 @@ def qwen(batch: Batch, page_size: int = 16, dtype: torch.dtype = torch.bfloat16)
     return Layer(run, visible)
 
 
-def v41(batch: Batch, role: str, option: str = "default", ratio: int = 1) -> Layer:
-    """Build a layer of DeepSeek V4.1 that `writes` blocks, `reads` them, or is `plain`, as an `option` chooses it."""
+def v41(batch: Batch, role: str, option: str = "hopper", ratio: int = 1) -> Layer:
+    """Build a layer of DeepSeek V4.1 that `writes` blocks, `reads` them, or is `plain`.
+
+    On Hopper a reader is `sparse`, or `hopper` as the others are if `indexer_sparse_logits` is off. With an attention
+    backend by name those are the `shared` op, to which both other classes also leave some steps.
+    """
     table = batch.table(PAGE_SIZE)
     cache = _cache_layer(batch, table, ratio, PAGE_SIZE // ratio)
     slots, blocks = (batch.ints(-1).repeat(batch.rows, width) for width in (batch.k, batch.blocks))
@@ -115,7 +119,7 @@ def v41(batch: Batch, role: str, option: str = "default", ratio: int = 1) -> Lay
     builder = f"{_V41}.ops.candidate_indexer:CandidateIndexerMetadataBuilder" if option == "sparse" else None
     metadata = {"layer": _metadata(batch, table, ratio, PAGE_SIZE // ratio, builder)}
     if role == "reads":
-        in_step(metadata, layer("default", writes=True))()
+        in_step(metadata, layer("shared", writes=True))()
     run = in_step(metadata, layer(option, writes=role == "writes"))
     return Layer(run, [metadata, blocks])
 
@@ -127,10 +131,7 @@ LAYERS: dict[str, Callable[[Batch], Layer]] = {
     "qwen-page196": functools.partial(qwen, page_size=196),
     "v4.1-halved": functools.partial(v41, role="plain", ratio=2),
     "v4.1-writes": functools.partial(v41, role="writes"),
-    "v4.1-reads": functools.partial(v41, role="reads"),
-    "v4.1-writes-specialized": functools.partial(v41, role="writes", option="specialized"),
-    "v4.1-reads-specialized": functools.partial(v41, role="reads", option="specialized"),
-    "v4.1-reads-sparse": functools.partial(v41, role="reads", option="sparse"),
+    "v4.1-reads": functools.partial(v41, role="reads", option="sparse"),
 }
 
 
@@ -157,9 +158,12 @@ def building(batch: Batch) -> Iterator[Any]:
         num_speculative_tokens=batch.drafts,
     )
     alone = SimpleNamespace(world_size=1, rank_in_group=0)
-    with mock.patch.object(current, "_current_vllm_config", config), mock.patch.object(parallel_state, "_TP", alone):
-        with torch.device(batch.device):
-            yield config
+    with (
+        mock.patch.object(current, "_current_vllm_config", config),
+        mock.patch.object(parallel_state, "_TP", alone),
+        torch.device(batch.device),
+    ):
+        yield config
 
 
 def in_step(metadata: dict[str, Any], run: Callable[[], Tensor]) -> Callable[[], Tensor]:

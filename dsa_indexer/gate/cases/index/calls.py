@@ -18,6 +18,7 @@ from dsa_indexer.gate.cases.top_k.distributions import Distribution
 from dsa_indexer.gate.cases.top_k.draw import PAGED, PLAIN, WINDOWED, tour
 from dsa_indexer.gate.suite import Trial, moved
 from dsa_indexer.ops.calls import IndexCall, ScoreCall
+from dsa_indexer.ops.score.widening import LEAST_WIDENING_ROWS
 
 _SMALL_K = 23  # below the lengths of score's cases
 
@@ -48,7 +49,9 @@ def against_the_sample(draw: IndexDraw) -> Iterator[IndexCall]:
     n = 2 * k + (1024 if draw.small else 8192)
     bias = 20 * sampled(3 * n).view(3, n) * torch.tensor([[1], [-1], [0]])
     call = _giving(draw, list(draw.scores.bell(3, n) + bias))
-    yield from (draw.selecting(each, k) for each in (call, paged(draw, call, 64), paged(draw, call, 8)))
+    yield from (
+        draw.selecting(each, k) for each in (call, paged(draw, call, 64), paged(draw, call, 32), paged(draw, call, 8))
+    )
 
 
 def windows_around_k(draw: IndexDraw) -> Iterator[IndexCall]:
@@ -81,7 +84,7 @@ def requests_across_chunks(draw: IndexDraw) -> Iterator[IndexCall]:
     lowest = staggered._replace(seq_lens=torch.tensor([-(2**31), 400, 1 - 2**31], dtype=torch.int32))
     by_row = itertools.cycle(((), ("key_table",), ("page_table",)))
     for scoring in staggered, each_row, staggered._replace(seq_lens=None), lowest, staggered, each_row:
-        call = draw.selecting(paged(draw, scoring, draw.random.choice((16, 64))), _SMALL_K, PAGED)
+        call = draw.selecting(paged(draw, scoring, draw.random.choice((8, 16, 64))), _SMALL_K, PAGED)
         yield call._replace(**{name: getattr(call, name).repeat_interleave(tokens, 0) for name in next(by_row)})
     yield draw.selecting(packed(staggered), _SMALL_K)
 
@@ -110,11 +113,17 @@ def option_chunks(draw: IndexDraw) -> Iterator[IndexCall]:
         yield call._replace(seq_lens=lengths, starts=starts, relative="both", drop_masked=number % 2 == 1, **named)
 
 
+def widened_ahead(draw: IndexDraw) -> Iterator[IndexCall]:
+    """Give packed keys so many rows that MXFP4 ones are widened into the scratch."""
+    for cols in 1, 193:
+        yield _of_lengths(draw, [cols] * LEAST_WIDENING_ROWS, _SMALL_K)
+
+
 def option_masked(draw: IndexDraw) -> Iterator[IndexCall]:
     """Lay windows around k over missing pages. Even the short ones must be scored, to know what to drop."""
     k = draw.scores.max_k
     call = draw.call([k + 12], k + 12, normal=True, next_n=21, starts=[row % 3 for row in range(21)])
-    for page_size, style in (64, PLAIN), (8, PAGED), (64, WINDOWED):
+    for page_size, style in (64, PLAIN), (8, PAGED), (16, WINDOWED):
         holey = paged(draw, call, page_size)
         assert holey.key_table is not None
         holey.key_table[:, 1::3] = -1

@@ -19,7 +19,10 @@ _ROWS = BAND_ROWS + 13  # a whole band, and one that ends within a row tile
 def trained_heads(draw: IndexDraw) -> Iterator[IndexCall]:
     """Give most heads a negative weight and a habit of firing or not, in each layout and with padded heads."""
     call = _trained(draw)
-    yield from (draw.selecting(each, _K) for each in (call, paged(draw, call, 64), paged(draw, call, 8)))
+    yield from (
+        draw.selecting(each, _K)
+        for each in (call, paged(draw, call, draw.random.choice((32, 64))), paged(draw, call, 8))
+    )
     yield draw.selecting(_trained(draw, heads=draw.configs[0].heads // 2 + 1), _K)
 
 

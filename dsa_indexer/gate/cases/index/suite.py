@@ -17,13 +17,16 @@ from dsa_indexer.gate.cases.score.suite import ScoreFamily, scorers_for
 from dsa_indexer.gate.cases.top_k.distributions import DISTRIBUTIONS
 from dsa_indexer.gate.cases.top_k.suite import TopKFamily, top_k_label
 from dsa_indexer.gate.suite import Case, Driver, Form, Launch, Suite, Trial
-from dsa_indexer.kernels.score.config import FP8, MXFP4, ScoreConfig
+from dsa_indexer.kernels.score.config import FP8, MXFP4, ScoreConfig, WideningConfig
 from dsa_indexer.ops.calls import IndexCall, TopKCall, scoring_of, shape_of
 from dsa_indexer.ops.index.api import INDEX
+from dsa_indexer.ops.index.chunks import SCRATCH_BYTES
 from dsa_indexer.ops.index.launch import IndexVariant, launch_index, plan_of
 from dsa_indexer.ops.index.reference import scored
 from dsa_indexer.ops.index.variants import fused_variants, shrunken_fused
 from dsa_indexer.ops.results import TopKOutputs
+from dsa_indexer.ops.score.launch import score_variants
+from dsa_indexer.ops.score.widening import widened_bytes
 from dsa_indexer.ops.top_k.api import TOP_K
 from dsa_indexer.ops.top_k.launch import bucket
 from dsa_indexer.ops.windows import bounds
@@ -57,7 +60,10 @@ CASES = (
     _case(calls.creeping_memory, method="memory", max_launches=1, large=True),
 )
 _ALSO_IN_MXFP4 = (calls.against_the_sample, calls.stored_beside_fused, calls.runs_across_chunks, calls.option_masked)
-_OF_MXFP4 = tuple(mxfp4.converted(case) for case in CASES if case.build in _ALSO_IN_MXFP4)
+_OF_MXFP4 = (
+    *(mxfp4.converted(case) for case in CASES if case.build in _ALSO_IN_MXFP4),
+    mxfp4.converted(_case(calls.widened_ahead, sanitized=2)),
+)
 _OF_PRUNING = (
     _case(pruning.trained_heads, sanitized=3, racechecked=1),
     _case(pruning.outlier_channels, sanitized=1),
@@ -200,7 +206,9 @@ class IndexDriver(Driver):
 
 
 def _workspace_bytes(call: IndexCall, variant: IndexVariant, parts: int) -> int:
-    """Size a workspace that holds just one of so many equal parts of the rows."""
+    """Size a workspace that holds just one of so many equal parts of the rows, or else widened keys too."""
+    if variant == IndexVariant() and widened_bytes(call):
+        return SCRATCH_BYTES // 2
     plan = plan_of(call, variant=variant)
     return plan.spill_bytes + math.ceil(plan.rows / parts) * 4 * plan.pitch
 
@@ -227,7 +235,8 @@ class IndexFamily(NamedTuple):
         if self.only_prunes:
             return [*(config for config in fused if config.pruning), *selectors, *scorers]
         if self.dtype == MXFP4:
-            return [*fused, *selectors, *scorers]
+            widened = score_variants(FP8, self.dim, self.heads, "packed", arch)
+            return [*fused, *selectors, *scorers, *widened, WideningConfig(self.dim, arch)]
         return [*fused, *map(shrunken_fused, fused), *selectors, *scorers]  # from the slowest to compile
 
     def cases(self) -> Sequence[Case]:

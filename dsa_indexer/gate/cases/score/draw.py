@@ -93,8 +93,8 @@ def in_one_head(draw: ScoreDraw, vectors: Tensor) -> Tensor:
 def in_each_layout(
     draw: ScoreDraw, call: ScoreCall, accuracy: Accuracy = "exact", page_sizes: Sequence[int] = ()
 ) -> Trial:
-    """Make a trial of a packed call as it is, in pages of a tile or more, and in smaller pages."""
-    sizes = page_sizes or (draw.random.choice((64, 64, 128, 256)), draw.random.choice((1, 2, 4, 8, 16, 32)))
+    """Make a trial of a packed call as it is, in pages that TMA can copy, and in smaller ones."""
+    sizes = page_sizes or (draw.random.choice((16, 32, 64, 64, 128, 256)), draw.random.choice((1, 2, 4, 8)))
     return alike([packed(call), *(paged(draw, call, size) for size in sizes)], accuracy)
 
 

@@ -27,6 +27,7 @@ def draft_tokens(draw: ScoreDraw) -> Iterator[Trial]:
             packed(call),
             paged(draw, call, 64),
             paged(draw, call, 16),
+            paged(draw, call, 8),
             packed(each_row),
             paged(draw, each_row, 64),
         ]
@@ -37,7 +38,7 @@ def no_work(draw: ScoreDraw) -> Iterator[Trial]:
     """Give the kernel no tile at all, then fewer tiles than SMs, then no rows and no columns."""
     for batch, length, ratio in ((33, 0, 1), (8192, 1, 4), (31, 1, 4), (32, 0, 1)):
         call = _with_rows(draw, torch.full((batch,), length), 64)._replace(compress_ratio=ratio)
-        yield in_each_layout(draw, call, page_sizes=(64, 16))
+        yield in_each_layout(draw, call, page_sizes=(64, 16, 8))
     for lengths, cols in (([0] * 32 + [1], 64), ([], 64), ([5, 0], 0)):
         yield in_each_layout(draw, draw.call(lengths, cols))
 
@@ -60,7 +61,7 @@ def two_requests_in_a_tile(draw: ScoreDraw) -> Iterator[Trial]:
     call = draw.call([[70, 3, 200], [129, 64, 0]], 200, next_n=3)
     assert call.seq_lens is not None
     by_row = call._replace(seq_lens=call.seq_lens.flatten(), next_n=1)
-    yield alike([paged(draw, by_row, size)._replace(seq_lens=call.seq_lens, next_n=3) for size in (64, 8)])
+    yield alike([paged(draw, by_row, size)._replace(seq_lens=call.seq_lens, next_n=3) for size in (64, 16, 8)])
 
 
 def lone_row(draw: ScoreDraw) -> Iterator[Trial]:
@@ -94,7 +95,8 @@ def ring_laps(draw: ScoreDraw) -> Iterator[Trial]:
     for rows in (1, draw.row_tile, max(draw.row_tile // 2, 1)):
         ends = [lap + 1, 129] if draw.small else [2 * lap + 1, 1, 0, 64, 3 * 64 - 5, lap, 5 * 64, 7 * 128]
         lengths = torch.tensor(ends)[:, None].expand(-1, rows).contiguous()
-        yield in_each_layout(draw, draw.call(lengths, max(ends), normal=True), "magnitudes")._replace(few_sms=1)
+        call = draw.call(lengths, max(ends), normal=True)
+        yield in_each_layout(draw, call, "magnitudes", (16 if rows == 1 else 64, 4))._replace(few_sms=1)
 
 
 def many_waves(draw: ScoreDraw) -> Iterator[Trial]:
@@ -104,7 +106,7 @@ def many_waves(draw: ScoreDraw) -> Iterator[Trial]:
     lengths[[0, listed, -1]] = 20
     if not draw.small:
         lengths[::7] = draw.integers(0, 21, *lengths[::7].shape)
-    yield in_each_layout(draw, _with_rows(draw, lengths, 20), page_sizes=(64, 16))
+    yield in_each_layout(draw, _with_rows(draw, lengths, 20), page_sizes=(64, 16, 8))
     full = _with_rows(draw, draw.integers(1, 9, listed, draw.row_tile), 8)
     yield in_each_layout(draw, full, page_sizes=(64, 4))._replace(few_sms=1)
 

@@ -29,7 +29,9 @@ def far_keys(draw: ScoreDraw) -> Iterator[Trial]:
 
     key_bytes = call.keys.view(torch.uint8)
     keys = memory[::16][: len(key_bytes), -key_bytes.shape[1] :].copy_(key_bytes).view(draw.dtype)
-    yield alike([call._replace(keys=keys), spread(64, 0), spread(32, FAR_PAGE_STRIDE // 2)])
+    yield alike(
+        [call._replace(keys=keys), spread(64, 0), spread(32, FAR_PAGE_STRIDE // 2), spread(8, 3 * FAR_PAGE_STRIDE // 4)]
+    )
 
 
 def far_rows(draw: ScoreDraw) -> Iterator[Trial]:
@@ -60,7 +62,7 @@ def stale_schedule(draw: ScoreDraw) -> Iterator[Trial]:
     call = draw.call([0, 0], cols, next_n=2)
     for lengths in (256, 256), (257, 257), (0, 0), (cols, 3):
         live = call._replace(seq_lens=torch.tensor(lengths, dtype=torch.int32))
-        caches = [paged(draw, live, size, pages=cols // size + 512 + SPARE_PAGES) for size in (64, 16)]
+        caches = [paged(draw, live, size, pages=cols // size + 512 + SPARE_PAGES) for size in (64, 16, 8)]
         yield alike([packed(live), *map(_with_int32_table, caches)])
 
 
@@ -74,7 +76,7 @@ def creeping_memory(draw: ScoreDraw) -> Iterator[Trial]:
     assert call.key_scales is not None
     keys = call.keys.view(torch.uint8).repeat(repeats, 1).view(draw.dtype)
     whole = moved(call._replace(keys=keys, key_scales=call.key_scales.repeat(repeats)), draw.device)
-    caches = [moved(_repeated(paged(draw, call, size), repeats), draw.device) for size in (64, 16)]
+    caches = [moved(_repeated(paged(draw, call, size), repeats), draw.device) for size in (64, 16, 8)]
     for cols in range(step, 64 * step + 1, step):
         lengths = draw.indices([range(cols - rows + 1, cols + 1)])
         yield alike([_first(each, cols)._replace(seq_lens=lengths) for each in (whole, *caches)])

@@ -16,7 +16,7 @@ from dsa_indexer.ops.score.validation import PAGE_SIZES
 def option_requests(draw: ScoreDraw) -> Iterator[Trial]:
     """Try requests that name no row, by request and by row, and a table with no rows. Then compare with packed keys."""
     call = draw.call([300, 1, 64, 190, 257, 300], 300, next_n=5)
-    for page_size, dtype in (64, torch.int64), (16, torch.int32):
+    for page_size, dtype in (64, torch.int64), (16, torch.int32), (8, torch.int32):
         own = paged(draw, call, page_size)
         assert own.key_table is not None
         for table in own.key_table, own.key_table.repeat_interleave(5, 0):
@@ -37,7 +37,7 @@ def runs_of_requests(draw: ScoreDraw) -> Iterator[Trial]:
     requests = torch.arange(len(runs)).repeat_interleave(torch.tensor(runs))
     cols = 300
     call = draw.call(draw.integers(0, cols + 1, len(requests)), cols, starts=draw.integers(0, 70, len(requests)))
-    for page_size in 64, 16:
+    for page_size in 64, 16, 8:
         pages = paged(draw, draw.call([cols] * len(runs), cols), page_size)
         assert pages.key_scales is not None
         pages.key_scales.mul_(2.0 ** draw.integers(-2, 3, len(pages.keys), 1))  # so that the requests' keys differ
@@ -50,7 +50,7 @@ def runs_of_requests(draw: ScoreDraw) -> Iterator[Trial]:
 def cache_layout(draw: ScoreDraw) -> Iterator[Trial]:
     """Lay a server's pages back to back, padded, and among those of other layers. Then part keys from scales."""
     call = draw.call([[130, 131], [200, 64]], 200)
-    yield alike([paged(draw, call, size, gap) for size in (64, 16) for gap in (0, 48, 3 * 64 * (draw.dim + 4))])
+    yield alike([paged(draw, call, size, gap) for size in (64, 16, 8) for gap in (0, 48, 3 * 64 * (draw.dim + 4))])
     key_stride = draw.dim + KEY_ALIGNMENT // draw.dtype.itemsize
 
     def apart(call: ScoreCall) -> ScoreCall:
@@ -58,7 +58,7 @@ def cache_layout(draw: ScoreDraw) -> Iterator[Trial]:
         keys = relaid(call.keys, page_size * key_stride, key_stride, 1)
         return call._replace(keys=keys, key_scales=relaid(call.key_scales, 1, pages))
 
-    yield alike([apart(paged(draw, call, size)) for size in (128, 4)])
+    yield alike([apart(paged(draw, call, size)) for size in (128, 32, 4)])
 
 
 def page_sizes(draw: ScoreDraw) -> Iterator[Trial]:
@@ -69,7 +69,7 @@ def page_sizes(draw: ScoreDraw) -> Iterator[Trial]:
 def stale_pages(draw: ScoreDraw) -> Iterator[Trial]:
     """Begin and end windows within a page, or at its edge, with each kind of padding in the table."""
     call = draw.call([1, 63, 64, 65, 200], 256, starts=[0, 17, 0, 64, 129])
-    yield alike([paged(draw, call, size, padding=padding) for size in (64, 16) for padding in TABLE_PADDINGS])
+    yield alike([paged(draw, call, size, padding=padding) for size in (64, 16, 8) for padding in TABLE_PADDINGS])
 
 
 def missing_pages(draw: ScoreDraw) -> Iterator[Trial]:
@@ -85,7 +85,7 @@ def missing_pages(draw: ScoreDraw) -> Iterator[Trial]:
         return call._replace(key_table=table)
 
     for dtype in torch.int64, torch.int32:
-        yield _unrelated([with_holes(size, dtype) for size in (64, 8)])
+        yield _unrelated([with_holes(size, dtype) for size in (64, 16, 8)])
 
 
 def degenerate_caches(draw: ScoreDraw) -> Iterator[Trial]:
@@ -99,7 +99,7 @@ def degenerate_caches(draw: ScoreDraw) -> Iterator[Trial]:
         return call._replace(keys=keys, key_scales=scales, key_table=draw.indices([[2, 0, 1]]))
 
     for pages in (0, 3, 1):
-        yield _unrelated([of_pages(size, pages) for size in (64, 16)])
+        yield _unrelated([of_pages(size, pages) for size in (64, 16, 8)])
 
 
 def alignment(draw: ScoreDraw) -> Iterator[Trial]:

@@ -12,8 +12,8 @@ from dsa_indexer.gate.suite import STALE, Case, Form, Trial
 from dsa_indexer.kernels.score.config import MX_GROUP_ITEMS, MX_MAGNITUDES
 from dsa_indexer.ops.calls import ScoreCall
 from dsa_indexer.ops.operator import AnyCall
-from dsa_indexer.ops.score.launch import MXFP4_DTYPE
 from dsa_indexer.ops.score.mxfp4 import widen
+from dsa_indexer.ops.score.widening import MXFP4_DTYPE
 
 _ONE = 127  # as an exponent
 _CODES = 16
@@ -71,7 +71,7 @@ def _as_in_fp8(draw: ScoreDraw, queries: Tensor, codes: Tensor, exponents: Tenso
     packed = _with_keys(bare, codes, exponents)
     keys, scales = widen(packed.keys, packed.key_scales)
     calls = [bare._replace(keys=keys, key_scales=scales), packed]
-    for page_size in 64, 128, 4:
+    for page_size in 64, 128, 16, 4:
         table = draw.permutation(math.ceil(cols / page_size))
         column = table.argsort()[:, None] * page_size + torch.arange(page_size)
         calls.append(_with_keys(bare._replace(key_table=table[None]), codes[column % cols], exponents[column % cols]))

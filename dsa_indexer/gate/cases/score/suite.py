@@ -70,7 +70,7 @@ CASES = (
     _case(large.far_keys, large=True),
     _case(large.far_rows, large=True),
 )
-# MXFP4 changes only how keys reach their stage, so it repeats the cases that are about that.
+# MXFP4 changes only how keys reach the tensor cores, so it repeats the cases that are about that.
 _ALSO_IN_MXFP4 = (
     values.normal_inputs,
     values.nan_inputs,

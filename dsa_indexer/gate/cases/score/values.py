@@ -73,7 +73,7 @@ def every_fp8_value(draw: ScoreDraw) -> Iterator[Trial]:
         rows = len(queries)
         cols = len(keys)
         call = ScoreCall(in_one_head(draw, queries), keys.view(draw.dtype), None, draw.indices([[cols] * rows]))
-        yield in_each_layout(draw, call, page_sizes=(64, 16))
+        yield in_each_layout(draw, call, page_sizes=(64, 16, 8))
 
 
 def misleading_order(draw: ScoreDraw) -> Iterator[Trial]:

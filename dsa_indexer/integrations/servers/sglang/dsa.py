@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dsa_indexer.integrations.servers import startup
-from dsa_indexer.integrations.servers.calls import FAST_PAGE_SIZE, Scores, score_packed, score_paged, setting
+from dsa_indexer.integrations.servers.calls import PAGE_SIZE, Scores, score_packed, score_paged, setting
 from dsa_indexer.integrations.servers.plugin import Check, module
 from dsa_indexer.integrations.servers.sglang.plugin import ATTENTION, PLUGIN, allowed_sms, rows_per_request
 from dsa_indexer.integrations.servers.sglang.selection import KERNELS, selection_checks
@@ -109,7 +109,7 @@ def _scoring_checks(device: torch.device, indexer: Any, scoring: startup.Scoring
 
     def decode() -> Tensor:
         lengths = paged.lengths[:, None]
-        schedule = layer.resolve_paged_mqa_logits_metadata_fn()(lengths, FAST_PAGE_SIZE, layer.resolve_num_sms())
+        schedule = layer.resolve_paged_mqa_logits_metadata_fn()(lengths, PAGE_SIZE, layer.resolve_num_sms())
         inputs = (paged.queries, paged.cache, paged.weights, lengths, paged.table, schedule, paged.width)
         with setting(_decoding, (indexer, 1)):
             scores = layer.deepgemm_paged_mqa_logits_split(indexer._paged_mqa_logits, *inputs, q_offset=len(lengths))

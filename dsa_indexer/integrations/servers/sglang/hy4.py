@@ -55,5 +55,5 @@ def _select(self: Any, layout: Any, q_fp8: Tensor, weights: Tensor, decode: bool
 
 
 def _start(device: torch.device, k: int, heads: int) -> Iterable[Check]:
-    startup.load_scoring(device, k, torch.float8_e4m3fn, heads, _DIM, "small_pages")
+    startup.load_scoring(device, k, torch.float8_e4m3fn, heads, _DIM, "paged")
     return []

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from dsa_indexer.integrations.servers import calls, startup, tables
-from dsa_indexer.integrations.servers.calls import FAST_PAGE_SIZE, Scores
+from dsa_indexer.integrations.servers.calls import PAGE_SIZE, Scores
 from dsa_indexer.integrations.servers.plugin import Check, module
 from dsa_indexer.integrations.servers.sglang.plugin import ATTENTION, PLUGIN, allowed_sms, rows_per_request
 from dsa_indexer.kernels.score.config import LARGEST_DECODE
@@ -119,7 +119,7 @@ def _checks(trial: startup.TrialKeys, prefill: Callable[[startup.TrialKeys], Ten
     def decode() -> Tensor:
         library = module(_DEEP_GEMM)
         lengths = trial.lengths[:, None]
-        schedule = library.get_paged_mqa_logits_metadata(lengths, FAST_PAGE_SIZE, library.get_num_sms())
+        schedule = library.get_paged_mqa_logits_metadata(lengths, PAGE_SIZE, library.get_num_sms())
         inputs = (trial.queries[:, None], trial.cache, trial.weights, lengths, trial.table, schedule, trial.width)
         with calls.setting(_caller, _Caller(1, False)):
             return trial.within_windows(library.fp8_paged_mqa_logits(*inputs, clean_logits=False))

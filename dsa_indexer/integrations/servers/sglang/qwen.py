@@ -69,7 +69,7 @@ def _expand(layer: Any, chosen: Tensor, positions: Tensor, lengths: Tensor) -> T
 
 def _start(device: torch.device, k: int, heads: int, dim: int, *, layer: Any) -> Iterable[Check]:
     for dtype in torch.bfloat16, torch.float8_e4m3fn:  # the cache is made later
-        startup.load_scoring(device, k, dtype, heads, dim, "packed", "small_pages")
+        startup.load_scoring(device, k, dtype, heads, dim, "packed", "paged")
     return _checks(startup.TrialKeys(device, heads, dim), layer)
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dsa_indexer.integrations.servers import startup
-from dsa_indexer.integrations.servers.calls import FAST_PAGE_SIZE, Scores, select
+from dsa_indexer.integrations.servers.calls import PAGE_SIZE, Scores, select
 from dsa_indexer.integrations.servers.plugin import Check, module
 from dsa_indexer.integrations.servers.sglang.plugin import ATTENTION, PLUGIN
 from dsa_indexer.ops.arguments import Refusal
@@ -128,13 +128,13 @@ def selection_checks(trial: startup.TrialScores) -> Iterator[Check]:
     def paged() -> Tensor:
         slots = trial.new_slots()
         plan = kernels.plan_topk_v2(lengths)
-        kernels.topk_transform_paged_v2(trial.scores, lengths, table, slots, FAST_PAGE_SIZE, plan)
+        kernels.topk_transform_paged_v2(trial.scores, lengths, table, slots, PAGE_SIZE, plan)
         return trial.chosen(trial.columns_of(slots))
 
     def packed() -> Tensor:
         slots = trial.new_slots()
         scores = trial.scores.clone()
-        kernels.topk_transform_packed_v2(scores, lengths, table, slots, FAST_PAGE_SIZE, row_starts=starts)
+        kernels.topk_transform_packed_v2(scores, lengths, table, slots, PAGE_SIZE, row_starts=starts)
         return trial.chosen(trial.columns_of(slots), starts)
 
     def unfused() -> Tensor:
@@ -143,7 +143,7 @@ def selection_checks(trial: startup.TrialScores) -> Iterator[Check]:
 
     def small() -> Tensor:
         slots = trial.new_slots()
-        kernels.topk_transform_bf16_small(trial.scores, lengths, table, slots, FAST_PAGE_SIZE)
+        kernels.topk_transform_bf16_small(trial.scores, lengths, table, slots, PAGE_SIZE)
         return trial.chosen(trial.columns_of(slots))
 
     yield f"the ragged selection from {cols} scores", ragged

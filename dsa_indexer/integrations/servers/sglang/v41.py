@@ -1,6 +1,6 @@
 """DeepSeek V4.1's three kinds of layer in SGLang: plain ones, the one that picks candidate blocks, and their readers.
 
-The server projects and quantises the queries. We read its MXFP4 keys as they are.
+The server projects and quantises the queries. A decode step reads the MXFP4 cache in place.
 """
 
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ from dsa_indexer.integrations.servers import calls, startup
 from dsa_indexer.integrations.servers.plugin import Check, module
 from dsa_indexer.integrations.servers.sglang.plugin import ATTENTION, PLUGIN, allowed_sms
 from dsa_indexer.ops.arguments import Refusal
-from dsa_indexer.ops.score.launch import MXFP4_DTYPE
+from dsa_indexer.ops.score.widening import MXFP4_DTYPE
 
 _LAYER = f"{ATTENTION}.dsv4.dsv41_sparse"
 _SCORING = f"{ATTENTION}.dsv4.v41_indexer.scoring"
@@ -91,8 +91,9 @@ def _prefill_layer(backend: Any, inputs: Any, **blocks: Tensor) -> Any:
 
 
 def _index_packed(data: Any, kv: tuple[Tensor, Tensor], out: Tensor, **blocks: Any) -> None:
+    """Select from the copy of the keys that the server has gathered. Widened here, they take none of the scratch."""
     windows = {"seq_lens": data.compress_lens, "starts": data.request_starts, "relative": "both"}
-    _index((data.q_fp4, data.q_sf, data.weights), kv, out, **windows, **blocks)
+    _index((data.q_fp4, data.q_sf, data.weights), deep_gemm.widen_fp4(*kv), out, **windows, **blocks)
 
 
 def _decode_layer(backend: Any, inputs: Any, **blocks: Any) -> None:
@@ -105,7 +106,7 @@ def _decode_layer(backend: Any, inputs: Any, **blocks: Any) -> None:
     if not rows:
         return
     data = module(_SCORING).get_deep_gemm_decode_data(inputs, backend.token_to_kv_pool)
-    kv = deep_gemm.split_cache(data.k_cache, _DIM // 2, inputs.x.device)
+    kv = deep_gemm.as_mxfp4(*deep_gemm.split_cache(data.k_cache, _DIM // 2, inputs.x.device))
     metadata = inputs.paged_metadata
     next_n = 1 if rows % metadata.rows_per_request else metadata.rows_per_request
     table = metadata.page_table[:rows:next_n]
@@ -116,9 +117,9 @@ def _decode_layer(backend: Any, inputs: Any, **blocks: Any) -> None:
 
 
 def _index(weighted: tuple[Tensor, Tensor, Tensor], kv: tuple[Tensor, Tensor], out: Tensor, **options: Any) -> None:
-    """Call `index` on the queries' codes, exponents and weights, and on the keys' codes and exponents."""
-    queries, weights = deep_gemm.widen_queries(*weighted)
-    keys, scales = deep_gemm.as_mxfp4(*kv)
+    """Call `index` on the queries' codes, exponents and weights, and on keys with their scales."""
+    queries, weights = deep_gemm.widen_fp4(*weighted)
+    keys, scales = kv
     with calls.setting(calls.SM_LIMIT, allowed_sms()):
         calls.index(queries, keys, weights, k=out.shape[1], key_scales=scales, out=out, **options)
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from dsa_indexer.integrations.servers import startup
-from dsa_indexer.integrations.servers.calls import FAST_PAGE_SIZE, Scores, score_packed, score_paged, select
+from dsa_indexer.integrations.servers.calls import PAGE_SIZE, Scores, score_packed, score_paged, select
 from dsa_indexer.integrations.servers.plugin import Check, module
 from dsa_indexer.integrations.servers.vllm import step
 from dsa_indexer.integrations.servers.vllm.plugin import MODELS, OP, PLUGIN, allowed_sms
@@ -202,7 +202,7 @@ def decode_check(caller: ModuleType, trial: startup.TrialKeys) -> Check:
     def decode() -> Tensor:
         q = (trial.queries[:, None], None)
         lengths = trial.lengths[:, None]
-        schedule = caller.get_paged_mqa_logits_metadata(lengths, FAST_PAGE_SIZE, allowed_sms())
+        schedule = caller.get_paged_mqa_logits_metadata(lengths, PAGE_SIZE, allowed_sms())
         inputs = (q, trial.cache, trial.weights, lengths, trial.table, schedule, trial.width)
         return trial.within_windows(caller.fp8_fp4_paged_mqa_logits(*inputs))
 

@@ -1,4 +1,4 @@
-"""DeepSeek V4.1's candidate blocks in vLLM: in the shared op, and in the two layers that options put in its place."""
+"""DeepSeek V4.1's candidate blocks in vLLM: in the shared op, and in the two classes that take its place on Hopper."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -79,7 +79,7 @@ def _gathering_pays(pending: PendingScores, candidates: int) -> bool:
 
 @PLUGIN.instead_of(f"{_SPARSE}:CandidateIndexer._forward_candidates")
 def _choose_among_blocks(self: Any, q_quant: Tensor, weights: Tensor, plan: Any) -> None:
-    """Serve a whole step under `indexer_sparse_logits`."""
+    """Serve a reader's whole step. It leaves only a short prefill to the shared op."""
     PLUGIN.require_tested()
     rows = len(plan.row_lens)
     calls.require_scoring(q_quant.device, *q_quant.shape[1:])
@@ -142,7 +142,7 @@ def _decode_and_read(
 def _decode(
     metadata: Any, cache: Tensor, queries: Tensor, weights: Tensor, slots: Tensor, k: int, blocks: dict[str, Any]
 ) -> bool:
-    """Serve a step of only decodes under `latency_specialized`. With False, that layer runs the shared op."""
+    """Serve a step of only decodes. With False, the layer runs the shared op."""
     PLUGIN.require_tested()
     if metadata.num_prefills or not metadata.num_decodes or not step.is_usual_decode(metadata):
         return False
@@ -154,7 +154,7 @@ def _decode(
 
 
 def _start(device: torch.device, k: int, dim: int, slots: int, block_size: int) -> Iterable[Check]:
-    startup.load_scoring(device, k, torch.float8_e4m3fn, _HEADS, dim, "packed", "paged", "small_pages", blocks=slots)
+    startup.load_scoring(device, k, torch.float8_e4m3fn, _HEADS, dim, "packed", "paged", blocks=slots)
     return _checks(startup.TrialKeys(device, _HEADS, dim), k, block_size)
 
 

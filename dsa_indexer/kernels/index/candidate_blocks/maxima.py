@@ -27,10 +27,11 @@ from dsa_indexer.kernels.primitives.warp import LANES
 from dsa_indexer.kernels.primitives.windows import Windows, window
 from dsa_indexer.kernels.score import entry, kernel, tiles
 from dsa_indexer.kernels.score.block import ScoreBlock, ScoreParams
-from dsa_indexer.kernels.score.config import QUAD
+from dsa_indexer.kernels.score.config import MMA_KEYS, QUAD
 from dsa_indexer.kernels.score.epilogue import OwnRow, ScoreVisitor
 from dsa_indexer.kernels.score.tiles import KeyMap
 
+_PIECE_BITS = 6  # the other 26 reach any word of the scratch
 _THREADS = 256  # that join
 _PART_BLOCKS = 32 * _THREADS  # that they take
 
@@ -116,7 +117,7 @@ def launch(
     own_fronts, *own = (tables.starting_at(tables.table_of(view), Int32(first_row)) for view in views)
     chunk = BlockChunk(Int32(first_row), Int32(end_row - first_row), scoring.params.windows, block_shift, *own)
     to_backs, to_scores = (Int32((view.address - of_runs[0].address) // 4) for view in (of_runs[1], stored))
-    runs = _Runs(own_fronts, to_backs, to_scores, Int32(stored.present))
+    runs = _Runs(own_fronts, to_backs, ptx.choose(stored.present, to_scores, 0), Int32(stored.present))
     _launch_kernels(config, stream, scoring, chunk, runs, tables.table_of(chosen), Int32(chosen.shape[1]))
 
 
@@ -154,20 +155,26 @@ def _begin(windows: Windows, runs: _Runs, row: OwnRow) -> ScoreVisitor:
     origin = warp.pinned(start - row.first_key)
     lane = Int32(cute.arch.lane_idx())
     place = -origin & (RUN - 1)
-    first_run = (-origin >> RUN_SHIFT) + ptx.choose(place == 0, 0, runs.to_backs)
-    target = Array(warp.pinned(tables.entry(runs.fronts, row.index).at(first_run).address), 4, "global")
-    # To spare registers, one word has the last lane of this piece of a run, and in its sign if this lane is first.
+    first_score = runs.to_scores + row.first_key
+    target = Array(warp.pinned(tables.entry(runs.fronts, row.index).at(first_score).address), 4, "global")
+    first_run = (-origin >> RUN_SHIFT) + ptx.choose(place == 0, 0, runs.to_backs) - first_score
+    # Registers are scarce. Below its word, a piece of a run has whether this lane is its first, and its last lane.
     last_lane = cutlass.min(lane + QUAD * (RUN - 1 - place), LANES - 1)
-    piece = warp.pinned(last_lane | ptx.choose((place == 0) | (lane < QUAD), -(2**31), 0))
-    first_score = warp.pinned(runs.to_scores + row.first_key - first_run)
+    is_first = Int32((place == 0) | (lane < QUAD))
+    first_piece = warp.pinned((first_run << _PIECE_BITS) + is_first * LANES + last_lane)
 
     def visit_score(column: Int32, offset: int, score: Float32) -> None:
+        # Each product finds its own addresses, so that none is kept in registers while the next is held.
+        column += offset // MMA_KEYS * MMA_KEYS
+        offset %= MMA_KEYS
         inside = Uint32(column - origin + offset) < Uint32(length)
-        target.at(column + first_score).store(offset, score.bitcast(Int32), when=inside & (runs.keeps_scores != 0))
+        target.at(column).store(offset, score.bitcast(Int32), when=inside & (runs.keeps_scores != 0))
+        piece = first_piece + (column << (_PIECE_BITS - RUN_SHIFT))
         highest = ptx.choose(inside, score, Float32(-math.inf))
         for distance in 1, 2, 4:
-            highest = ptx.f32("max.NaN", highest, warp.read_later_lane(highest, distance * QUAD, piece))
-        target.at(column >> RUN_SHIFT).store(offset // RUN, highest.bitcast(Int32), when=inside & (piece < 0))
+            highest = ptx.f32("max.NaN", highest, warp.read_later_lane(highest, distance * QUAD, piece & (LANES - 1)))
+        stores = inside & ((piece & LANES) != 0)
+        target.at(piece >> _PIECE_BITS).store(offset // RUN, highest.bitcast(Int32), when=stores)
 
     return visit_score
 

@@ -27,7 +27,7 @@ from dsa_indexer.ops.index.chunks import (
     round_up,
     rows_per_chunk,
 )
-from dsa_indexer.ops.index.launch import readable_index
+from dsa_indexer.ops.index.launch import new_scratch, readable_index, widen_into_scratch
 from dsa_indexer.ops.results import BlocksOutputs, TopKResult, rows_of, workspace_address
 from dsa_indexer.ops.score.launch import model_of, score_config
 from dsa_indexer.ops.top_k.launch import SPILL_BYTES, top_k_planner
@@ -128,15 +128,16 @@ def launch_blocks(
     device = call.queries.device
     if workspace is not None:
         workspace_address(workspace, device)
+    if variant == _PLANNED and call.candidate_blocks is None:
+        call, workspace = widen_into_scratch(call, workspace)
     plan = plan_blocks(call, SCRATCH_BYTES if workspace is None else workspace.nbytes, variant.rescores)
     if device.type == "cpu":
         fill_blocks_reference(call, outputs)
     elif device.type != "cuda":
         raise ArgumentValueError(f"queries must be on a CUDA device or the CPU, got {device}")
     elif plan.chunks:
-        if workspace is None:  # a storage, since torch's deterministic mode would fill a new tensor
-            storage = torch.UntypedStorage(allocation_for(plan.scratch_bytes), device=device)
-            workspace = call.queries.new_empty(0, dtype=torch.uint8).set_(storage)
+        if workspace is None:
+            workspace = new_scratch(call.queries, allocation_for(plan.scratch_bytes))
         for chunk in _chunks(plan, workspace.flatten()):
             if plan.parts.fronts:
                 _write_blocks(call, outputs, chunk, variant.scorer or _scorer_for(call, gathers=False))
@@ -214,7 +215,7 @@ def _choose_among_blocks(call: BlocksCall, outputs: BlocksOutputs, chunk: _Chunk
 def _select(call: TopKCall, result: tuple[Tensor | None, ...], spill: int) -> None:
     """Launch `top_k` on scores in the scratch. Another of the call's kernels follows, so it signals to that."""
     planner = top_k_planner(*call.scores.shape, torch.float32, call.k, call.scores.get_device(), None, None)
-    planner().launch(call, (*result, None), spill, signals=True)
+    planner().launch(call, (*result[:3], None), spill, signals=True)
 
 
 def _block_shift(call: BlocksCall) -> int:
