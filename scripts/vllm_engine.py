@@ -58,6 +58,8 @@ class Engine:
         }
         if model in ("v4", "v41"):
             settings["kv_cache_dtype"] = "fp8"
+        if model == "v41":  # its vision tower would want a tokenizer
+            settings["language_model_only"] = True
         if model in ("glm-flash", "qwen"):  # their linear attention, without FlashInfer and FlashKDA
             settings["additional_config"] = {"kda_prefill_backend": "triton", "gdn_prefill_backend": "triton"}
         if drafts:

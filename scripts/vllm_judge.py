@@ -21,8 +21,7 @@ SELECTOR = "vllm.model_executor.layers.indexer_topk:SparseIndexerTopk"
 POOLED_OP = "vllm.models.glm5next.nvidia.sparse_indexer"
 HY4 = "vllm.models.hy_v4_flash.nvidia.compressed_indexer"
 QWEN = "vllm.models.qwen4_exp.nvidia.ops.qsa_indexer"
-V41_READER = "vllm.models.deepseek_v41.nvidia.ops.candidate_indexer"
-V41_WRITER = "vllm.models.deepseek_v41.nvidia.specialized_decode.hopper.indexer"
+V41 = "vllm.models.deepseek_v41.nvidia.specialized_decode.hopper.indexer"
 ROUNDING = 1e-2  # of a row's largest score. Hopper's FP8 products come close to that if some channels are outliers.
 MAX_JUDGED_ROWS = 256  # of one call. Those that differ the most go first.
 
@@ -74,11 +73,8 @@ class Judge:
         for module in OP, POOLED_OP, HY4, QWEN:  # those that this engine has imported
             own = [name for name in of_models if hasattr(sys.modules.get(module), name)]
             self.patches += [Patch(f"{module}:{name}", None, of_models[name]) for name in own]
-        if V41_READER in sys.modules:
-            self.patches += [
-                Patch(f"{V41_READER}:CandidateIndexer._forward_candidates", None, self._repeating_reader),
-                Patch(f"{V41_WRITER}:_candidate_source", None, self._repeating_writer),
-            ]
+        if V41 in sys.modules:
+            self.patches.append(Patch(f"{V41}:_candidate_source", None, self._repeating_writer))
 
     def _repeating_step(self, original: Function) -> Function:
         """Repeat a step that the plugin serves whole through the op, where it is judged. Both must give the same."""
@@ -109,27 +105,6 @@ class Judge:
         tally.rows += len(whole)
         tally.differing += differing
         tally.faults += differing
-
-    def _repeating_reader(self, original: Function) -> Function:
-        def select(layer: Any, queries: Tensor, weights: Tensor, plan: Any) -> None:
-            slots = layer.topk_indices_buffer[: len(plan.row_lens), : layer.topk_tokens]
-            original(layer, queries, weights, plan)
-            ours = slots.clone()
-            with switched(False):
-                original(layer, queries, weights, plan)
-            theirs = in_order(slots)
-            slots.copy_(ours)
-
-            def exact_row(row: int, length: int) -> Tensor:
-                table = plan.block_table[plan.row_indices[row]][None]
-                inputs = ((queries[row][None, None],), layer.k_cache.kv_cache, weights[row][None], plan.row_lens, table)
-                exact = exact_paged(*inputs, 0, length)
-                blocks = torch.arange(length, device=exact.device) // layer.candidate_block_size
-                return among(exact, torch.isin(blocks, layer.candidate_blocks[row]))
-
-            self._tally(self.tallies["the reader", "among blocks"], ours, theirs, plan.row_lens.tolist(), exact_row)
-
-        return select
 
     def _noting_layer(self, original: Function) -> Function:
         def resolve(encoded: Any) -> str:
@@ -166,8 +141,10 @@ class Judge:
             lengths = args[1] if phase == "prefill" else selector._row_ends(*args[:2], len(ours))
 
             def exact_row(row: int, length: int) -> Tensor:
+                """Score a row in fp64, with the keys outside its candidate blocks as low as any."""
                 exact = self._exact_row(row, length) if is_ours else stock[row, :length].double()
-                return among(exact, stock[row, :length] != -torch.inf)
+                is_candidate = stock[row, :length] != -torch.inf
+                return exact.where(is_candidate, exact[is_candidate].min())
 
             self._tally(self.tallies[self._layer, phase], ours, in_order(theirs), lengths.tolist(), exact_row)
 
@@ -191,6 +168,8 @@ class Judge:
                 return (given["q"][row].double() @ keys.double().T).relu().sum(0)
 
             tally = self.tallies[self._layer, "decode" if is_decode else "prefill"]
+            if is_decode:  # it may be left to the server, whose order is free
+                ours = in_order(ours)
             self._tally(tally, ours, in_order(theirs), lengths, exact_row)
 
         return select
@@ -215,11 +194,6 @@ class Judge:
                 tally.rounding += 1
             else:
                 tally.faults += 1
-
-
-def among(exact: Tensor, is_candidate: Tensor) -> Tensor:
-    """Make the keys outside a row's candidate blocks score as low as any within them."""
-    return exact.where(is_candidate, exact[is_candidate].min())
 
 
 def exact_packed(q: Any, kv: Any, weights: Tensor, starts: Tensor, ends: Tensor, row: int, length: int) -> Tensor:

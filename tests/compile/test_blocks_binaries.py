@@ -1,4 +1,4 @@
-"""Really compiles the binaries for candidate blocks and the one that widens MXFP4, for SM90 and for each of COMPILE_ARCHS."""
+"""Really compiles the binaries for candidate blocks and for widening, for SM90 and each of COMPILE_ARCHS."""
 
 import itertools
 

@@ -69,7 +69,7 @@ def test_every_case_has_its_own_name_and_every_suite_kernels_that_exist():
     assert [len(SUITES[name].cases) for name in ("main", "score", "index")] == [30, 23, 23]
     for name, suite in SUITES.items():
         assert len({case.name for case in suite.cases}) == len(suite.cases)
-        assert set(suite.kernels) - {PEERS} <= set(benchmark_of(name).kernels) <= {*OWN_KERNELS, "torch"}
+        assert set(suite.kernels) - {PEERS} <= set(benchmark_of(name).kernels) <= {*OWN_KERNELS, "torch", "server"}
 
 
 def test_uneven_lengths():

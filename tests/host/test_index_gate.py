@@ -9,7 +9,7 @@ from dsa_indexer.gate import runner
 from dsa_indexer.gate.cases import SUITES
 from dsa_indexer.gate.cases.index import suite
 from dsa_indexer.kernels.index.config import IndexConfig
-from dsa_indexer.kernels.score.config import ScoreConfig
+from dsa_indexer.kernels.score.config import ScoreConfig, WideningConfig
 from dsa_indexer.kernels.top_k.config import TopKConfig
 from dsa_indexer.ops.calls import scoring_of, selection_of, shape_of
 from dsa_indexer.ops.index import launch
@@ -52,12 +52,12 @@ def test_the_cases_of_pruning_are_valid_and_force_every_screen(case, monkeypatch
     assert set(screens) == {1, 2}
 
 
-def test_its_sample_adds_only_the_fused_binaries_to_the_other_samples():
+def test_its_sample_adds_only_the_fused_and_widening_binaries_to_the_other_samples():
     def binaries(*names):
         return {each for name in names for family in SUITES[name].sample for each in family.configs("sm_90a")}
 
     needed = {each for family in suite.SAMPLE for each in family.configs("sm_90a")}
-    assert {type(each) for each in needed - binaries("top_k", "score")} == {IndexConfig}
+    assert {type(each) for each in needed - binaries("top_k", "score")} == {IndexConfig, WideningConfig}
 
 
 def keeping(*names):

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from dsa_indexer.kernels.archs import ARCHS, DRIVER_SHARED_BYTES
-from dsa_indexer.kernels.score.config import DIMS, FP8, KEY_ITEM_BYTES, MAX_HEADS
+from dsa_indexer.kernels.score.config import DIMS, FP8, KEY_ITEM_BYTES, MAX_HEADS, PART_KEYS
 from dsa_indexer.ops.score.launch import (
     layout_of,
     score_variants,
@@ -35,7 +35,7 @@ def test_hopper_can_build_the_products_of_other_gpus(like, mma):
     assert (config.arch, config.mma, config.limits) == ("sm_90a", mma, ARCHS[like])
 
 
-def test_a_tile_never_crosses_a_page_that_tma_reads():
+def test_a_box_of_tma_never_crosses_a_page():
     for size in PAGE_SIZES:
         for config in score_variants(FP8, 128, 64, layout_of(size), "sm_90a"):
-            assert config.uses_tma == (size >= config.tile_keys)
+            assert config.uses_tma == (size >= PART_KEYS)

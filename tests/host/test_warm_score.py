@@ -53,7 +53,7 @@ def test_the_command_in_a_miss_of_the_backward_pass_fills_it(built):
 def test_both_operators_at_once_as_index_needs(built):
     assert cli.main(f"warm --arch sm_90a --k 2048 {MODEL}".split()) == 0
     scorers = score_variants("float8_e4m3fn", 128, 64, "packed", "sm_90a")
-    configs = *scorers, *top_k_variants("float32", 2048, "sm_90a"), *blocks_configs("sm_90a")
+    configs = *scorers, *top_k_variants("float32", 2048, "sm_90a"), *blocks_configs("sm_90a", scorers)
     fused = fused_variant(scorers[0], 2048)
     assert built == {fused, *configs, gathering_variant("float8_e4m3fn", 128, 64, "packed", "sm_90a")}
 

@@ -2,7 +2,6 @@
 
 import functools
 from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 import torch
@@ -29,18 +28,11 @@ from vllm.models.qwen4_exp.nvidia.ops import qsa as qsa_storing
 from vllm.models.qwen4_exp.nvidia.ops import qsa_indexer as qsa_kernels
 
 # Qwen's scores have no scales, so small integers would tie. Hy4's layer makes its own queries.
-ROUNDING = {"qwen": but_for(1), "qwen-page196": but_for(1), "qwen-whole": but_for(1), "hy4-flash": but_for(POOL)}
-# The kernels of V4.1's classes for Hopper need vLLM's library, so those are compared with the shared op.
-LAYERS = {
-    name: functools.partial(builder, option="shared") if name.startswith("v4.1") else builder
-    for name, builder in vllm_layers.LAYERS.items()
-}
-HOPPER_CLASSES = [
-    ("v4.1-halved", "hopper"),
-    ("v4.1-writes", "hopper"),
-    ("v4.1-reads", "hopper"),
-    ("v4.1-reads", "sparse"),
-]
+ROUNDING = {"qwen": but_for(1), "qwen-whole": but_for(1), "hy4-flash": but_for(POOL)}
+# The kernels of V4.1's class for Hopper need vLLM's library, so it is compared with the shared op.
+V41 = ["v4.1-halved", "v4.1-writes", "v4.1-reads"]
+LAYERS = {name: vllm_layers.LAYERS[name] for name in ("glm-5.3-flash", "hy4-flash", "qwen")}
+LAYERS |= {name: functools.partial(vllm_layers.LAYERS[name], option="shared") for name in V41}
 
 
 @pytest.fixture(autouse=True)
@@ -85,10 +77,10 @@ def test_a_layer_is_one_call_of_index(name, step, calls, said):
 
 
 @pytest.mark.parametrize("step", STEPS)
-@pytest.mark.parametrize(("name", "option"), HOPPER_CLASSES)
-def test_v41s_classes_for_hopper_choose_as_the_shared_op_does(name, option, step, calls, said):
+@pytest.mark.parametrize("name", V41)
+def test_v41s_class_for_hopper_chooses_as_the_shared_op_does(name, step, calls, said):
     shared = build(LAYERS[name], batch_of(step))
-    layer = build(functools.partial(LAYERS[name], option=option), batch_of(step))
+    layer = build(functools.partial(LAYERS[name], option="hopper"), batch_of(step))
     calls.clear()
     assert_same_slots(layer.run(), stock(PLUGIN, shared))
     assert_same_slots(layer.records[1], shared.records[1])
@@ -141,11 +133,26 @@ def whole_qwen(batch, page_size=16, **options):
     return Layer(vllm_layers.in_step(metadata, lambda: layer(*inputs, attn=attention)[0]), [metadata, inputs[1]])
 
 
-@pytest.mark.parametrize("page_size", [16, 100])
-def test_qwens_whole_layer_in_a_mixed_step(page_size, calls, said):
-    batch = batch_for("qwen", "prefills")._replace(requests=STEPS["decode"] + STEPS["prefills"])
-    check(PLUGIN, calls, functools.partial(whole_qwen, page_size=page_size), batch, but_for(1))
+def mixed_step():
+    return batch_for("qwen", "prefills")._replace(requests=STEPS["decode"] + STEPS["prefills"])
+
+
+def test_qwens_whole_layer_in_a_mixed_step(calls, said):
+    check(PLUGIN, calls, whole_qwen, mixed_step(), but_for(1))
     assert (calls, said()) == ({"index": 2}, [])
+
+
+@pytest.mark.parametrize("page_size", [100, 144])
+def test_on_uneven_pages_only_qwens_prefill_is_ours(page_size, calls, said):
+    check(PLUGIN, calls, functools.partial(whole_qwen, page_size=page_size), mixed_step(), but_for(1))
+    (line,) = said()
+    assert calls == {"index": 1} and f"in a decode step on pages of {page_size} keys" in line
+
+
+def test_v41s_default_reader_keeps_its_scorer_with_one_line_as_it_is_built(said):
+    build(vllm_layers.LAYERS["v4.1-reads"], batch_of("decode"))
+    (line,) = said()
+    assert "leaves the scoring of CandidateIndexer to the server" in line
 
 
 def test_qwen_in_fp8(calls):
@@ -200,13 +207,11 @@ def test_a_trial_that_disagrees_turns_the_plugin_off(name, untested, said, monke
     assert not PLUGIN.is_on and f"the trial failed on {name}" in line
 
 
-def test_an_adapter_without_a_trial_leaves_an_untested_release_alone(untested, said, monkeypatch):
-    stock_layer = mock.Mock()
-    monkeypatch.setattr(candidate_indexer, "candidate_blocks_to_sparse_indices", stock_layer)
-    stock_layer.side_effect = NotImplementedError("the server's own")
-    with pytest.raises(NotImplementedError, match="the server's own"):
-        build(vllm_layers.LAYERS["v4.1-reads"], batch_of("decode")).run()
-    assert "its adapter has no trial" in said()[0]
+def test_an_adapter_without_a_trial_leaves_an_untested_release_alone(untested, calls, said, monkeypatch):
+    stock_step = "vllm.models.deepseek_v41.nvidia.specialized_decode.hopper.indexer.supports_cooperative_candidates"
+    monkeypatch.setattr(stock_step, lambda *sizes: False)  # that kernel needs vLLM's library
+    check(PLUGIN, calls, vllm_layers.LAYERS["v4.1-writes"], batch_of("decode"))
+    assert "leaves _candidate_source to the server: its adapter has no trial" in said()[0]
 
 
 @pytest.mark.gpu
@@ -217,9 +222,9 @@ def test_a_decode_graph(name, step):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("name", "option"), HOPPER_CLASSES)
-def test_a_decode_graph_of_v41s_classes_for_hopper(name, option):
-    check_graph(PLUGIN, functools.partial(LAYERS[name], option=option), batch_of("drafts"), control=LAYERS[name])
+@pytest.mark.parametrize("name", V41)
+def test_a_decode_graph_of_v41s_class_for_hopper(name):
+    check_graph(PLUGIN, functools.partial(LAYERS[name], option="hopper"), batch_of("drafts"), control=LAYERS[name])
 
 
 @pytest.mark.gpu

@@ -7,13 +7,14 @@ from dataclasses import replace
 
 from dsa_indexer.kernels.archs import DRIVER_SHARED_BYTES
 from dsa_indexer.kernels.index.config import OWNER_LEVELS, SURVIVOR_QUERY_TILES, IndexConfig, PruningConfig, level_bytes
-from dsa_indexer.kernels.score.config import WARPGROUP_WARPS, ScoreConfig
+from dsa_indexer.kernels.score.config import QUAD, WARPGROUP_WARPS, ScoreConfig
 from dsa_indexer.kernels.select.sizes import MAX_ITEMS_PER_THREAD
 from dsa_indexer.ops.score.launch import gathered_layout
 from dsa_indexer.ops.top_k.launch import bucket
 
 SPARSITY = 32
 _STACK_DEPTH = 16  # a deeper stack is flushed less often
+_SHALLOW_DEPTH = 6
 _LEAST_STAGES = 4
 _MAX_ITEMS = 256  # the scratch holds the lists of few more row tiles
 _SPARE_CANDIDATES = 2304  # beyond 2 k. The number that pass then exceeds the capacity in under one row of 10^8.
@@ -32,9 +33,12 @@ def fused_variant(scorer: ScoreConfig, k: int) -> IndexConfig | None:
         return None
     scorer = replace(scorer, max_items=min(scorer.max_items, _MAX_ITEMS), producers=WARPGROUP_WARPS)
     pruning = _pruning_for(scorer)
-    while _stack_depth(scorer) < _STACK_DEPTH and (stages := scorer.max_stages - scorer.warpgroups) >= _LEAST_STAGES:
-        arena_bytes = scorer.warpgroups * scorer.query_tile_bytes + stages * scorer.key_tile_bytes
-        scorer = replace(scorer, max_stages=stages, arena_bytes=min(scorer.arena_bytes, arena_bytes))
+    shallow = _with_fewer_stages(scorer)
+    # Half the rows have over twice as deep stacks, which outweighs reading the keys twice as often.
+    halves = (
+        scorer.width == 64 and scorer.lane_rows == QUAD and scorer.lane_keys < _stack_depth(shallow) < _SHALLOW_DEPTH
+    )
+    scorer = _with_fewer_stages(replace(scorer, width=scorer.width // 2)) if halves else shallow
     if _stack_depth(scorer) <= scorer.lane_keys:
         return None
     max_k = bucket(k)
@@ -44,6 +48,16 @@ def fused_variant(scorer: ScoreConfig, k: int) -> IndexConfig | None:
     return IndexConfig(
         scorer, max_k, SPARSITY, _stack_depth(scorer), capacity, threads, shared_capacity, pruning=pruning
     )
+
+
+def _with_fewer_stages(scorer: ScoreConfig) -> ScoreConfig:
+    """Give up stages until the stacks are deep enough, or the pipeline would be too short."""
+    for stages in range(scorer.max_stages, min(scorer.max_stages, _LEAST_STAGES) - 1, -scorer.warpgroups):
+        arena_bytes = scorer.warpgroups * scorer.query_tile_bytes + stages * scorer.key_tile_bytes
+        scorer = replace(scorer, max_stages=stages, arena_bytes=min(scorer.arena_bytes, arena_bytes))
+        if _stack_depth(scorer) == _STACK_DEPTH:
+            break
+    return scorer
 
 
 def _pruning_for(scorer: ScoreConfig) -> PruningConfig | None:

@@ -11,7 +11,7 @@ _PREFILL_ROWS = 2 * K
 _POOLED = ("glm-5.3-flash", "hy4-flash", "qwen")
 _V41 = ("v4.1-halved", "v4.1-writes", "v4.1-reads")
 _LAYERS = {
-    "vllm": (*_POOLED, "qwen-page196", *_V41),
+    "vllm": (*_POOLED, "qwen-page144", *_V41, "v4.1-reads-compact"),
     "sglang": (*_POOLED, "v4", *_V41),
 }
 

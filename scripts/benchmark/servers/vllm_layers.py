@@ -128,10 +128,11 @@ LAYERS: dict[str, Callable[[Batch], Layer]] = {
     "glm-5.3-flash": glm_flash,
     "hy4-flash": hy4_flash,
     "qwen": qwen,
-    "qwen-page196": functools.partial(qwen, page_size=196),
+    "qwen-page144": functools.partial(qwen, page_size=144),  # as an engine sizes them by its recurrent state
     "v4.1-halved": functools.partial(v41, role="plain", ratio=2),
     "v4.1-writes": functools.partial(v41, role="writes"),
     "v4.1-reads": functools.partial(v41, role="reads", option="sparse"),
+    "v4.1-reads-compact": functools.partial(v41, role="reads"),
 }
 
 

@@ -235,8 +235,8 @@ class IndexFamily(NamedTuple):
         if self.only_prunes:
             return [*(config for config in fused if config.pruning), *selectors, *scorers]
         if self.dtype == MXFP4:
-            widened = score_variants(FP8, self.dim, self.heads, "packed", arch)
-            return [*fused, *selectors, *scorers, *widened, WideningConfig(self.dim, arch)]
+            widened = [*score_variants(FP8, self.dim, self.heads, "packed", arch), WideningConfig(self.dim, arch)]
+            return [*fused, *selectors, *scorers, *widened * (not scorers[0].like)]  # only the plan's choice widens
         return [*fused, *map(shrunken_fused, fused), *selectors, *scorers]  # from the slowest to compile
 
     def cases(self) -> Sequence[Case]:

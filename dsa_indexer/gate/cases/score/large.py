@@ -15,7 +15,7 @@ FAR_PAGE_STRIDE = 2**20  # bytes
 def far_keys(draw: ScoreDraw) -> Iterator[Trial]:
     """Put pages 1 MiB apart, on both sides of 2 and 4 GiB, and packed keys 16 MiB apart, all in one buffer."""
     call = draw.call([[257, 256], [257, 100]], 257)
-    memory = torch.empty(4096 + 32, FAR_PAGE_STRIDE, dtype=torch.uint8, device=draw.device)
+    memory = torch.empty(4096 + 80, FAR_PAGE_STRIDE, dtype=torch.uint8, device=draw.device)
     numbers = torch.tensor([0, 2047, 2048, 2049, *range(4095, len(memory))])
 
     def spread(page_size: int, offset: int) -> ScoreCall:
@@ -29,9 +29,8 @@ def far_keys(draw: ScoreDraw) -> Iterator[Trial]:
 
     key_bytes = call.keys.view(torch.uint8)
     keys = memory[::16][: len(key_bytes), -key_bytes.shape[1] :].copy_(key_bytes).view(draw.dtype)
-    yield alike(
-        [call._replace(keys=keys), spread(64, 0), spread(32, FAR_PAGE_STRIDE // 2), spread(8, 3 * FAR_PAGE_STRIDE // 4)]
-    )
+    caches = [spread(size, place * FAR_PAGE_STRIDE // 4) for place, size in enumerate((64, 32, 8))]
+    yield alike([call._replace(keys=keys), *caches])
 
 
 def far_rows(draw: ScoreDraw) -> Iterator[Trial]:

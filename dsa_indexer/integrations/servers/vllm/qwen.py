@@ -10,7 +10,9 @@ from torch import Tensor
 from dsa_indexer.integrations.servers import calls, startup, tables
 from dsa_indexer.integrations.servers.plugin import Check, module
 from dsa_indexer.integrations.servers.vllm.plugin import MODELS, PLUGIN
+from dsa_indexer.kernels.score.config import PART_KEYS
 from dsa_indexer.ops.arguments import Refusal
+from dsa_indexer.ops.score.validation import PAGE_SIZES
 
 _LAYER = f"{MODELS}.qwen4_exp.nvidia.qsa_indexer"
 _KERNELS = f"{MODELS}.qwen4_exp.nvidia.ops.qsa_indexer"
@@ -37,6 +39,9 @@ def _decode(
     topk_backend: str = "auto",
 ) -> None:
     _require_auto(topk_backend)
+    page_size = k_cache.shape[1]
+    if page_size < PART_KEYS or page_size not in PAGE_SIZES:  # cutting them up would take longer than we gain
+        raise Refusal(f"its own kernel is as fast in a decode step on pages of {page_size} keys")
     _index(q, k_cache, page_table, visible_blocks.view(-1, decode_query_len), block_indices)
 
 

@@ -1,4 +1,4 @@
-"""DeepSeek V4.1's candidate blocks in vLLM: in the shared op, and in the two classes that take its place on Hopper."""
+"""DeepSeek V4.1's candidate blocks in vLLM: in the shared op, and in the class that takes its place on Hopper."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsa_indexer.compat.deep_gemm import split_cache
 from dsa_indexer.integrations.servers import calls, startup
 from dsa_indexer.integrations.servers.calls import PendingScores, Scores
 from dsa_indexer.integrations.servers.plugin import Check, module
@@ -14,11 +13,12 @@ from dsa_indexer.integrations.servers.vllm import step
 from dsa_indexer.integrations.servers.vllm.plugin import MODELS, OP, PLUGIN, allowed_sms
 
 _SPARSE = f"{MODELS}.deepseek_v41.nvidia.ops.candidate_indexer"
-_SPECIALIZED = f"{MODELS}.deepseek_v41.nvidia.specialized_decode.hopper.indexer"
+_HOPPER = f"{MODELS}.deepseek_v41.nvidia.specialized_decode.hopper.indexer"
 _HEADS = 32
 _LEAST_COLS_PER_CANDIDATE = 4  # in a shorter prefill, scoring all keys for many rows at once beats each row's gather
 
-PLUGIN.optional(_SPARSE, _SPECIALIZED)
+PLUGIN.optional(_HOPPER)
+PLUGIN.reports(f"{_SPARSE}:CandidateIndexer", "its own kernel reads the blocks as fast as ours, so we only select")
 
 
 @PLUGIN.once_built(f"{OP}:SparseAttnIndexer")
@@ -77,29 +77,7 @@ def _gathering_pays(pending: PendingScores, candidates: int) -> bool:
     return pending.call.key_table is not None or pending.shape[1] >= _LEAST_COLS_PER_CANDIDATE * candidates
 
 
-@PLUGIN.instead_of(f"{_SPARSE}:CandidateIndexer._forward_candidates")
-def _choose_among_blocks(self: Any, q_quant: Tensor, weights: Tensor, plan: Any) -> None:
-    """Serve a reader's whole step. It leaves only a short prefill to the shared op."""
-    PLUGIN.require_tested()
-    rows = len(plan.row_lens)
-    calls.require_scoring(q_quant.device, *q_quant.shape[1:])
-    keys, scales = split_cache(self.k_cache.kv_cache.unsqueeze(2), self.head_dim, q_quant.device)
-    calls.index(
-        q_quant[:rows],
-        keys,
-        weights[:rows],
-        plan.row_lens,
-        self.topk_tokens,
-        key_scales=scales,
-        key_table=plan.block_table,
-        requests=plan.row_indices,
-        out=self.topk_indices_buffer[:rows, : self.topk_tokens],
-        candidate_blocks=self.candidate_blocks[:rows],
-        candidate_block_size=self.candidate_block_size,
-    )
-
-
-@PLUGIN.instead_of(f"{_SPECIALIZED}:_candidate_source")
+@PLUGIN.instead_of(f"{_HOPPER}:_candidate_source")
 def _decode_and_write(
     meta: Any,
     num_tokens: int,
@@ -119,7 +97,7 @@ def _decode_and_write(
     return _decode(meta, kv_cache, q_fp8, weights, slots, topk_tokens, blocks)
 
 
-@PLUGIN.instead_of(f"{_SPECIALIZED}:_compact_consumer")
+@PLUGIN.instead_of(f"{_HOPPER}:_compact_consumer")
 def _decode_and_read(
     meta: Any,
     num_tokens: int,
