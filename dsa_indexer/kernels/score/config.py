@@ -76,7 +76,7 @@ class ScoreConfig:
             f"a width of {width} for {heads} heads: a chain of heads may span two lanes at most",
         )
         require(self.tile_keys in (64, 128), f"tiles of {self.tile_keys} keys: columns are divided by a shift")
-        require(self.tile_keys == MMA_KEYS or self.layout != "paged", "a tile of over 64 keys: it might cross a page")
+        require(self.tile_keys == MMA_KEYS or self.layout != "paged", "a tile of over 64 keys: pages are cut for 64")
         require(self.layout != "paged" or not self.gathers, "gathering whole pages: any key may lie on another")
         require(not self.mxfp4 or self.dtype == FP8, f"MXFP4 keys with {self.dtype} queries: they become FP8")
         require(self.producers in (4, 8), f"{self.producers} producers: they are whole warpgroups")

@@ -120,9 +120,8 @@ def _multiply(
         return mma.multiply(config.mma, config.dtype, key_tile, first, query_tile, heads.warp, heads.lane), None
     own_first = first + heads.warp * WARP_KEYS
     keys = mxfp4.widen_keys(key_tile, block.scales_of(stage), block.shared.widening, own_first, heads.lane)
-    return mma.multiply_held(config.mma, config.dtype, keys.steps, query_tile, heads.lane), heads.of_own_keys(
-        keys.scales
-    )
+    products = mma.multiply_held(config.mma, config.dtype, keys.steps, query_tile, heads.lane)
+    return products, heads.of_own_keys(keys.scales)
 
 
 def _has_spare_tiles(config: ScoreConfig) -> bool:

@@ -1,4 +1,4 @@
-"""The small kernels that stand between the scorer and `top_k` when `index` writes or reads candidate blocks.
+"""The kernels with which `index` writes or reads candidate blocks, around the scorer and `top_k`.
 
 To write them:
 

@@ -14,7 +14,7 @@ MAX_BLOCKS = 4096  # in a row's list
 
 @dataclass(frozen=True)
 class BlocksConfig:
-    """A binary that serves every model, k and size of a block."""
+    """A binary that serves every model, every k and every size of a block."""
 
     entry: ClassVar[str]
     sources: ClassVar[tuple[str, ...]] = (
