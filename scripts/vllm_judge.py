@@ -64,7 +64,7 @@ class Judge:
             Patch(f"{SELECTOR}.forward_prefill", None, functools.partial(self._repeating, "prefill")),
             Patch(f"{SELECTOR}.forward", None, functools.partial(self._repeating, "decode")),
         ]
-        of_models = {
+        of_models: dict[str, Function] = {
             "fp8_fp4_mqa_logits": functools.partial(self._noting_inputs, exact_packed),
             "fp8_fp4_paged_mqa_logits": functools.partial(self._noting_inputs, exact_paged),
             "qsa_select_paged_decode": self._repeating_qwen,

@@ -31,7 +31,7 @@ def plot(results: Results, path: Path) -> None:
         raise ValueError("--plot needs times of the kernel 'ours'")
     figure = Figure(figsize=(10, 1.6 + 0.24 * len(timed)), layout="constrained")
     axes = figure.subplots()
-    axes.axvline(1, color="black", label="ours" if rows[0].case.k is None else "ours, free order")
+    axes.axvline(1, color="black", label="ours" if getattr(rows[0].case, "k", None) is None else "ours, free order")
     kernels = [kernel for kernel in rows[0].times if kernel != "ours"]
     for kernel, marker in zip(kernels, itertools.cycle("|osD^vx")):
         points = [(time / ours, line) for line, (row, ours) in enumerate(timed) if (time := row.time(kernel))]

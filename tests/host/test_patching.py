@@ -14,6 +14,10 @@ def add(a: int, b: int = 1):
 class Layer:
     def forward(self, x, *, scale=2):
         return x * scale
+
+    @staticmethod
+    def double(x):
+        return 2 * x
 """
 
 
@@ -34,6 +38,12 @@ def test_functions_and_methods_are_replaced_until_the_patches_are_undone(library
     with apply_patches(patches):
         assert (library.add(2), library.Layer().forward(3)) == (-3, -6)
     assert (library.add(2), library.Layer().forward(3)) == (3, 6)
+
+
+def test_a_static_method_stays_one(library):
+    with apply_patches([Patch("library:Layer.double", "(x)", negated)]):
+        assert library.Layer().double(3) == library.Layer.double(3) == -6
+    assert library.Layer().double(3) == 6
 
 
 @pytest.mark.parametrize(

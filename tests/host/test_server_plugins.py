@@ -81,6 +81,26 @@ def test_a_report_logs_once_and_one_of_a_missing_class_changes_nothing(toy, capl
     assert caplog.messages == ["dsa_indexer leaves the scoring of Layer to the server: it is a toy"]
 
 
+def test_a_layer_that_is_refused_as_it_is_built_gets_one_line(toy, caplog):
+    @toy.once_built("toy.layer:Layer")
+    def _built(layer):
+        raise Refusal("3 is odd")
+
+    toy.install()
+    assert forward(3) == forward(3) == ["theirs"]
+    assert caplog.messages == ["dsa_indexer leaves the scoring of Layer to the server: 3 is odd"]
+
+
+def test_an_optional_module_that_is_missing_or_changed_loses_only_its_own_hooks(toy, tmp_path, caplog):
+    (tmp_path / "toy" / "layer.py").write_text(textwrap.dedent(SERVER["layer"]).replace("number", "count"))
+    toy.leaves("toy.absent:halve", "it is gone")
+    toy.optional("toy.absent", "toy.layer")
+    toy.install()
+    assert forward(4) == 2 and toy.is_on
+    (line,) = caplog.messages
+    assert line.startswith("dsa_indexer leaves toy.layer to the server") and "has changed" in line
+
+
 def test_the_entry_points_import_nothing_until_they_are_wanted(monkeypatch):
     monkeypatch.setenv("DSA_INDEXER_PLUGIN", "0")
     script = "import sys, dsa_indexer_plugins as plugins; plugins.vllm(); plugins.sglang(); print(*sys.modules)"
@@ -227,6 +247,18 @@ def test_a_change_to_pending_scores_counts():
     pending, _ = pending_and_real()
     pending.scatter_(1, torch.tensor([[7], [8], [9]]), torch.inf)
     assert calls.select(pending, torch.full((3,), 50), 1).tolist() == [[7], [8], [9]]
+
+
+def test_a_step_that_was_put_off_runs_only_if_the_scores_are_read():
+    for is_read in False, True:
+        pending, _ = pending_and_real()
+        blocks = torch.ones(3, 1, dtype=torch.int32)
+        steps = []
+        pending.put_off(steps.append, candidate_blocks=blocks)
+        if is_read:
+            pending.compute()
+        chosen = calls.select(pending, torch.full((3,), 50), 9)
+        assert len(steps) == is_read and (chosen.tolist() == [[*range(8, 16), -1]] * 3) != is_read
 
 
 def test_amds_gpus_are_left_alone(monkeypatch):

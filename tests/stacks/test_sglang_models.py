@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from layers import STEPS, batch_of, build, but_for, check, check_graph, on_the_cpu_too, stock  # noqa: F401
-from serving import assert_same_slots, on_either_device, pretend_arch, spoil, turned_off
+from serving import DEVICE, assert_same_slots, on_either_device, pretend_arch, spoil, turned_off
 from sglang_stack import DEEP_GEMM, PLUGIN, plugin, torch_top_k  # noqa: F401
 
 from dsa_indexer.jit import cache
@@ -42,12 +42,14 @@ def _models_kernels(monkeypatch):
             **inputs, group_topk=inputs["topk"] // POOL, page_table=table, page_table_row_index=None
         )
 
+    magnitudes = torch.tensor(MX_MAGNITUDES, device=DEVICE)  # a graph could not copy them
+
     def pack_queries(queries, angles, positions, weights, scale):
         rotations = torch.view_as_complex(angles.unflatten(-1, (-1, 2)))[positions]
         rounded = dsv41_sparse.fake_quant_fp4(dsv41_sparse.rope_tail(queries, rotations, 64))
         groups = rounded.float().unflatten(-1, (4, -1))
         exponents = (groups.abs().amax(-1, keepdim=True) / MX_MAGNITUDES[-1]).log2().ceil()
-        sizes = torch.bucketize(groups.abs() / exponents.exp2(), groups.new_tensor(MX_MAGNITUDES))
+        sizes = torch.bucketize(groups.abs() / exponents.exp2(), magnitudes)
         codes = (sizes + 8 * (groups < 0)).flatten(-2).to(torch.uint8)
         packed = (codes[..., ::2] | codes[..., 1::2] << 4).view(torch.int8)
         return packed, (exponents[..., 0] + 127).to(torch.uint8).view(torch.int32), (weights * scale).float()

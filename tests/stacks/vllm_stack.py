@@ -24,6 +24,10 @@ class AnyDevice(UnspecifiedPlatform):
     def num_compute_units(cls, device_id=0):
         return 132
 
+    @classmethod
+    def get_device_name(cls, device_id=0):
+        return "any device"
+
 
 vllm.platforms.current_platform = AnyDevice()
 

@@ -11,7 +11,8 @@ def index_legend(results: Results) -> str:
         "longer. `ordered` has `deterministic=True`, and our other kernels False. `two_calls` is `score` and then "
         "`top_k`, `each_request` is a call of `index` for each, and `fused` is the fused kernels without pruning. "
         "`writes_blocks` also fills `candidate_out` with 2,048 blocks of 8, and `reads_blocks` chooses among those. "
-        "`today` is DeepGEMM's scoring, or cuDNN's for training, and then the fastest peer's top-k."
+        "`today` is DeepGEMM's scoring, or cuDNN's for training, and then the fastest peer's top-k. `flashinfer` is "
+        "its deterministic indexer for Qwen."
     )
 
 

@@ -152,7 +152,7 @@ def v41(batch: Batch, role: str, ratio: int = 1) -> Layer:
     slots = batch.ints(-1).repeat(batch.rows, batch.k)
     positions = batch.positions()
     angles = torch.rand(batch.longest, 32, device=batch.device)
-    rows = {"positions": positions, "req_rows": batch.owners().long(), "out_page_indices": slots}
+    rows: dict[str, Any] = {"positions": positions, "req_rows": batch.owners().long(), "out_page_indices": slots}
     rows |= {"indexer": layer, "layer_id": 0, "compress_ratio": ratio, "freqs_cis": torch.polar(angles**0, angles)}
     if batch.is_decode:
         rows |= {

@@ -1,7 +1,7 @@
 """The two models that score pooled FP8 keys with DeepGEMM itself: DeepSeek V4 and GLM-5.3-Flash.
 
-V4 then selects with the kernels of selection.py. GLM's top-k also expands the pools to tokens, and is faster at the two
-than we are with the server's separate expansion, so we only score for it.
+V4 then selects with the kernels of selection.py. GLM's top-k also expands the pools to tokens, in about the time that
+ours takes alone, so we only score for it.
 """
 
 from collections.abc import Callable, Iterable, Iterator
