@@ -230,8 +230,10 @@ def _size(
                 return ScoreConfig(dtype, dim, heads, arch, layout, mma, *sizes, like, mxfp4=mxfp4)
         return None
 
-    # mma.sync keeps its operands in registers, and among five warpgroups a thread has too few for that.
-    config = fitting(4, 4, 5 * WARPGROUP_THREADS) if mma == "wgmma" else None
+    # Among five warpgroups a thread has too few registers for the operands of mma.sync. MXFP4 keys are held there too,
+    # and fit only up to a dim of 128, in a lane that has one row and one chain.
+    is_crowded = mma != "wgmma" or (mxfp4 and (dim == 256 or heads not in (16, MAX_CHAIN)))
+    config = None if is_crowded else fitting(4, 4, 5 * WARPGROUP_THREADS)
     config = config or fitting(2, 2, 3 * WARPGROUP_THREADS) or fitting(2, 1, 64)
     assert config, "every arch has room for one query tile and two key tiles"
     return config
