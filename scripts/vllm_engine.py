@@ -37,6 +37,7 @@ from vllm_judge import SELECTOR, Judge, Tally, in_order, switched
 from vllm_models import MODELS, VOCABULARY, with_trained_scale
 
 from dsa_indexer.integrations.patching import Function, Patch, apply_patches
+from dsa_indexer.integrations.servers import plugin
 from dsa_indexer.integrations.servers.vllm import PLUGIN
 
 DEFAULT_CASES = "selections answers first-token:8 first-token:32 first-token:128 mixed:64:4 mixed:256:8 decode:1:128"
@@ -49,7 +50,7 @@ class Engine:
         os.environ.update(DSA_INDEXER_PLUGIN="1", VLLM_ENABLE_V1_MULTIPROCESSING="0")
         import vllm
 
-        PLUGIN.tested_version = None  # so that the start-up trial runs too
+        plugin._TESTED_ARCHS = ()  # type: ignore[assignment]  # so that the start-up trial runs too
         settings: dict[str, Any] = {
             "skip_tokenizer_init": True,
             "max_model_len": 160 * 1024,

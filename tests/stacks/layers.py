@@ -81,7 +81,9 @@ def check_graph(plugin, builder, batch, compare=assert_same_slots, control=None)
 def tensors_in(records):
     if isinstance(records, torch.Tensor):
         return [records]
-    if dataclasses.is_dataclass(records) or isinstance(records, SimpleNamespace):
+    if dataclasses.is_dataclass(records):
+        records = [getattr(records, field.name) for field in dataclasses.fields(records)]
+    elif isinstance(records, SimpleNamespace):
         records = vars(records)
     elif hasattr(records, "__struct_fields__"):
         records = [getattr(records, name) for name in records.__struct_fields__]

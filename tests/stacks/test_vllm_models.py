@@ -2,12 +2,13 @@
 
 import functools
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 from layers import STEPS, batch_of, build, but_for, check, check_graph, on_the_cpu_too, stock  # noqa: F401
 from serving import DEVICE, allow_any_device, assert_same_slots, on_either_device, pretend_arch, spoil
-from vllm_stack import PLUGIN, plugin, torch_kernels  # noqa: F401
+from vllm_stack import PLUGIN, AnyDevice, plugin, torch_kernels  # noqa: F401
 
 from dsa_indexer.jit import cache
 from dsa_indexer.warming import ScoredKeys, binaries_for, binaries_for_blocks
@@ -16,6 +17,10 @@ from scripts.benchmark.servers.batch import DIM, FP8, Layer
 from scripts.benchmark.servers.vllm_layers import POOL
 
 pytestmark = on_either_device
+
+# GLM's package imports its linear attention, which asks what GPU there is.
+with mock.patch.object(AnyDevice, "get_device_capability", lambda *_, **__: SimpleNamespace(major=9, minor=0)):
+    from vllm.third_party.flash_linear_attention import ops  # noqa: F401
 
 from vllm import _custom_ops
 from vllm.model_executor.layers import indexer_topk

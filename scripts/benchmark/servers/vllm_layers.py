@@ -139,7 +139,9 @@ LAYERS: dict[str, Callable[[Batch], Layer]] = {
 @contextlib.contextmanager
 def building(batch: Batch) -> Iterator[Any]:
     """Stand in for an engine on one GPU while its layers are built, and give its config."""
-    speculation = SimpleNamespace(num_speculative_tokens=batch.drafts, enable_adaptive_verification=False)
+    speculation = SimpleNamespace(
+        num_speculative_tokens=batch.drafts, enable_adaptive_verification=False, max_num_new_slots_for_drafting=0
+    )
     model = SimpleNamespace(
         index_n_heads=32, index_head_dim=DIM, index_topk=batch.k, candidate_topk_blocks=batch.blocks,
         candidate_block_size=8,
