@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from dsa_indexer.integrations.patching import Function, Patch
-from dsa_indexer.integrations.servers.calls import PendingScores
+from dsa_indexer.integrations.servers.calls import PendingScores, computed
 from dsa_indexer.integrations.servers.vllm import PLUGIN
 
 OP = "vllm.model_executor.layers.sparse_attn_indexer"
@@ -125,16 +125,16 @@ class Judge:
 
     def _repeating(self, phase: str, original: Function) -> Function:
         def select(selector: Any, scores: Any, *args: Any) -> None:
+            # Scores that exist already may have been masked. Both select from those, so they count as the exact ones.
+            is_ours = isinstance(scores, PendingScores) and scores.scores is None
             original(selector, scores, *args)  # first, so that it meets the kernels before it as it would unwatched
             ours = args[2]
             if self._served_whole is not None:
                 self._tally_whole(self._served_whole[:, : ours.shape[1]], ours)
                 self._served_whole = None
             theirs = ours.new_full(ours.shape, -1)
-            # Scores that are a tensor were the same for both, so they are the exact ones.
-            is_ours = isinstance(scores, PendingScores)
             with switched(False):
-                stock = self._score_again() if is_ours else scores
+                stock = self._score_again() if is_ours else computed(scores)
                 if is_ours and "candidate_blocks" in scores.blocks:
                     scores._step(stock)
                 original(selector, stock, *args[:2], theirs, *args[3:])

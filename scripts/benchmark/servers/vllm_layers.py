@@ -17,6 +17,7 @@ from vllm.distributed import parallel_state
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.attention.backends.mla.indexer import DeepseekV32IndexerMetadataBuilder
 from vllm.v1.kv_cache_interface import MLAAttentionSpec
+from vllm.v1.worker.workspace import WorkspaceManager
 
 from .batch import DIM, Batch, Layer
 
@@ -195,7 +196,9 @@ def _metadata(batch: Batch, table: Tensor, ratio: int, page_size: int = PAGE_SIZ
     )
     kind = _find(builder) if builder else DeepseekV32IndexerMetadataBuilder
     common = common_metadata(batch, table)
-    with building(batch) as config, torch.device("cpu"):
+    # A model's readers share one plan and its buffers. These layers have other blocks each, so they must not.
+    unshared = mock.patch.object(WorkspaceManager, "get_persistent_resource", lambda _, key, allocate: allocate())
+    with building(batch) as config, torch.device("cpu"), unshared:
         return kind(spec, ["layer"], config, table.device, block_table_width=table.shape[1]).build(0, common)
 
 
