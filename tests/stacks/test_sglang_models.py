@@ -163,6 +163,19 @@ def test_building_v4_loads_its_binaries_or_says_why_not(has_fp4_keys, loaded, sa
     assert ["FP4 keys" in line for line in said()] == [True] * has_fp4_keys
 
 
+@pytest.mark.parametrize("setting", ["flag", "variable"])
+def test_another_fused_top_k_gets_one_line_as_the_layer_is_built(setting, said, monkeypatch):
+    if setting == "flag":
+        settings = SimpleNamespace(kernel=SimpleNamespace(dsa_topk_backend="flashinfer"))
+        monkeypatch.setattr(sys.modules[DSATopKBackend.__module__], "get_exec", lambda: settings)
+    else:
+        monkeypatch.setenv("SGLANG_OPT_USE_TOPK_V2", "0")
+    build_v4(monkeypatch)
+    build_v4(monkeypatch)
+    (line,) = said()
+    assert "leaves fused selection to the server" in line
+
+
 def build_v4(monkeypatch, has_fp4_keys=False):
     settings = SimpleNamespace(kernel=SimpleNamespace(enable_deepseek_v4_fp4_indexer=has_fp4_keys))
     monkeypatch.setattr(v4_indexer, "get_exec", lambda: settings)

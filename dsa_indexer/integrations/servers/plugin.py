@@ -95,7 +95,7 @@ class Plugin:
                 try:
                     prepare(layer)
                 except Refusal as refusal:
-                    self._note_left(f"the scoring of {target.partition(':')[2]}", str(refusal))
+                    self.note_left(f"the scoring of {target.partition(':')[2]}", str(refusal))
                     self._unserved.add(str(refusal))
 
             return prepare
@@ -249,7 +249,7 @@ class Plugin:
         def fall_back(args: tuple[Any, ...], kwargs: dict[str, Any], refusal: Refusal) -> Any:
             if self._is_in_trial:  # or the server would be compared with itself
                 raise refusal
-            self._note_left(name, str(refusal))
+            self.note_left(name, str(refusal))
             return original(*map(computed, args), **{key: computed(value) for key, value in kwargs.items()})
 
         def hook(*args: Any, **kwargs: Any) -> Any:
@@ -264,7 +264,8 @@ class Plugin:
 
         return hook
 
-    def _note_left(self, name: str, reason: str) -> None:
+    def note_left(self, name: str, reason: str) -> None:
+        """Log once why something is left to the server."""
         if name not in self._left and reason not in self._unserved:
             self._left.add(name)
             self._log.warning("dsa_indexer leaves %s to the server: %s", name, reason)
@@ -273,7 +274,7 @@ class Plugin:
         def wrap(original: Function) -> Function:
             def build(*args: Any, **kwargs: Any) -> None:
                 if self.is_on:
-                    self._note_left(f"the scoring of {target.partition(':')[2]}", self._reports[target])
+                    self.note_left(f"the scoring of {target.partition(':')[2]}", self._reports[target])
                 original(*args, **kwargs)
 
             return build
@@ -288,7 +289,7 @@ class Plugin:
             apply_patches(self._patches[imported.__name__])
         except TargetChanged as error:
             if imported.__name__ in self._optional:
-                self._note_left(imported.__name__, str(error))
+                self.note_left(imported.__name__, str(error))
             else:
                 self._turn_off(str(error))
             return

@@ -11,7 +11,7 @@ from dsa_indexer.integrations.servers import startup
 from dsa_indexer.integrations.servers.calls import PAGE_SIZE, Scores, score_packed, score_paged, setting
 from dsa_indexer.integrations.servers.plugin import Check, module
 from dsa_indexer.integrations.servers.sglang.plugin import ATTENTION, PLUGIN, allowed_sms, rows_per_request
-from dsa_indexer.integrations.servers.sglang.selection import KERNELS, selection_checks
+from dsa_indexer.integrations.servers.sglang.selection import KERNELS, report_settings, selection_checks
 from dsa_indexer.ops.arguments import Refusal
 
 _INDEXER = f"{ATTENTION}.dsa.dsa_indexer"
@@ -25,6 +25,7 @@ PLUGIN.leaves(f"{_INDEXER}:Indexer._run_sampled_prefill_topk", "it is the server
 @PLUGIN.once_built(f"{_INDEXER}:Indexer")
 def _built(self: Any) -> None:
     module(KERNELS)  # the server would import it in its first call, which is late to find a changed signature
+    report_settings()
     # A model has an indexer in every layer, and those that are alike need one start between them.
     sizes = [getattr(self, name, None) for name in ("index_topk", "n_heads", "head_dim")]
     has_gate = getattr(self, "linear_gate", None) is not None

@@ -16,6 +16,7 @@ from dsa_indexer.integrations.servers import calls, startup, tables
 from dsa_indexer.integrations.servers.calls import PAGE_SIZE, Scores
 from dsa_indexer.integrations.servers.plugin import Check, module
 from dsa_indexer.integrations.servers.sglang.plugin import ATTENTION, PLUGIN, allowed_sms, rows_per_request
+from dsa_indexer.integrations.servers.sglang.selection import report_settings
 from dsa_indexer.kernels.score.config import LARGEST_DECODE
 from dsa_indexer.ops.arguments import Refusal
 
@@ -38,6 +39,7 @@ PLUGIN.optional(_V4, _GLM, _DEEP_GEMM)
 
 @PLUGIN.once_built(f"{_V4}:C4Indexer")
 def _built_v4(layer: Any) -> None:
+    report_settings()
     if layer.use_fp4_indexer:
         raise Refusal("its FP4 keys are for Blackwell")
     PLUGIN.prepare(_start, layer.index_topk, layer.n_heads, layer.head_dim, _v4_prefill)

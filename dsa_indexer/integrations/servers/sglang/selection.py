@@ -1,6 +1,7 @@
 """Selection wherever a model of SGLang calls its top-k v2 kernels, or their like."""
 
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -100,6 +101,15 @@ def _select_bf16(
 ) -> None:
     k = out_page_indices.shape[1]
     _select(scores, seq_lens, k, page_table=page_table, page_size=page_size, out=out_page_indices)
+
+
+def report_settings() -> None:
+    """Log, as a model is built, if the server is set to select with fused kernels that have no hook."""
+    if not PLUGIN.is_tested():  # another release may keep its settings elsewhere
+        return
+    backend = module(_BACKEND).DSATopKBackend.resolve(SimpleNamespace(is_draft_worker=False))
+    if not backend.should_use_topk_v2():
+        PLUGIN.note_left("fused selection", "--dsa-topk-backend or SGLANG_OPT_USE_TOPK_V2 asks for another kernel")
 
 
 def _select(scores: Scores, lengths: Tensor, k: int, **options: Any) -> Tensor:
