@@ -18,7 +18,7 @@ from dsa_indexer.ops.score.launch import gathering_variant, score_variants
 from scripts import machine_code
 
 WGMMA_STEP_BYTES = 32
-STRIDE = 8  # with it each arch gets every layout and dtype, as a test below checks
+STRIDE = 7  # with it each arch gets every layout and dtype, as a test below checks
 
 
 def variants_of(families, arch):

@@ -27,7 +27,7 @@ def run_score(call, out, masks, config=None, sms=None):
 def on_the_cpu(monkeypatch):
     monkeypatch.setattr(suite, "launch_score", run_score)
     monkeypatch.setattr(large, "FAR_ROW_STRIDE", 1001)
-    monkeypatch.setattr(large, "FAR_PAGE_STRIDE", 2**14)
+    monkeypatch.setattr(large, "FAR_PAGE_STRIDE", 2**15)
 
 
 def faults_of(name):
