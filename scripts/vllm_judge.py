@@ -90,7 +90,7 @@ class Judge:
         return serve
 
     def _repeating_writer(self, original: Function) -> Function:
-        """Do the same for a decode step of V4.1's layer that picks blocks, which runs the op if it is told False."""
+        """Repeat through the op a decode step of V4.1's layer that picks blocks. Returning False makes it run that."""
 
         def serve(metadata: Any, *args: Any) -> bool:
             if original(metadata, *args):

@@ -63,15 +63,13 @@ class PendingScores:
     def compute(self) -> Tensor:
         """Return the real scores, the same tensor each time."""
         if self.scores is None:
-            token = SM_LIMIT.set(self.sms)
-            try:
-                self.scores = self._scorer()
-            except Refusal as refusal:
-                if self.fall_back is None:
-                    raise
-                self.scores = self.fall_back(refusal)
-            finally:
-                SM_LIMIT.reset(token)
+            with setting(SM_LIMIT, self.sms):
+                try:
+                    self.scores = self._scorer()
+                except Refusal as refusal:
+                    if self.fall_back is None:
+                        raise
+                    self.scores = self.fall_back(refusal)
             if self._step:
                 self._step(self.scores)
         return self.scores
@@ -104,7 +102,7 @@ Scores = Tensor | PendingScores
 
 @contextlib.contextmanager
 def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
-    """Tell the hooks within a call what only an outer one sees. Overlapped batches run on threads of their own."""
+    """Set a context variable for the length of a `with` block, on this thread alone."""
     token = variable.set(value)
     try:
         yield
@@ -180,8 +178,8 @@ def _score_and_select(
         lengths = lengths.reshape(-1, call.next_n)
     if call.requests is not None:  # a page table has the rows of the key table, as in the one model that has both
         options = options | {"requests": call.requests}
-    token = SM_LIMIT.set(pending.sms)
-    try:
+    # After a refusal, the half that is at fault will say why, and the other is still served.
+    with setting(SM_LIMIT, pending.sms), contextlib.suppress(Refusal):
         return index(
             call.queries,
             call.keys,
@@ -197,10 +195,7 @@ def _score_and_select(
             **options,
             **pending.blocks,
         ).indices
-    except Refusal:  # the half that is at fault will say why, and the other is still served
-        return None
-    finally:
-        SM_LIMIT.reset(token)
+    return None
 
 
 def require_faster_scoring(device: torch.device, heads: int, dim: int, page_size: int = PAGE_SIZE) -> None:

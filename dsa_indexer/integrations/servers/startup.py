@@ -75,7 +75,10 @@ def _load_model(device: torch.device, k: int, dtypes: Collection[torch.dtype], s
 def load_scoring(
     device: torch.device, k: int | None, dtype: torch.dtype, heads: int, dim: int, *layouts: KeyLayout, blocks: int = 0
 ) -> None:
-    """Load the binaries of `index`, for rows of so many `blocks`, or without a k of `score`. It may refuse."""
+    """Load a model's binaries for `index`, or for `score` alone if k is None. Raise a `Refusal` if we do not score it.
+
+    `blocks` is the number of candidate blocks that each row lists, if the model has any.
+    """
     calls.require_scoring(device, heads, dim)
     if arch := calls.arch_of(device):
         scored = [ScoredKeys(str(dtype).removeprefix("torch."), dim, heads, layout) for layout in layouts]

@@ -14,7 +14,7 @@ from dsa_indexer.ops.top_k.launch import bucket
 
 SPARSITY = 32
 _STACK_DEPTH = 16  # a deeper stack is flushed less often
-_SHALLOW_DEPTH = 6
+_SHALLOW_DEPTH = 6  # a stack under this is flushed so often that a narrower query tile is quicker
 _LEAST_STAGES = 4
 _MAX_ITEMS = 256  # the scratch holds the lists of few more row tiles
 _SPARE_CANDIDATES = 2304  # beyond 2 k. The number that pass then exceeds the capacity in under one row of 10^8.

@@ -8,6 +8,9 @@ from torch import Tensor
 
 FP8 = torch.float8_e4m3fn
 DIM = 128
+POOL = 4  # tokens of a key, in all of these models but V4.1
+PAGE_SIZE = 64
+HIDDEN = 64  # so that the projections take next to no time
 
 
 class Layer(NamedTuple):

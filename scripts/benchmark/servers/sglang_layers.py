@@ -22,17 +22,13 @@ from torch import Tensor
 
 from dsa_indexer.integrations.servers.sglang import PLUGIN
 
-from .batch import DIM, Batch, Layer
-
-POOL = 4  # tokens of a key, in all of these models but V4.1
-PAGE_SIZE = 64
-_HIDDEN = 64  # so that the projections take next to no time
+from .batch import DIM, HIDDEN, PAGE_SIZE, POOL, Batch, Layer
 
 
 def glm_flash(batch: Batch, heads: int = 32) -> Layer:
     config = SimpleNamespace(index_kpool=POOL, index_kpool_always_select_tail=True, index_kpool_compress=True)
     layer = dsa_indexer_kpool.IndexerKPool(
-        _HIDDEN, heads, DIM, 0, batch.k * POOL, _HIDDEN, batch.longest, 1e4, 0, None, skip_rope=True, config=config
+        HIDDEN, heads, DIM, 0, batch.k * POOL, HIDDEN, batch.longest, 1e4, 0, None, skip_rope=True, config=config
     )
     table = batch.table(PAGE_SIZE * POOL)
     pool = _pool(batch.fp8_cache(table, PAGE_SIZE))
@@ -69,7 +65,7 @@ def hy4_flash(batch: Batch) -> Layer:
     sizes = {"compress_ratio": POOL, "group_topk": batch.k, "num_attention_heads": 16}
     config = SimpleNamespace(
         **{f"compressed_indexer_{name}": size for name, size in sizes.items()},
-        index_topk=batch.k * POOL, rms_norm_eps=1e-6, qk_rope_head_dim=64, q_lora_rank=_HIDDEN, hidden_size=_HIDDEN,
+        index_topk=batch.k * POOL, rms_norm_eps=1e-6, qk_rope_head_dim=64, q_lora_rank=HIDDEN, hidden_size=HIDDEN,
         rope_for_layer_type=lambda kind: {"rope_theta": 1e4},
     )  # fmt: skip
     layer = hunyuan_v4_flash.FlashIndexPool(config, 0, "layer")
@@ -84,7 +80,7 @@ def hy4_flash(batch: Batch) -> Layer:
 
 def qwen(batch: Batch, dtype: torch.dtype = torch.bfloat16) -> Layer:
     config = SimpleNamespace(
-        hidden_size=_HIDDEN, indexer_n_heads=4, indexer_kv_heads=1, indexer_head_dim=DIM, indexer_budget=batch.k * POOL,
+        hidden_size=HIDDEN, indexer_n_heads=4, indexer_kv_heads=1, indexer_head_dim=DIM, indexer_budget=batch.k * POOL,
         indexer_compress_ratio=POOL,
     )  # fmt: skip
     layer = QSAIndexer(config, 0, rotary_emb=SimpleNamespace(rotary_dim=64))
@@ -134,8 +130,8 @@ def v41(batch: Batch, role: str, ratio: int = 1) -> Layer:
     """Build a layer of DeepSeek V4.1 that `writes` blocks, `reads` them, or is `plain`, with its projections."""
     config = SimpleNamespace(
         index_n_heads=32, index_head_dim=DIM, qk_rope_head_dim=64, index_topk=batch.k, kv_source_layer_ids=[],
-        candidate_source_layer_id=0, candidate_topk_blocks=batch.blocks, candidate_block_size=8, q_lora_rank=_HIDDEN,
-        hidden_size=_HIDDEN,
+        candidate_source_layer_id=0, candidate_topk_blocks=batch.blocks, candidate_block_size=8, q_lora_rank=HIDDEN,
+        hidden_size=HIDDEN,
     )  # fmt: skip
     layer = DeepseekV41Indexer(config, 0, DIM, None, "layer").to(batch.device)
     for parameter in layer.parameters():
@@ -169,7 +165,7 @@ def v41(batch: Batch, role: str, ratio: int = 1) -> Layer:
         rows |= {"rows_per_request_device": batch.ints(batch.counts)}
 
     def inputs() -> Any:
-        hidden = torch.randn(batch.rows, _HIDDEN, dtype=torch.bfloat16, device=batch.device)
+        hidden = torch.randn(batch.rows, HIDDEN, dtype=torch.bfloat16, device=batch.device)
         return (v41_indexer.DecodeInputs if batch.is_decode else v41_indexer.PrefillInputs)(
             **rows, x=hidden, q_lora=hidden
         )

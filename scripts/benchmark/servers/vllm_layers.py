@@ -19,11 +19,8 @@ from vllm.v1.attention.backends.mla.indexer import DeepseekV32IndexerMetadataBui
 from vllm.v1.kv_cache_interface import MLAAttentionSpec
 from vllm.v1.worker.workspace import WorkspaceManager
 
-from .batch import DIM, Batch, Layer
+from .batch import DIM, HIDDEN, PAGE_SIZE, POOL, Batch, Layer
 
-POOL = 4  # tokens of a key, in all of these models but V4.1
-PAGE_SIZE = 64
-_HIDDEN = 64  # so that the projections take next to no time
 _V41 = "vllm.models.deepseek_v41.nvidia"
 _V41_CLASSES = {
     "shared": "vllm.model_executor.layers.sparse_attn_indexer:SparseAttnIndexer",
@@ -53,7 +50,7 @@ def hy4_flash(batch: Batch) -> Layer:
     sizes = {"compress_ratio": POOL, "group_topk": batch.k, "num_attention_heads": 16}
     config = SimpleNamespace(
         **{f"compressed_indexer_{name}": size for name, size in sizes.items()},
-        qk_rope_head_dim=64, rope_parameters={}, rms_norm_eps=1e-6, q_lora_rank=_HIDDEN, hidden_size=_HIDDEN,
+        qk_rope_head_dim=64, rope_parameters={}, rms_norm_eps=1e-6, q_lora_rank=HIDDEN, hidden_size=HIDDEN,
     )  # fmt: skip
     slots = batch.ints(-1).repeat(batch.rows, batch.k * POOL)
     with building(batch) as server:
@@ -71,7 +68,7 @@ def hy4_flash(batch: Batch) -> Layer:
         cache.prefix: record(batch.bounds(), batch.ints(batch.lengths), pages, batch.rows, _longest_now(batch))
         for cache, pages in ((layer.k_cache, table), (layer.tail_cache, tails))
     }
-    hidden, positions = torch.randn(batch.rows, _HIDDEN, device=batch.device), batch.positions()
+    hidden, positions = torch.randn(batch.rows, HIDDEN, device=batch.device), batch.positions()
     return Layer(in_step(metadata, lambda: layer(hidden, hidden, positions)), [metadata, positions])
 
 

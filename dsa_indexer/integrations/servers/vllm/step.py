@@ -86,8 +86,7 @@ def serve_step(
     slots = topk_indices_buffer
     if slots.shape[1] != topk_tokens:
         slots = slots[:, :topk_tokens]
-    token = SM_LIMIT.set(allowed_sms())
-    try:
+    with calls.setting(SM_LIMIT, allowed_sms()):
         if metadata.prefill is not None:
             chunk = metadata.prefill.chunks[0]
             count = chunk.max_local_total_seq_lens
@@ -112,8 +111,6 @@ def serve_step(
             )
         if metadata.num_decodes:
             serve_decodes(metadata, kv_cache, q_quant, weights, slots)
-    finally:
-        SM_LIMIT.reset(token)
     return topk_indices_buffer
 
 

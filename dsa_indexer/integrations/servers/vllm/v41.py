@@ -120,7 +120,7 @@ def _decode_and_read(
 def _decode(
     metadata: Any, cache: Tensor, queries: Tensor, weights: Tensor, slots: Tensor, k: int, blocks: dict[str, Any]
 ) -> bool:
-    """Serve a step of only decodes. With False, the layer runs the shared op."""
+    """Serve a step of only decodes and return True. For any other return False, and the layer runs the shared op."""
     PLUGIN.require_tested()
     if metadata.num_prefills or not metadata.num_decodes or not step.is_usual_decode(metadata):
         return False
